@@ -22,7 +22,7 @@ typedef enum { STATUSES(AS_ENUM) } Status;
 /* One handle's private view of a segment. */
 typedef struct {
     Header *h;
-    u64 range;
+    u64 range; /* mapped bytes; an observer maps only what exists */
     int fd;           /* carries the locks; never mapped, or a dead peer would look alive */
     u64 me;           /* our owner id; 0 without a slot */
     Journal *journal; /* peers use different ones, to keep them in their own caches */
@@ -51,6 +51,7 @@ static inline u64 block_size(const void *block) { return *(const u64 *)block & ~
 
 /* os.c (no lock) */
 u64 os_now(void);
+u64 os_coarse_now(void);
 u64 os_wall_time(void);
 u64 os_page(void);
 void os_relax(void);
@@ -102,7 +103,7 @@ void pages_purge_step(Segment *s);
 Status ticket_ensure(Segment *s);
 Ticket *ticket_new(Segment *s, TicketKind kind, u64 block);
 void ticket_become(Segment *s, Ticket *t, TicketKind kind);
-void ticket_abandon(Segment *s, Ticket *t); /* no lock */
+void ticket_decide(Segment *s, Ticket *t, u64 fate); /* no lock */
 Ticket *ticket_at(const Segment *s, u64 index); /* no lock; NULL past the last */
 bool ticket_is_orphan(const Segment *s, const Ticket *t);
 enum { SPARE_TICKETS = 16 };
@@ -201,7 +202,7 @@ void copy_padded(char *to, const i64 *to_dims, const char *from, const i64 *from
                  u64 item_size, const char *padding);
 
 /* segment.c (no lock). Those that return text return NULL, or what is wrong. */
-Status segment_format(Segment *s, Identity identity, const char *description);
+Status segment_format(Segment *s, void *address, Identity identity, const char *description);
 const char *segment_identify(int fd, Identity *identity, char **description);
 
 /* check.c */

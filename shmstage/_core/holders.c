@@ -58,7 +58,12 @@ void ticket_release(Segment *s, Ticket *t) {
 
 void tickets_reap(Segment *s) {
     Ticket *t;
-    FOR_TICKETS(s, t)
-        if (t->kind != TICKET_FREE && t->kind != TICKET_LOST && ticket_is_orphan(s, t))
+    FOR_TICKETS(s, t) {
+        if (t->kind != TICKET_FREE && t->kind != TICKET_LOST && ticket_is_orphan(s, t)) {
             ticket_release(s, t);
+        } else if (t->kind == TICKET_RESERVATION && LOAD(t->fate) & FATE_ABORTED) {
+            reservation_refund(s, t);
+            journal_commit(s);
+        }
+    }
 }

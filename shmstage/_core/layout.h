@@ -99,7 +99,7 @@ typedef enum {
     TICKET_KINDS,
 } TicketKind;
 enum { WANT_BATCH = 1, WANT_UP_TO = 2, WANT_PEEK = 4, WANT_URGENT = 8 };
-enum { FATE_HELD, FATE_ABANDONED, FATE_PINNED };
+enum { FATE_HELD = 0, FATE_ABANDONED = 1, FATE_PINNED = 2, FATE_ABORTED = 4 };
 typedef struct {
     u64 kind, flags, owner;
     u64 next, prev;

@@ -28,6 +28,7 @@ static struct timespec as_timespec(u64 nanoseconds) {
 }
 
 u64 os_now(void) { return read_clock(CLOCK_MONOTONIC); }
+u64 os_coarse_now(void) { return read_clock(CLOCK_MONOTONIC_COARSE); }
 u64 os_wall_time(void) { return read_clock(CLOCK_REALTIME); }
 u64 os_page(void) { return (u64)getpagesize(); }
 

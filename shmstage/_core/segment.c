@@ -24,8 +24,8 @@ static u64 heap_start(const Identity *identity) {
     return round_up(sizeof(Header) + identity->description_length, LINE);
 }
 
-/* `s` maps an empty file. */
-Status segment_format(Segment *s, Identity identity, const char *description) {
+/* `address` maps an empty file, and becomes `s->h` once it has pages. */
+Status segment_format(Segment *s, void *address, Identity identity, const char *description) {
     memcpy(identity.magic, FORMAT_MAGIC, sizeof identity.magic);
     identity.version = FORMAT_VERSION;
     identity.heap_start = heap_start(&identity);
@@ -36,15 +36,18 @@ Status segment_format(Segment *s, Identity identity, const char *description) {
     if (!os_commit(s, 0, s->detail))
         return ST_NO_SPACE;
 
-    Header *h = s->h;
+    Header *h = s->h = address;
     h->identity = identity;
+    h->extent = s->detail;
     h->peak_since = os_now();
     memcpy(h + 1, description, identity.description_length);
     s->journal = h->journals;
     Block *warm = AT(s, identity.heap_start);
     bins_insert(s, warm, FIRST_HEAP, 0);
     bins_insert(s, block_after(s, warm), s->range - identity.heap_start - FIRST_HEAP, BLOCK_COLD);
-    return ticket_ensure(s);
+    Status status = ticket_ensure(s);
+    journal_commit(s);
+    return status;
 }
 
 /* On success the caller frees `*description`. */

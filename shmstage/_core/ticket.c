@@ -75,10 +75,9 @@ Ticket *ticket_new(Segment *s, TicketKind kind, u64 block) {
     return t;
 }
 
-/* Leaves the ticket for the next lock holder to release. */
-void ticket_abandon(Segment *s, Ticket *t) {
-    /* A pinned view stays for good, but a pinned reservation must still give back its room. */
-    STORE(t->fate, LOAD(t->fate) | FATE_ABANDONED);
+/* Leaves the next lock holder to act on it. Fates add up: a pinned reservation is still refunded. */
+void ticket_decide(Segment *s, Ticket *t, u64 fate) {
+    STORE(t->fate, LOAD(t->fate) | fate);
     CRASH_POINT();
     STORE(s->h->untidy, 1);
 }
@@ -94,7 +93,7 @@ Ticket *ticket_at(const Segment *s, u64 index) {
     index -= FIRST_SLAB_TICKETS * (((u64)1 << slab) - 1);
     /* Observers come here without having checked the segment. */
     u64 start = s->h->slabs[slab], end = start + LINE + (index + 1) * sizeof(Ticket);
-    if (start % LINE || start < sizeof(Header) || end < start || end > LOAD(s->h->extent))
+    if (start % LINE || start < sizeof(Header) || end < start || end > MIN(LOAD(s->h->extent), s->range))
         return NULL;
     return (Ticket *)AT(s, end) - 1;
 }

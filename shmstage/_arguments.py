@@ -1,0 +1,64 @@
+"""Checks of plain arguments: counts, sizes, flags and timeouts."""
+
+import numbers
+import operator
+import re
+import reprlib
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from shmstage._errors import InvalidArgumentError
+
+INT64_MAX = 2**63 - 1
+_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
+
+
+def refuse(name: str, value: object, expected: str) -> InvalidArgumentError:
+    huge = isinstance(value, int) and value.bit_length() > 256  # Python will not print these
+    return InvalidArgumentError(f"{name} is {'huge' if huge else reprlib.repr(value)}, expected {expected}")
+
+
+def integer(name: str, value: Any, least: int = 0, most: int = INT64_MAX) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise refuse(name, value, "an integer") from None
+    if isinstance(value, bool) or not least <= number <= most:
+        raise refuse(name, value, f"an integer from {least} to {'2**63 - 1' if most == INT64_MAX else most}")
+    return number
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise refuse(name, value, "True or False")
+    return bool(value)
+
+
+def seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(min(value, 1e18)) >= 0:
+        raise refuse(name, value, "0 or more seconds")
+    return float(min(value, 1e18))
+
+
+def byte_count(name: str, value: Any) -> int:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if not isinstance(value, str):
+        return integer(name, value)
+    if not (match := _SIZE.fullmatch(value)):
+        raise refuse(name, value, 'a number of bytes, or a size such as "512MiB" or "2GB"')
+    amount, prefix, binary = match.groups()
+    unit = (1024 if binary else 1000) ** (" kmgt".index((prefix or " ").lower()))
+    size = Fraction(amount) * unit
+    if 0 < size < 1:
+        raise refuse(name, value, "at least one byte, or 0 for no limit")
+    return integer(name, int(size))
+
+
+def show_bytes(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("KB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"

@@ -1,0 +1,221 @@
+"""Segment files. One is formatted before it gets its name, and a name is removed only by whoever
+holds that very file's removal lock, so nobody sees a half-built container or removes a successor.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import resource
+import stat
+import struct
+import time
+from collections.abc import Iterator
+
+import posix_ipc
+
+from shmstage import _core
+from shmstage._broker import names
+from shmstage._broker.description import Description, damaged
+from shmstage._broker.messages import no_room
+from shmstage._broker.names import Address
+from shmstage._errors import (
+    DataLossError,
+    DeadlineExceededError,
+    Error,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+)
+
+LARGEST_RANGE = 256 << 30
+SMALLEST_RANGE = 1 << 20
+REMOVAL_PATIENCE = 10.0
+_FLOCK = struct.Struct("hhqqi4x")
+_REMEDIES = {
+    errno.EMFILE: "a handle needs a file descriptor. Detach some, or raise `ulimit -n`.",
+    errno.ENFILE: "the system has no file descriptor left. Close some files.",
+    errno.ENOMEM: "there is no address space to map it. Raise `ulimit -v`, or create it under the same limit.",
+    errno.ENOSPC: "the file system is full. Run `shmstage gc`, or start Docker with a larger --shm-size.",
+    errno.ENOLCK: "the system has no file lock left. Detach some handles.",
+}
+
+
+@contextlib.contextmanager
+def os_errors(label: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, Error):
+            raise
+        if error.errno in _REMEDIES:
+            raise ResourceExhaustedError(f"{label}: {_REMEDIES[error.errno]}") from error
+        raise InvalidArgumentError(
+            f"{label}: {error}. shmstage needs /proc, and a writable tmpfs at /dev/shm or SHMSTAGE_DIR."
+        ) from error
+
+
+def try_lock(fd: int, byte: int, kind: int = fcntl.F_WRLCK) -> bool:
+    try:
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+    except BlockingIOError:
+        return False
+    return True
+
+
+def is_locked(fd: int, byte: int) -> bool:
+    """Through another descriptor than `fd`."""
+    found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
+    return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
+
+
+@contextlib.contextmanager
+def _exclusively(fd: int, byte: int) -> Iterator[bool]:
+    try:
+        yield try_lock(fd, byte)
+    finally:
+        # Closing would not do: another thread may have forked meanwhile.
+        try_lock(fd, byte, fcntl.F_UNLCK)
+
+
+def _open(path: str) -> int:
+    folder, name = os.path.split(path)
+    if folder == names.DEFAULT_DIRECTORY:
+        # Its errors hide the errno, so a failure is repeated below to learn the cause.
+        with contextlib.suppress(posix_ipc.Error, OSError, ValueError, MemoryError):
+            return int(posix_ipc.SharedMemory("/" + name).fd)
+    return os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def _require_genuine(address: Address, file: os.stat_result) -> None:
+    if not stat.S_ISREG(file.st_mode) or file.st_uid != address.uid:
+        raise DataLossError(
+            f"{address.label} is refused: {address.path} is not a plain file of user {address.uid}. "
+            f"It belongs to user {file.st_uid}; have it removed, or choose another name."
+        )
+
+
+@contextlib.contextmanager
+def opened(address: Address) -> Iterator[int | None]:
+    """A descriptor, or None if there is no such file."""
+    with os_errors(address.label):
+        try:
+            _require_genuine(address, os.lstat(address.path))
+            fd = _open(address.path)
+        except FileNotFoundError:
+            fd = None
+        except PermissionError:
+            raise InvalidArgumentError(
+                f"{address.label} of user {address.uid} is closed to user {os.geteuid()}. "
+                "Its creator can allow others with mode=0o660 or 0o666."
+            ) from None
+        try:
+            if fd is not None:
+                _require_genuine(address, os.fstat(fd))
+            yield fd
+        finally:
+            if fd is not None:
+                os.close(fd)
+
+
+def is_named(fd: int, path: str) -> bool:
+    try:
+        return os.path.samestat(os.fstat(fd), os.lstat(path))
+    except FileNotFoundError:
+        return False
+
+
+def pauses(seconds: float | None) -> Iterator[None]:
+    """Yields at once, and then after growing pauses until `seconds` have passed."""
+    start = time.monotonic()
+    yield
+    while (left := 1.0 if seconds is None else start + seconds - time.monotonic()) > 0:
+        time.sleep(min(left, 0.025, 0.0002 + (time.monotonic() - start) / 8))
+        yield
+
+
+def stuck_in_removal(label: str) -> DeadlineExceededError:
+    return DeadlineExceededError(f"{label} is being removed by a process that has stopped. Resume or kill it.")
+
+
+def remove(fd: int, address: Address, patience: float = REMOVAL_PATIENCE) -> None:
+    """Destroys this very segment, waking whoever is blocked in it."""
+    if os.geteuid() not in (0, address.uid):
+        raise InvalidArgumentError(f"{address.label} belongs to user {address.uid}, who alone may unlink it")
+    with contextlib.suppress(ValueError):  # a damaged segment has only its name to lose
+        _core.identify(fd)
+        _core.Segment(fd, None, False).mark_unlinked()
+    for _ in pauses(patience):
+        with _exclusively(fd, _core.BYTE_REMOVING) as ours:
+            if not is_named(fd, address.path):
+                return
+            if ours:
+                os.unlink(address.path)
+                return
+    raise stuck_in_removal(address.label)
+
+
+def remove_if_abandoned(address: Address) -> bool:
+    """Removes a temporary container that has no process left, or one whose unlinking was cut short."""
+    with contextlib.suppress(Error), opened(address) as fd:
+        if fd is None or is_locked(fd, _core.BYTE_ATTACHED):
+            return False
+        if Description.read(fd, address.label).temporary or _core.Segment(fd, None, False).unlinked:
+            with _exclusively(fd, _core.BYTE_ATTACHED) as last:
+                if last:
+                    remove(fd, address, patience=0)
+                return last
+    return False
+
+
+def sweep() -> int:
+    with os_errors("the directory of containers"):
+        return sum(remove_if_abandoned(Address.of_own_file(path)) for path in names.own_paths())
+
+
+def read_description(fd: int, address: Address) -> Description:
+    description = Description.read(fd, address.label)
+    if os.path.basename(address.path) != names.file_name(address.uid, description.container, description.shared_name):
+        raise damaged(address.label, f"its file holds {description.label}")
+    return description
+
+
+def _address_range(fd: int) -> int:
+    """Twice the store, so that fragments cost no room; or a share of what RLIMIT_AS leaves."""
+    store = os.fstatvfs(fd)
+    memory = os.sysconf("SC_PHYS_PAGES") * resource.getpagesize()
+    size = min(2 * store.f_blocks * store.f_frsize or memory, LARGEST_RANGE)
+    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        import psutil
+
+        size = min(size, (limit - psutil.Process().memory_info().vms) // 4)
+    return max(size, SMALLEST_RANGE) // SMALLEST_RANGE * SMALLEST_RANGE
+
+
+@contextlib.contextmanager
+def formatted(description: Description, address: Address | None, mode: int) -> Iterator[int]:
+    """A descriptor of a new segment that has no name yet."""
+    with os_errors(description.label):
+        if address:
+            fd = os.open(os.path.dirname(address.path), os.O_TMPFILE | os.O_RDWR, 0o600)
+        else:
+            fd = os.memfd_create(f"shmstage-{description.id}")
+        try:
+            os.fchmod(fd, mode)
+            size, text = _address_range(fd), description.encode()
+            limits = description.capacity, description.memory_limit, description.producers
+            status, needed = _core.format(fd, size, *limits, description.key_components, text)
+            if status != _core.ST_OK:
+                raise no_room(description.label, fd, address and address.path, needed, size)
+            yield fd
+        finally:
+            os.close(fd)
+
+
+def publish(fd: int, address: Address) -> bool:
+    """Gives a segment its name, unless that is taken."""
+    try:
+        # Passing any directory descriptor makes Python call linkat, which follows the link.
+        os.link(f"/proc/self/fd/{fd}", address.path, src_dir_fd=fd)
+    except FileExistsError:
+        return False
+    return True

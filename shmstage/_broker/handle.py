@@ -1,0 +1,181 @@
+"""One attachment to a container: how it is made, found again from a pickle, and given up."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import weakref
+from typing import NamedTuple
+
+from shmstage import _core
+from shmstage._broker import files
+from shmstage._broker.description import Description
+from shmstage._broker.names import Address
+from shmstage._broker.rules import Rules
+from shmstage._errors import AlreadyExistsError, NotFoundError
+
+
+class Reference(NamedTuple):
+    """What a pickle holds. A private container's address is its sender's descriptor."""
+
+    address: Address
+    id: str
+    private: bool
+
+
+def _leave(segment: _core.Segment, temporary: Address | None, persistent: bool) -> None:
+    segment.detach(persistent)
+    if temporary:
+        files.remove_if_abandoned(temporary)
+
+
+class _Temporaries(weakref.WeakSet["Handle"]):
+    """Gives up temporary names at exit. multiprocessing's hook serves, because it runs after children
+    are joined, and also in its forked children, which skip atexit."""
+
+    armed_in = 0
+
+    def watch(self, handle: Handle) -> None:
+        self.add(handle)
+        if self.armed_in != os.getpid():
+            from multiprocessing import util
+
+            util.register_after_fork(self, _Temporaries.arm)
+            self.arm()
+
+    def arm(self) -> None:
+        from multiprocessing import util
+
+        self.armed_in = os.getpid()
+        util.Finalize(None, self.release, exitpriority=-100)
+
+    def release(self) -> None:
+        # Not detach, which would make daemon threads that are blocked raise on the way out.
+        for handle in list(self):
+            if handle.address and handle.segment.fd >= 0:
+                files.try_lock(handle.segment.fd, _core.BYTE_ATTACHED, fcntl.F_UNLCK)
+                files.remove_if_abandoned(handle.address)
+
+
+_temporaries = _Temporaries()
+
+
+class Handle:
+    def __init__(self, fd: int, description: Description, address: Address | None) -> None:
+        self.description = description
+        self.address = address
+        self.rules = Rules(description, address and address.path)
+        self.segment = _core.Segment(fd, self.rules, True)
+        self._temporary = address if description.temporary else None
+        weakref.finalize(self, _leave, self.segment, self._temporary, not description.temporary).atexit = False
+        if self._temporary:
+            _temporaries.watch(self)
+
+    def detach(self) -> None:
+        _leave(self.segment, self._temporary, not self.description.temporary)
+
+    def unlink(self) -> None:
+        if self.address:
+            with files.opened(self.address) as fd:
+                if fd is not None and files.read_description(fd, self.address).id == self.description.id:
+                    files.remove(fd, self.address)
+        if not self.segment.unlinked:
+            self.segment.mark_unlinked()
+        self.rules.unlinked_here = True
+        self.detach()
+
+    def reference(self) -> Reference:
+        self.segment.shown(False)
+        own = Address(f"/proc/{os.readlink('/proc/self')}/fd/{self.segment.fd}", 0, self.description.label)
+        return Reference(self.address or own, self.description.id, not self.address)
+
+    def claim_role(self) -> bool:
+        """At most one live handle has the role, until it detaches or dies. A forked child has none."""
+        return files.try_lock(self.segment.fd, _core.BYTE_ROLE)
+
+
+def find(address: Address) -> Handle | None:
+    for _ in files.pauses(files.REMOVAL_PATIENCE):
+        with files.opened(address) as fd:
+            if fd is None:
+                return None
+            try:
+                handle = Handle(fd, files.read_description(fd, address), address)
+            except BlockingIOError:  # its last user is removing it
+                continue
+            if not handle.segment.unlinked and files.is_named(fd, address.path):
+                return handle
+            if handle.segment.unlinked:
+                if os.geteuid() != address.uid:
+                    return None
+                files.remove(fd, address)
+            handle.detach()
+    raise files.stuck_in_removal(address.label)
+
+
+def attach(address: Address, timeout: float | None) -> Handle:
+    for _ in files.pauses(timeout):
+        if os.path.lexists(address.path):
+            files.sweep()
+            if handle := find(address):
+                return handle
+    files.sweep()
+    waited = f" after {timeout:g} s" if timeout else ""
+    raise NotFoundError(
+        f"{address.label} does not exist{waited}. `shmstage ls` shows what does; timeout= waits for its creator."
+    )
+
+
+def unlink(address: Address) -> bool:
+    with files.opened(address) as fd:
+        if fd is not None:
+            files.remove(fd, address)
+        return fd is not None
+
+
+def create(description: Description, address: Address | None, mode: int, if_exists: str) -> Handle:
+    """A handle of the new container, or of the one that has the name, if that is allowed."""
+    if address:
+        files.sweep()
+    while True:
+        if address and if_exists == "replace":
+            unlink(address)
+        elif address and (existing := find(address)):
+            if if_exists == "attach":
+                return existing
+            existing.detach()
+            raise AlreadyExistsError(f'{address.label} already exists. Use if_exists="attach" or "replace".')
+        with files.formatted(description, address, mode) as fd:
+            handle = Handle(fd, description, address)
+            if not address or files.publish(fd, address):
+                return handle
+            handle.detach()
+
+
+def _find_private(reference: Reference) -> Handle | None:
+    path, label = reference.address.path, reference.address.label
+    with files.os_errors(label):
+        try:
+            # The number may by now be some other file's, which must not even be opened.
+            if f"memfd:shmstage-{reference.id}" not in os.readlink(path):
+                return None
+            fd = os.open(path, os.O_RDWR)
+        except (FileNotFoundError, PermissionError, ProcessLookupError):
+            return None
+        try:
+            attached = files.is_locked(fd, _core.BYTE_ATTACHED)
+            return Handle(fd, Description.read(fd, label), None) if attached else None
+        finally:
+            os.close(fd)
+
+
+def restore(reference: Reference) -> Handle:
+    handle = _find_private(reference) if reference.private else find(reference.address)
+    if handle and handle.description.id == reference.id and not handle.segment.unlinked:
+        return handle
+    cause = (
+        "its sender has detached, or is out of this process's sight. Keep the sender attached, or give it a name."
+        if reference.private
+        else "it has been unlinked since it was pickled. Attach by name to reach a successor."
+    )
+    raise NotFoundError(f"{reference.address.label} cannot be unpickled: {cause}")

@@ -1,0 +1,75 @@
+"""Looking at, and removing, containers that this process has not attached to."""
+
+import contextlib
+
+from shmstage import _core
+from shmstage._broker import files, handle, names
+from shmstage._broker.info import ContainerInfo, info_of
+from shmstage._broker.names import Address
+from shmstage._errors import DataLossError, InvalidArgumentError, NotFoundError
+
+
+def not_found(address: Address) -> NotFoundError:
+    return NotFoundError(f"{address.label} does not exist. `shmstage ls` shows what does.")
+
+
+def look(address: Address) -> ContainerInfo | None:
+    with files.opened(address) as fd:
+        if fd is None:
+            return None
+        description = files.read_description(fd, address)
+        segment = _core.Segment(fd, None, False)
+        return None if segment.unlinked else info_of(description, segment)
+
+
+def check(address: Address) -> str | None:
+    """What is wrong with a container, or None. One that is in use is checked under its lock."""
+    with files.opened(address) as fd:
+        if fd is None:
+            raise not_found(address)
+        description = files.read_description(fd, address)
+        if not files.is_locked(fd, _core.BYTE_ATTACHED):
+            problem = _core.Segment(fd, None, False).check()
+            if not problem or not files.is_locked(fd, _core.BYTE_ATTACHED):
+                return problem
+        return handle.Handle(fd, description, address).segment.check()
+
+
+def survey() -> tuple[list[ContainerInfo], list[DataLossError]]:
+    found, unreadable = [], []
+    for path in names.own_paths():
+        try:
+            with contextlib.suppress(InvalidArgumentError):
+                if info := look(Address.of_own_file(path)):
+                    found.append(info)
+        except DataLossError as error:
+            unreadable.append(error)
+    return sorted(found, key=lambda info: (info.container, info.shared_name)), unreadable
+
+
+def list_containers(container: str | None = None) -> list[ContainerInfo]:
+    """This user's named containers, in one namespace or (None) in all. Looking changes nothing."""
+    wanted = None if container is None else names.resolve_container(container)
+    return [info for info in survey()[0] if wanted in (None, info.container)]
+
+
+def unlink(shared_name: str, container: str = "") -> None:
+    """Destroy a container, even a damaged one, and wake every call that is blocked in it.
+
+    Raises:
+        NotFoundError: There is no such container.
+    """
+    address = Address.of(container, shared_name)
+    if not handle.unlink(address):
+        raise not_found(address)
+
+
+def reset(container: str) -> None:
+    """Unlink every container in a namespace."""
+    for info in list_containers(names.resolve_container(container)):
+        handle.unlink(Address.of(info.container, info.shared_name))
+
+
+def gc() -> int:
+    """Remove the temporary containers whose processes have all died, and return how many."""
+    return files.sweep()

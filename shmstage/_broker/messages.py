@@ -1,0 +1,123 @@
+"""The core's statuses as errors that name the container, the cause and the way out."""
+
+import os
+import time
+
+from shmstage import _core, _errors
+from shmstage._arguments import show_bytes
+from shmstage._broker.description import Description, damaged
+from shmstage._broker.info import PeerInfo, Snapshot, awaited, peers_of
+
+PEERS_SHOWN = 8
+
+
+def no_room(label: str, fd: int, path: str | None, needed: int, address_range: int) -> _errors.Error:
+    store = os.fstatvfs(fd)
+    free, total = store.f_bavail * store.f_frsize, store.f_blocks * store.f_frsize
+    if path and total and (free < needed + (1 << 20) or address_range > total):
+        cause = (
+            f"{os.path.dirname(path)} has {show_bytes(free)} of {show_bytes(total)} free. Lower capacity or "
+            "memory_limit, run `shmstage gc`, or start Docker with a larger --shm-size."
+        )
+    else:
+        cause = (
+            f"the system gives it no more (its address range is {show_bytes(address_range)}). Lower capacity or "
+            "memory_limit, drop arrays that you hold, or raise `ulimit -v` before creating it."
+        )
+    return _errors.ResourceExhaustedError(f"{label} needs {show_bytes(needed)} more, but {cause}")
+
+
+def closing(seen: Snapshot) -> str:
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seen.closed_at_ns // 10**9))
+    return f"was closed by process {seen.closed_by} at {when}"
+
+
+def start_afresh(description: Description) -> str:
+    return ' To start afresh, create it with if_exists="replace".' if description.shared_name else ""
+
+
+def _show_peer(peer: PeerInfo) -> str:
+    notes = [f"waits {wait.seconds:.1f} s for {wait.waits_for}" for wait in peer.waits[:2]]
+    notes += ["producing"] * peer.producing + ["has a reservation open"] * bool(peer.reservations)
+    notes += ["this process"] * (peer.pid == os.getpid() and peer.same_pid_namespace)
+    return f"pid {peer.pid}" + (f" ({', '.join(notes)})" if notes else "")
+
+
+def _timed_out(description: Description, seen: Snapshot, want: tuple[int, int, int, int]) -> _errors.Error:
+    peers = peers_of(description, seen)
+    attached = ", ".join(map(_show_peer, peers[:PEERS_SHOWN]))
+    attached += f" and {len(peers) - PEERS_SHOWN} more" * (len(peers) > PEERS_SHOWN)
+    size = f"{seen.size} of {description.capacity}" if description.capacity else str(seen.size)
+    limit = f" of {show_bytes(description.memory_limit)}" if description.memory_limit else ""
+    return _errors.DeadlineExceededError(
+        f"{description.label}: timed out waiting for {awaited(description, *want)}. "
+        f"It holds {size} elements and {show_bytes(seen.nbytes)}{limit}. Attached: {attached}."
+    )
+
+
+def producer_lost(label: str, seen: Snapshot) -> _errors.PeerLostError:
+    # A new producer may have taken the lost one's place since the read failed.
+    lost = next(iter(seen.of_kind(_core.TICKET_LOST)), None)
+    pid, traceback = (lost.key, lost.traceback.decode(errors="replace") or None) if lost else (None, None)
+    fate = f"failed:\n{traceback}" if traceback else "died before it had finished. "
+    return _errors.PeerLostError(
+        f"{label}: a producer (pid {pid}) {fate}Reads go on once a new producing() block takes its place.",
+        pid,
+        traceback,
+    )
+
+
+def explain(
+    description: Description,
+    path: str | None,
+    segment: _core.Segment,
+    status: int,
+    detail: int,
+    problem: str | None,
+    want: tuple[int, int, int, int],
+) -> _errors.Error:
+    label = description.label
+    match status:
+        case _core.ST_UNLINKED:
+            return _errors.CancelledError(f"{label} has been unlinked. Create it again, or attach anew.")
+        case _core.ST_DETACHED:
+            return _errors.CancelledError(f"{label}: this handle has been detached. Attach anew.")
+        case _core.ST_DAMAGED:
+            return damaged(label, f"it is damaged ({problem})")
+        case _core.ST_NO_SLOT:
+            return _errors.ResourceExhaustedError(
+                f"{label} has no slot for this process: the limit is {_core.PEER_LIMIT} handles, and a forked "
+                "child also needs a free file descriptor. Detach some handles, and attach anew."
+            )
+        case _core.ST_TOO_LARGE:
+            return _errors.ResourceExhaustedError(
+                f"{label}: an element of {detail} bytes can never fit the memory_limit of "
+                f"{description.memory_limit} bytes. Raise the limit, or split the element."
+            )
+        case _core.ST_DUPLICATE:
+            return _errors.InvalidArgumentError(
+                f"{label}: key {detail} already has one of these components. Get it first, or use another key."
+            )
+        case _core.ST_TAKEN:
+            return _errors.InvalidArgumentError(
+                f"{label}: a requested component of key {detail} has been taken. Ask for the rest with indices."
+            )
+    seen = Snapshot.of(segment)
+    match status:
+        case _core.ST_TIMEOUT:
+            return _timed_out(description, seen, want)
+        case _core.ST_LOCK_TIMEOUT:
+            holder = next((f"process {pid}" for owner, pid, _, _ in seen.peers if owner == detail), "a process")
+            return _errors.DeadlineExceededError(
+                f"{label}: timed out waiting for the lock, which {holder} holds. If it is stopped, resume or kill it."
+            )
+        case _core.ST_END:
+            return _errors.OutOfRangeError(
+                f"{label} {closing(seen)}, and its {seen.size} elements do not include "
+                f"{awaited(description, *want)}.{start_afresh(description)}"
+            )
+        case _core.ST_CLOSED:
+            return _errors.CancelledError(f"{label} {closing(seen)}, and takes no more.{start_afresh(description)}")
+        case _core.ST_LOST:
+            return producer_lost(label, seen)
+    return no_room(label, segment.fd, path, detail, seen.range)

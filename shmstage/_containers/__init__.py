@@ -1,0 +1,1 @@
+"""The containers: each is the one engine with its own rules."""

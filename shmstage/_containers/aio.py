@@ -1,0 +1,89 @@
+"""The asyncio twins. Each is its blocking method, retried on the event loop."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from shmstage._containers.base import Container
+from shmstage._containers.reservation import Reservation
+from shmstage._errors import OutOfRangeError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+async def _call(container: Container, method: Callable[..., R], *args: Any, timeout: Any = None, **kwargs: Any) -> R:
+    from shmstage._containers.listener import retry  # asyncio is slow to import
+
+    return await retry(container._segment, lambda waiter: method(*args, timeout=waiter, **kwargs), timeout)
+
+
+def twin(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Aio, P], Coroutine[Any, Any, R]]:
+    @functools.wraps(method)
+    async def awaitable(self: Aio, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return await _call(self._container, method, self._container, *args, **kwargs)
+
+    return awaitable
+
+
+class AioReservation:
+    """Use it with `async with`. Awaiting it gives the plain Reservation."""
+
+    def __init__(self, container: Container, reserve: Callable[..., Reservation], timeout: float | None) -> None:
+        self._call = functools.partial(_call, container, timeout=timeout)
+        self._reserve = reserve
+        self._timeout = timeout
+        self._reservation: Reservation | None = None
+
+    async def _acquire(self) -> Reservation:
+        if self._reservation is None:
+            reservation: Any = await self._call(self._reserve)
+            reservation._timeout = self._timeout
+            self._reservation = reservation
+        assert self._reservation is not None
+        return self._reservation
+
+    def __await__(self) -> Generator[Any, None, Reservation]:
+        return self._acquire().__await__()
+
+    async def __aenter__(self) -> Any:
+        return (await self._acquire()).__enter__()
+
+    async def __aexit__(self, failure: object, *details: object) -> None:
+        try:
+            if failure is None:
+                await self._call((await self._acquire())._commit)
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        """Discard it, and give the room back."""
+        if self._reservation is not None:
+            self._reservation.abort()
+
+
+def reserve_twin(method: Callable[Concatenate[Any, P], Reservation]) -> Callable[Concatenate[Aio, P], AioReservation]:
+    @functools.wraps(method)
+    def reserve(self: Aio, /, *args: Any, timeout: float | None = None, **kwargs: Any) -> AioReservation:
+        return AioReservation(self._container, functools.partial(method, self._container, *args, **kwargs), timeout)
+
+    return reserve
+
+
+class Aio:
+    """A container's blocking calls as coroutines. Cancelling one loses no element."""
+
+    def __init__(self, container: Container) -> None:
+        self._container = container
+
+    clear = twin(Container.clear)
+    close = twin(Container.close)
+
+    async def _until_closed(self, read: Callable[[], Awaitable[R]]) -> AsyncIterator[R]:
+        self._container._warn_if_late()
+        with contextlib.suppress(OutOfRangeError):
+            while True:
+                yield await read()

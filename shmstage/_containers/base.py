@@ -1,0 +1,150 @@
+"""What every container does: its life, its end of stream, and being found again."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+from shmstage import _arguments
+from shmstage._broker import handle, messages
+from shmstage._broker.info import ContainerInfo, Snapshot, info_of
+from shmstage._broker.names import Address
+from shmstage._containers.reservation import Reservation
+from shmstage._errors import CancelledError, OutOfRangeError
+from shmstage._schema import elements
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+T = TypeVar("T")
+TRACEBACK_BYTES = 32 << 10
+
+
+class Container:
+    _kinds: ClassVar[dict[str, type[Container]]] = {}
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        if kind:
+            cls._kinds[kind] = cls
+
+    def _adopt(self, opened: handle.Handle) -> None:
+        self._handle = opened
+        self._segment = opened.segment
+        self._rules = opened.rules
+        self._fixed_parts: list[Any] | None = None
+        self._arrived_late = False
+        with contextlib.suppress(CancelledError):
+            size, _, closed = self._segment.shown(False)
+            self._arrived_late = closed and not size
+
+    def size(self) -> int:
+        """How many elements are staged. It never waits."""
+        return self._segment.shown(False)[0]
+
+    def is_closed(self) -> bool:
+        """Whether the stream has been closed. It never waits."""
+        return self._segment.shown(False)[2]
+
+    def stats(self) -> ContainerInfo:
+        """Sizes, totals, and who is attached and waiting. It never waits."""
+        self._segment.shown(True)
+        return info_of(self._handle.description, self._segment)
+
+    def clear(self, *, timeout: float | None = None) -> None:
+        """Drop every staged element, which lets blocked inserts go on. Reservations stay."""
+        self._segment.clear(timeout)
+
+    def close(self, cancel_pending_enqueues: bool = False, *, timeout: float | None = None) -> None:
+        """End the stream for every process. It never waits for room, and may be repeated.
+
+        Reservations and blocked inserts still finish, unless they are cancelled.
+        """
+        self._segment.close(_arguments.flag("cancel_pending_enqueues", cancel_pending_enqueues), timeout)
+
+    @contextlib.contextmanager
+    def producing(self) -> Iterator[Self]:
+        """Count as one of the `producers`. If the block fails or its process dies, readers learn of it."""
+        producer = self._segment.produce()
+        try:
+            yield self
+        except BaseException:
+            producer.finish(traceback.format_exc().encode(errors="backslashreplace")[-TRACEBACK_BYTES:])
+            raise
+        producer.finish(None)
+
+    def detach(self) -> None:
+        """Give up this handle. Its blocked calls raise CancelledError, and its arrays stay valid."""
+        self._handle.detach()
+
+    def unlink(self) -> None:
+        """Destroy this container, and never a later one of its name. Every blocked call wakes."""
+        self._handle.unlink()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.detach()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self._handle.reference(),)
+
+    def __repr__(self) -> str:
+        description = self._handle.description
+        return f"<shmstage.{description.kind} {description.label if description.shared_name else '(private)'}>"
+
+    def _reserve(self, key: int, shapes: Any, timeout: float | None) -> Reservation:
+        parts = self._fixed_parts if shapes is None else None
+        if parts is None:
+            parts = self._rules.labelled(elements.reserved_parts, self._rules.schema, shapes)
+            if shapes is None:
+                self._fixed_parts = parts
+        hold, arrays = self._segment.reserve(parts, timeout, key)
+        return Reservation(self._handle, hold, arrays, timeout)
+
+    def _warn_if_late(self) -> None:
+        if self._arrived_late and not (seen := Snapshot.of(self._segment)).size:
+            self._arrived_late = False
+            description = self._handle.description
+            warnings.warn(
+                f"{description.label} {messages.closing(seen)}, and was empty before this handle attached."
+                + messages.start_afresh(description),
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+    def _until_closed(self, read: Callable[[], T]) -> Iterator[T]:
+        self._warn_if_late()
+        with contextlib.suppress(OutOfRangeError):
+            while True:
+                yield read()
+
+
+def wrap(opened: handle.Handle) -> Any:
+    container = object.__new__(Container._kinds[opened.description.kind])
+    container._adopt(opened)
+    return container
+
+
+def _unpickle(reference: handle.Reference) -> Any:
+    return wrap(handle.restore(reference))
+
+
+def attach(
+    shared_name: str, container: str = "", *, owner: str | int | None = None, timeout: float | None = 0
+) -> Any:
+    """Open an existing container as its own class, with no schema needed.
+
+    Args:
+        owner: The name or id of another user, whose container this is.
+        timeout: How long to wait for its creation. None is for ever.
+
+    Raises:
+        NotFoundError: It has not been created.
+        DataLossError: Its segment is damaged, foreign, or of a newer format.
+    """
+    seconds = None if timeout is None else _arguments.seconds("timeout", timeout)
+    return wrap(handle.attach(Address.of(container, shared_name, owner), seconds))

@@ -1,0 +1,149 @@
+"""FIFOQueue and PaddingFIFOQueue: elements in, batches out."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import AsyncIterator, Iterator
+from typing import TYPE_CHECKING, Any
+
+from shmstage._arguments import flag, integer, refuse
+from shmstage._containers.aio import Aio, reserve_twin, twin
+from shmstage._containers.base import Container
+from shmstage._containers.options import Options, Request
+from shmstage._containers.reservation import Reservation
+from shmstage._errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+LARGEST_BATCH = 2**40
+
+
+def _queue_capacity(capacity: int | None) -> int | None:
+    if capacity is None:
+        return None
+    if not (slots := integer("capacity", capacity, least=-(2**63))):
+        raise refuse("capacity", 0, "1 or more, or -1 for no limit")
+    return max(slots, 0)
+
+
+class FIFOQueue(Container, kind="FIFOQueue"):
+    """A queue whose elements can be stacked into batches.
+
+    Args:
+        capacity: How many elements it holds before inserts block. Negative is no limit.
+        dtypes: One dtype, a sequence or a dict of them.
+        shapes: Fully known, in the structure of `dtypes`. Without them there are no batch dequeues.
+    """
+
+    def __init__(self, capacity: int | None, dtypes: Any, shapes: Any = None, **options: Unpack[Options]) -> None:
+        self._adopt(Request("FIFOQueue", dtypes, shapes, _queue_capacity(capacity), **options).open())
+
+    def enqueue(self, values: Any, *, timeout: float | None = None) -> None:
+        """Copy an element in, waiting for room.
+
+        Raises:
+            InvalidArgumentError: It does not match the dtypes or shapes.
+            ResourceExhaustedError: It is larger than `memory_limit`, or shared memory is full.
+            CancelledError: The queue is closed.
+        """
+        self._segment.put(values, timeout)
+
+    def enqueue_many(self, values: Any, *, timeout: float | None = None) -> None:
+        """Split along axis 0, and enqueue the rows one by one as room appears.
+
+        If it fails midway a prefix stays queued, whose length is the error's `enqueued`.
+        """
+        self._segment.put_many(values, timeout)
+
+    def reserve(self, shapes: Any = None, *, timeout: float | None = None) -> Reservation:
+        """Wait for room, to fill in place: `with queue.reserve() as x: decode_into(x)`."""
+        return self._reserve(0, shapes, timeout)
+
+    def dequeue(self, copy: bool | None = None, *, timeout: float | None = None) -> Any:
+        """Remove the oldest element, unpadded, waiting for one.
+
+        Raises:
+            OutOfRangeError: The queue is closed and empty.
+            PeerLostError: It is empty, and a producer has failed.
+        """
+        return self._segment.get(copy, timeout)
+
+    def dequeue_many(self, n: int, *, return_shapes: bool = False, timeout: float | None = None) -> Any:
+        """Remove `n` elements as one batch, waiting until that many are queued.
+
+        `return_shapes=True` gives (batch, shapes): per component, the unpadded shapes as int64 [n, rank].
+
+        Raises:
+            OutOfRangeError: The queue is closed with fewer than `n` left. They stay queued.
+        """
+        return self._segment.get_batch(self._batch_size(n), timeout, False, flag("return_shapes", return_shapes))
+
+    def dequeue_up_to(self, n: int, *, return_shapes: bool = False, timeout: float | None = None) -> Any:
+        """Like `dequeue_many`, but once the stream has ended it returns what is left."""
+        return self._segment.get_batch(self._batch_size(n), timeout, True, flag("return_shapes", return_shapes))
+
+    def batches(self, n: int, drop_remainder: bool = False, *, return_shapes: bool = False) -> Iterator[Any]:
+        """Iterate over batches of `n` until the queue is closed and drained. A remainder that is
+        dropped stays queued."""
+        read = self.dequeue_many if flag("drop_remainder", drop_remainder) else self.dequeue_up_to
+        return self._until_closed(functools.partial(read, self._batch_size(n, 1), return_shapes=return_shapes))
+
+    def _batch_size(self, n: int, least: int = 0) -> int:
+        if None in self._rules.schema.shapes:
+            raise InvalidArgumentError(
+                f"{self._handle.description.label} has no shapes, so it has no batches. Declare them, or use dequeue."
+            )
+        return self._rules.labelled(integer, "n", n, least, LARGEST_BATCH)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._until_closed(self.dequeue)
+
+    @property
+    def aio(self) -> AioQueue:
+        return AioQueue(self)
+
+
+class PaddingFIFOQueue(FIFOQueue, kind="PaddingFIFOQueue"):
+    """A FIFOQueue whose free dimensions are padded, at their end, to the largest in each batch.
+
+    Args:
+        shapes: In the structure of `dtypes`; -1 or None is a free dimension.
+        padding_values: One scalar for all components, or one each. The default is zero, False or empty.
+    """
+
+    def __init__(
+        self,
+        capacity: int | None,
+        dtypes: Any,
+        shapes: Any = None,
+        *,
+        padding_values: Any = None,
+        **options: Unpack[Options],
+    ) -> None:
+        self._adopt(
+            Request("PaddingFIFOQueue", dtypes, shapes, _queue_capacity(capacity), padding_values, **options).open()
+        )
+
+
+class AioQueue(Aio):
+    _container: FIFOQueue
+
+    enqueue = twin(FIFOQueue.enqueue)
+    reserve = reserve_twin(FIFOQueue.reserve)
+    dequeue = twin(FIFOQueue.dequeue)
+    dequeue_many = twin(FIFOQueue.dequeue_many)
+    dequeue_up_to = twin(FIFOQueue.dequeue_up_to)
+    _enqueue_many = twin(FIFOQueue.enqueue_many)
+
+    async def enqueue_many(self, values: Any, *, timeout: float | None = None) -> None:
+        # Converted once, not at every attempt.
+        await self._enqueue_many(self._container._rules.convert(values, None, True), timeout=timeout)
+
+    def batches(self, n: int, drop_remainder: bool = False, *, return_shapes: bool = False) -> AsyncIterator[Any]:
+        read = self.dequeue_many if flag("drop_remainder", drop_remainder) else self.dequeue_up_to
+        size = self._container._batch_size(n, 1)
+        return self._until_closed(functools.partial(read, size, return_shapes=return_shapes))
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return self._until_closed(self.dequeue)

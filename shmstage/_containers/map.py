@@ -1,0 +1,105 @@
+"""MapStagingArea: elements by int64 key, whole or a few components at a time."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator
+from typing import TYPE_CHECKING, Any
+
+from shmstage._containers.aio import Aio, reserve_twin, twin
+from shmstage._containers.base import Container
+from shmstage._containers.options import Options, Request
+from shmstage._containers.reservation import Reservation
+from shmstage._schema.elements import parse_indices
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class MapStagingArea(Container, kind="MapStagingArea"):
+    """A staging area whose elements are put and got by key.
+
+    A key that a get awaits, or last timed out on, is admitted past both limits, so waiting for keys
+    in order cannot deadlock.
+
+    Args:
+        ordered: Promise that a get without a key takes the smallest.
+        capacity: How many complete keys it holds before `put` blocks. 0 is no limit.
+    """
+
+    def __init__(
+        self,
+        dtypes: Any,
+        shapes: Any = None,
+        *,
+        ordered: bool = False,
+        capacity: int | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        self._adopt(Request("MapStagingArea", dtypes, shapes, capacity, ordered=ordered, **options).open())
+
+    def put(self, key: int, values: Any, indices: Any = None, *, timeout: float | None = None) -> None:
+        """Copy in an element, or just the components in `indices`, waiting for room.
+
+        Readers see a key once all its components have come.
+
+        Raises:
+            InvalidArgumentError: The key already has one of these components.
+        """
+        self._segment.put(values, timeout, key, indices)
+
+    def reserve(self, key: int, shapes: Any = None, *, timeout: float | None = None) -> Reservation:
+        """Wait for room for a whole element, to fill in place."""
+        return self._reserve(key, shapes, timeout)
+
+    def get(
+        self, key: int | None = None, indices: Any = None, copy: bool | None = None, *, timeout: float | None = None
+    ) -> tuple[int, Any]:
+        """Remove a key, or just its components in `indices`, waiting until it is complete.
+
+        Without a key it takes the smallest there is.
+
+        Raises:
+            InvalidArgumentError: One of these components has been taken already.
+            OutOfRangeError: The map is closed, and the key is not in it.
+        """
+        if indices is None:
+            found: tuple[int, Any] = self._segment.get(copy, timeout, key, None, False, None)
+            return found
+        positions = self._positions(indices)
+        key_found, arrays = self._segment.get(copy, timeout, key, positions, False, None)
+        return key_found, self._selection(positions, arrays)
+
+    def peek(self, key: int, indices: Any = None, *, timeout: float | None = None) -> Any:
+        """Copy a key's values without removing them, waiting until it is complete."""
+        positions = None if indices is None else self._positions(indices)
+        values = self._segment.get(True, timeout, key, positions, True, None)
+        return values if positions is None else self._selection(positions, values)
+
+    def incomplete_size(self) -> int:
+        """How many keys still lack components. It never waits."""
+        return self._segment.shown(False)[1]
+
+    def _positions(self, indices: Any) -> tuple[int, ...]:
+        return self._rules.labelled(parse_indices, self._rules.schema, indices)
+
+    def _selection(self, positions: tuple[int, ...], arrays: tuple[Any, ...]) -> Any:
+        if names := self._rules.schema.names:
+            return {names[position]: array for position, array in zip(sorted(positions), arrays, strict=True)}
+        return arrays
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        return self._until_closed(self.get)
+
+    @property
+    def aio(self) -> AioMap:
+        return AioMap(self)
+
+
+class AioMap(Aio):
+    put = twin(MapStagingArea.put)
+    reserve = reserve_twin(MapStagingArea.reserve)
+    get = twin(MapStagingArea.get)
+    peek = twin(MapStagingArea.peek)
+
+    def __aiter__(self) -> AsyncIterator[tuple[int, Any]]:
+        return self._until_closed(self.get)

@@ -1,0 +1,134 @@
+"""Queue: multiprocessing.Queue's interface. It is the only container that unpickles."""
+
+from __future__ import annotations
+
+import os
+import queue
+from collections.abc import AsyncIterator, Iterator
+from typing import TYPE_CHECKING, Any
+
+from shmstage._arguments import integer
+from shmstage._containers.aio import Aio, twin
+from shmstage._containers.base import Container
+from shmstage._containers.options import Options, Request
+from shmstage._containers.pickling import pack, unpack
+from shmstage._errors import CancelledError, DeadlineExceededError
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Full(DeadlineExceededError, queue.Full):
+    pass
+
+
+class Empty(DeadlineExceededError, queue.Empty):
+    pass
+
+
+class Closed(CancelledError, ValueError):
+    pass
+
+
+class Queue(Container, kind="Queue"):
+    """A queue of any picklable objects, whose arrays and tensors travel beside the pickle.
+
+    Reading from it trusts everyone who can write to it.
+
+    Args:
+        maxsize: How many objects it holds before `put` blocks. 0 or less is no limit, or the limit
+            of an existing queue.
+    """
+
+    _closed_in = 0
+
+    def __init__(self, maxsize: int = 0, **options: Unpack[Options]) -> None:
+        capacity = max(integer("maxsize", maxsize, least=-(2**63)), 0) or None
+        self._adopt(Request("Queue", capacity=capacity, **options).open())
+
+    def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
+        """Pickle an object and put it in, waiting for room.
+
+        Raises:
+            queue.Full: There was no room in time.
+        """
+        if self._closed_in:
+            self._require_open()
+        try:
+            self._segment.put(pack(obj), timeout if block and timeout is None else _patience(block, timeout))
+        except DeadlineExceededError as error:
+            raise Full(*error.args) from None
+        except CancelledError as error:
+            raise Closed(*error.args) from None
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        """Remove the oldest object, waiting for one.
+
+        Raises:
+            queue.Empty: None came in time.
+        """
+        return unpack(self._take(block, timeout))
+
+    def _take(self, block: bool = True, timeout: float | None = None) -> Any:
+        if self._closed_in:
+            self._require_open()
+        try:
+            return self._segment.get(None, timeout if block and timeout is None else _patience(block, timeout))
+        except DeadlineExceededError as error:
+            raise Empty(*error.args) from None
+
+    def put_nowait(self, obj: Any) -> None:
+        self.put(obj, False)
+
+    def get_nowait(self) -> Any:
+        return self.get(False)
+
+    def qsize(self) -> int:
+        """The exact number of objects."""
+        return self.size()
+
+    def empty(self) -> bool:
+        return not self.size()
+
+    def full(self) -> bool:
+        return 0 < self._handle.description.capacity <= self.size()
+
+    def close(self, cancel_pending_enqueues: bool = False, *, timeout: float | None = None) -> None:
+        """A named queue ends for every process. A private one, like multiprocessing's, for this one only."""
+        if self._handle.description.shared_name:
+            super().close(cancel_pending_enqueues, timeout=timeout)
+        else:
+            self._closed_in = os.getpid()
+
+    def is_closed(self) -> bool:
+        return self._closed_in == os.getpid() or super().is_closed()
+
+    def join_thread(self) -> None:
+        """There is no feeder thread to wait for: an object is in the queue once `put` returns."""
+
+    def cancel_join_thread(self) -> None:
+        """There is no feeder thread, so exiting never waits for one."""
+
+    def _require_open(self) -> None:
+        if self._closed_in == os.getpid():
+            raise Closed(f"{self!r} is closed in this process")
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(unpack, self._until_closed(self._take))
+
+    @property
+    def aio(self) -> AioObjects:
+        return AioObjects(self)
+
+
+def _patience(block: bool, timeout: Any) -> Any:
+    return 0.0 if not block or (isinstance(timeout, int | float) and timeout < 0) else timeout
+
+
+class AioObjects(Aio):
+    put = twin(Queue.put)
+    get = twin(Queue.get)
+    close = twin(Queue.close)
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return self._until_closed(self.get)

@@ -1,0 +1,102 @@
+"""A constructor's options: checking them, and then creating the container or matching the existing one."""
+
+import dataclasses
+import os
+from typing import Any, TypedDict
+
+from shmstage._arguments import byte_count, flag, integer, refuse
+from shmstage._broker import handle, names
+from shmstage._broker.description import Description
+from shmstage._errors import InvalidArgumentError
+from shmstage._schema import dtypes as dtype_rules
+from shmstage._schema.schema import Schema
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every container takes."""
+
+    shared_name: str
+    container: str
+    memory_limit: int | str | None
+    if_exists: str
+    temporary: bool
+    producers: int | None
+    mode: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """None means: whatever the existing container has, or else no limit."""
+
+    kind: str
+    dtypes: Any = None
+    shapes: Any = None
+    capacity: int | None = None
+    padding_values: Any = None
+    ordered: bool = False
+    shared_name: str = ""
+    container: str = ""
+    memory_limit: int | str | None = None
+    if_exists: str = "attach"
+    temporary: bool = False
+    producers: int | None = None
+    mode: int = 0o600
+
+    def limits(self) -> dict[str, int | None]:
+        return {
+            "capacity": None if self.capacity is None else integer("capacity", self.capacity),
+            "memory_limit": None if self.memory_limit is None else byte_count("memory_limit", self.memory_limit),
+            "producers": None if self.producers is None else integer("producers", self.producers, least=1),
+        }
+
+    def open(self) -> handle.Handle:
+        schema = Schema.parse(self.dtypes, self.shapes, self.padding_values)
+        limits = {name: value or 0 for name, value in self.limits().items()}
+        if self.if_exists not in ("attach", "error", "replace"):
+            raise refuse("if_exists", self.if_exists, '"attach", "error" or "replace"')
+        if integer("mode", self.mode, most=0o777) & 0o600 != 0o600:
+            raise refuse("mode", oct(self.mode), "one that lets the owner read and write, such as 0o600")
+        if not schema.dtypes and self.kind not in ("StagingArea", "Queue"):
+            raise InvalidArgumentError(f"a {self.kind} needs dtypes. To open an existing one, use shmstage.attach.")
+        if self.kind == "FIFOQueue" and any(-1 in (shape or ()) for shape in schema.shapes):
+            raise refuse("shapes", self.shapes, "fully known ones. For free dimensions use PaddingFIFOQueue.")
+        name = names.checked_name("shared_name", self.shared_name)
+        description = Description(
+            id=os.urandom(16).hex(),
+            kind=self.kind,
+            container=names.resolve_container(self.container),
+            shared_name=name,
+            temporary=flag("temporary", self.temporary) or not name,
+            ordered=flag("ordered", self.ordered),
+            schema=schema.to_json(),
+            **limits,
+        )
+        address = names.Address.of(self.container, name) if name else None
+        opened = handle.create(description, address, self.mode, self.if_exists)
+        try:
+            self.require_match(opened, schema)
+        except InvalidArgumentError:
+            opened.detach()
+            raise
+        return opened
+
+    def require_match(self, opened: handle.Handle, schema: Schema) -> None:
+        stored, existing = opened.description, opened.rules.schema
+        asked: dict[str, Any] = {"kind": self.kind, "ordered": self.ordered}
+        asked |= {name: value for name, value in self.limits().items() if value is not None}
+        pairs = {name: (getattr(stored, name), value) for name, value in asked.items()}
+        if self.dtypes is not None:
+            pairs["dtypes"] = (_named_dtypes(existing), _named_dtypes(schema))
+        if self.shapes is not None:
+            pairs["shapes"] = (existing.declared_shapes(), schema.declared_shapes())
+        if self.padding_values is not None:
+            pairs["padding_values"] = (existing.join(existing.padding), schema.join(schema.padding))
+        if differences := [f"{name} {has} (asked for {wanted})" for name, (has, wanted) in pairs.items() if has != wanted]:
+            raise InvalidArgumentError(
+                f"{stored.label} exists with {', '.join(differences)}. "
+                'Match it, use shmstage.attach, or pass if_exists="replace".'
+            )
+
+
+def _named_dtypes(schema: Schema) -> Any:
+    return schema.join([dtype_rules.show(dtype) for dtype in schema.dtypes])

@@ -1,0 +1,89 @@
+"""Any object as a tuple of arrays: its pickle, and then the arrays and tensors found inside it."""
+
+import io
+import pickle
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmstage._core import COMPONENT_LIMIT, RANK_LIMIT
+
+
+# Stored pickles name the next two functions, so they can never be renamed or moved.
+def _component(index: int) -> NDArray[Any]:
+    raise pickle.UnpicklingError("this pickle has lost its arrays")
+
+
+def _tensor(array: NDArray[Any], dtype: str, requires_grad: bool) -> Any:
+    import torch
+
+    return torch.from_numpy(array).view(getattr(torch, dtype)).requires_grad_(requires_grad)
+
+
+def is_plain_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return (
+        torch is not None
+        and type(value) is torch.Tensor
+        and value.is_cpu
+        and value.layout is torch.strided
+        and not (value.is_quantized or value.is_nested)
+    )
+
+
+def tensor_bits(tensor: Any) -> NDArray[Any]:
+    """A tensor's memory as an array: of integers, if NumPy lacks the dtype."""
+    try:
+        array: NDArray[Any] = tensor.numpy(force=True)
+    except TypeError:
+        integers = getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}")
+        array = tensor.detach().view(integers).numpy()
+    return array
+
+
+class Pickler(pickle.Pickler):
+    arrays: list[Any]
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray:
+            dtype = value.dtype
+            if dtype.kind in "biufcSU" and dtype.isnative and dtype.isbuiltin != 2 and dtype.itemsize:
+                return self.set_aside(value)
+        elif is_plain_tensor(value) and not vars(value):
+            return _tensor, (tensor_bits(value), str(value.dtype).removeprefix("torch."), value.requires_grad)
+        return NotImplemented
+
+    def set_aside(self, array: Any) -> Any:
+        if len(self.arrays) == COMPONENT_LIMIT or array.ndim > RANK_LIMIT:
+            return NotImplemented
+        self.arrays.append(array)
+        return _component, (len(self.arrays) - 1,)
+
+
+class _Unpickler(pickle.Unpickler):
+    arrays: Sequence[NDArray[Any]]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "_component" and module == __name__:
+            return self.arrays.__getitem__
+        return super().find_class(module, name)
+
+
+def pack(value: Any, pickler_class: type[Pickler] = Pickler) -> list[Any]:
+    stream = io.BytesIO()
+    pickler = pickler_class(stream, 5)
+    arrays = pickler.arrays = [None]
+    pickler.dump(value)
+    arrays[0] = np.frombuffer(stream.getvalue(), np.uint8)  # type: ignore[call-overload]
+    return arrays
+
+
+def unpack(arrays: Sequence[NDArray[Any]]) -> Any:
+    if len(arrays) == 1:
+        return pickle.loads(arrays[0].data)
+    unpickler = _Unpickler(io.BytesIO(arrays[0].data))
+    unpickler.arrays = arrays
+    return unpickler.load()

@@ -1,0 +1,77 @@
+"""StagingArea: a bounded buffer that can be peeked into."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator
+from typing import TYPE_CHECKING, Any
+
+from shmstage._arguments import integer
+from shmstage._containers.aio import Aio, reserve_twin, twin
+from shmstage._containers.base import Container
+from shmstage._containers.options import Options, Request
+from shmstage._containers.reservation import Reservation
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class StagingArea(Container, kind="StagingArea"):
+    """Elements in, oldest out.
+
+    Args:
+        dtypes: One dtype, a sequence or a dict of them. None accepts any array or tuple of arrays.
+        shapes: In the structure of `dtypes`; -1 or None is a free dimension.
+        capacity: How many elements it holds before `put` blocks. 0 is no limit.
+    """
+
+    def __init__(
+        self, dtypes: Any = None, shapes: Any = None, *, capacity: int | None = None, **options: Unpack[Options]
+    ) -> None:
+        self._adopt(Request("StagingArea", dtypes, shapes, capacity, **options).open())
+
+    def put(self, values: Any, *, timeout: float | None = None) -> None:
+        """Copy an element in, waiting for room.
+
+        Raises:
+            InvalidArgumentError: It does not match the dtypes or shapes.
+            ResourceExhaustedError: It is larger than `memory_limit`, or shared memory is full.
+            CancelledError: The area is closed.
+        """
+        self._segment.put(values, timeout)
+
+    def get(self, copy: bool | None = None, *, timeout: float | None = None) -> Any:
+        """Remove the oldest element, waiting for one.
+
+        `copy=False` gives views of shared memory, True gives private arrays, and None picks.
+
+        Raises:
+            OutOfRangeError: The area is closed and empty.
+            PeerLostError: It is empty, and a producer has failed.
+        """
+        return self._segment.get(copy, timeout)
+
+    def peek(self, index: int, *, timeout: float | None = None) -> Any:
+        """Copy the element `index` places from the oldest, waiting until there is one."""
+        position = self._rules.labelled(integer, "index", index)
+        return self._segment.get(True, timeout, position, None, True, None)
+
+    def reserve(self, shapes: Any = None, *, timeout: float | None = None) -> Reservation:
+        """Wait for room, to fill in place: `with area.reserve() as x: decode_into(x)`."""
+        return self._reserve(0, shapes, timeout)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._until_closed(self.get)
+
+    @property
+    def aio(self) -> AioStagingArea:
+        return AioStagingArea(self)
+
+
+class AioStagingArea(Aio):
+    put = twin(StagingArea.put)
+    get = twin(StagingArea.get)
+    peek = twin(StagingArea.peek)
+    reserve = reserve_twin(StagingArea.reserve)
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return self._until_closed(self.get)

@@ -1,0 +1,166 @@
+/* The life of a blocking call: try, spin briefly, stand in line and sleep, and give up cleanly. */
+#include "binding.h"
+
+#include <sched.h>
+
+#define LONGEST_SPIN (100 * MICROSECOND)
+#define SHORTEST_SPIN (2 * MICROSECOND)
+
+bool wait_prepare(Handle *self, Wait *w, PyObject *timeout) {
+    *w = (Wait){.patience = FOREVER};
+    if (timeout == Py_None)
+        return true;
+    double seconds = PyFloat_CheckExact(timeout) ? PyFloat_AS_DOUBLE(timeout) : -1;
+    if (!(seconds >= 0)) {
+        PyObject *checked = PyObject_CallMethod(self->rules, "seconds", "(O)", timeout);
+        if (!checked)
+            return false;
+        seconds = PyFloat_AsDouble(checked);
+        Py_DECREF(checked);
+    }
+    w->patience = seconds < 1e9 ? (u64)(seconds * 1e9) : FOREVER;
+    return true;
+}
+
+/* Every call that began must reach call_end, which lets a detached handle be unmapped. */
+Wait *call_begin(Handle *self, Wait *own, PyObject *timeout) {
+    bool resumed = Py_IS_TYPE(timeout, &WaiterType);
+    if (!resumed && !wait_prepare(self, own, timeout))
+        return NULL;
+    if (self->state) {
+        raise_status(self, self->state, NULL);
+        return NULL;
+    }
+    self->users++;
+    return resumed ? &((Waiter *)timeout)->wait : own;
+}
+
+/* Watches the other side's total. The budget follows recent luck, so a starved call, or one among
+ * more processes than cores, soon hardly spins. Returns whether it is worth trying again. */
+static bool spin(Handle *self, const Wait *w) {
+    Header *h = self->s.h;
+    _Atomic u64 *total = w->want.kind == TICKET_WRITER ? &h->shown.total_out : &h->shown.total_in;
+    u64 target = w->want.kind == TICKET_READER ? LOAD(h->shown.total_out) + w->want.slots : LOAD(*total) + 1;
+    if (w->want.kind == TICKET_READER && LOAD(h->shown.size) < w->want.slots)
+        target = MAX(target, LOAD(*total) - LOAD(h->shown.size) + w->want.slots);
+    u64 now = os_now(), end = w->began + MIN(self->spin, w->patience);
+    if (now >= end)
+        return false;
+    PyThreadState *thread = PyEval_SaveThread();
+    for (u64 start = now; LOAD(*total) < target && now < end; now = os_now()) {
+        if (now - start > SHORTEST_SPIN)
+            sched_yield();
+        for (unsigned i = 0; i < 4; i++)
+            os_relax();
+    }
+    PyEval_RestoreThread(thread);
+    bool lucky = now < end;
+    self->spin = lucky ? MIN(2 * self->spin, LONGEST_SPIN) : MAX(self->spin / 2, SHORTEST_SPIN);
+    return lucky;
+}
+
+static Status sleep_in_line(Handle *self, Wait *w, u64 now) {
+    if (now - w->began >= TICK) {
+        PyObject *done = PyObject_CallMethod(self->rules, "still_waiting", "Oid", self, (int)w->want.kind,
+                                             (double)(now - w->began) / 1e9);
+        if (!done)
+            return ST_RAISED;
+        Py_DECREF(done);
+    }
+    if (w->bell)
+        return ST_WAIT;
+    if (PyErr_CheckSignals())
+        return ST_RAISED;
+    Status status = usable(self);
+    if (status || w->owner != self->s.me)
+        return status;
+    PyThreadState *thread = PyEval_SaveThread();
+    os_sleep_on(&w->call.place->semaphore, now + w->delay);
+    PyEval_RestoreThread(thread);
+    /* So short a sleep says that a longer spin would have done. */
+    if (os_now() - w->began < LONGEST_SPIN)
+        self->spin = MIN(4 * self->spin, LONGEST_SPIN);
+    return PyErr_CheckSignals() ? ST_RAISED : ST_OK;
+}
+
+/* Repeats the operation until it is done or has failed. ST_WAIT is for an event loop alone. */
+Status call_drive(Handle *self, Wait *w, Operation operation, void *argument) {
+    for (bool reclaimed = false, swept = false;;) {
+        Status status = usable(self);
+        if (status)
+            return status;
+        if (os_coarse_now() >= self->next_upkeep)
+            upkeep(self);
+        status = visit(self, w, operation, argument);
+        if ((status == ST_NO_SPACE || status == ST_NO_RANGE) && !reclaimed) {
+            reclaim(self);
+            reclaimed = true;
+            continue;
+        }
+        if ((status != ST_WAIT && status != ST_DEFER) || w->lock_since)
+            return status;
+        u64 now = os_now();
+        w->began = w->began ? w->began : now;
+        /* A call that only defers to an earlier waiter is not waiting for data or room. */
+        u64 deadline = w->began + w->patience + (status == ST_DEFER ? 2 * GRACE : 0);
+        if (now >= deadline) {
+            if (swept || !sweep(self, true))
+                return ST_TIMEOUT;
+            swept = true;
+        } else if (!w->call.place) {
+            w->call.join = w->bell || !spin(self, w);
+        } else {
+            w->delay = MIN(deadline - now, status == ST_DEFER ? GRACE / 2 : TICK);
+            if ((status = sleep_in_line(self, w, now)))
+                return status;
+        }
+    }
+}
+
+void call_withdraw(Handle *self, Wait *w) {
+    if (w->want.kind == TICKET_WATCHER && !(w->want.flags & WANT_PEEK) && w->began && self->s.me) {
+        Peer *peer = peer_of(&self->s, self->s.me);
+        peer->missed_key = w->want.key;
+        __atomic_store_n(&peer->has_missed, 1, __ATOMIC_RELEASE);
+    }
+    if (w->call.place && w->owner == self->s.me)
+        let_go(self, w->call.place);
+    w->call.place = NULL;
+    w->want.kind = TICKET_FREE;
+}
+
+PyObject *raise_status(Handle *self, Status status, const Wait *w) {
+    Want want = w ? w->want : (Want){0};
+    PyObject *error = PyObject_CallMethod(self->rules, "error", "OiLz(iKKL)", self, (int)status,
+                                          (long long)self->s.detail, self->problem, (int)want.kind,
+                                          want.slots, want.next_bytes, (long long)want.key);
+    if (error) {
+        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+        Py_DECREF(error);
+    }
+    return NULL;
+}
+
+PyObject *call_end(Handle *self, Wait *w, Status status, PyObject *result) {
+    if (status == ST_WAIT) {
+        PyErr_SetNone(WouldBlock);
+    } else if (status) {
+        Wait failed = *w;
+        u64 detail = self->s.detail;
+        call_withdraw(self, w);
+        self->s.detail = detail;
+        if (status != ST_RAISED)
+            raise_status(self, status, &failed);
+    }
+    w->want.kind = status == ST_WAIT ? w->want.kind : TICKET_FREE;
+    handle_unuse(self);
+    return result;
+}
+
+PyObject *call_simply(Handle *self, PyObject *timeout, Operation operation, void *argument) {
+    Wait own, *w = call_begin(self, &own, timeout);
+    if (!w)
+        return NULL;
+    Status status = call_drive(self, w, operation, argument);
+    return call_end(self, w, status, status ? NULL : Py_NewRef(Py_None));
+}

@@ -1,0 +1,53 @@
+"""The errors. They carry TensorFlow's names, and derive from the built-in that users would catch."""
+
+
+class Error(Exception):
+    """The base of every shmstage error."""
+
+    enqueued: int = 0
+    """How many elements an `enqueue_many` inserted before it failed."""
+
+
+class InvalidArgumentError(Error, ValueError):
+    """A wrong dtype, shape, structure, index, option or ordinal, or a mismatch on attach."""
+
+
+class OutOfRangeError(Error, EOFError):
+    """The container is closed, and too few elements are left."""
+
+
+class CancelledError(Error):
+    """An insert into a closed container, or any use of an unlinked or detached one."""
+
+
+class DeadlineExceededError(Error, TimeoutError):
+    """The timeout passed."""
+
+
+class ResourceExhaustedError(Error):
+    """An element can never fit, shared memory is full, or a stated limit is reached."""
+
+
+class NotFoundError(Error, LookupError):
+    """There is no such container."""
+
+
+class AlreadyExistsError(Error):
+    """The name is taken."""
+
+
+class PeerLostError(Error):
+    """A producer, device or worker failed. `pid` and `traceback` are None where unknown."""
+
+    def __init__(self, message: str, pid: int | None = None, traceback: str | None = None) -> None:
+        super().__init__(message)
+        self.pid = pid
+        self.traceback = traceback
+
+
+class DataLossError(Error):
+    """The segment is damaged, foreign, or of a newer format."""
+
+
+for _error in (Error, *Error.__subclasses__()):
+    _error.__module__ = "shmstage"

@@ -1,0 +1,12 @@
+"""Refuses to be imported where shmstage cannot run, and says why."""
+
+import sys
+
+if sys.platform != "linux":
+    raise ImportError(f"shmstage runs on Linux only, and this is {sys.platform}. Use a Linux container or WSL 2.")
+
+from shmstage import _core
+
+# In an unbuilt checkout, the folder of C files imports as an empty package.
+if not hasattr(_core, "Segment"):
+    raise ImportError("shmstage's C core is not built for this Python. Run `pip install .` in the checkout.")

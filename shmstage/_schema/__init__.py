@@ -1,0 +1,1 @@
+"""Dtypes, shapes and structure, and the conversion of input to them."""

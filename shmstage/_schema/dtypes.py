@@ -1,0 +1,144 @@
+"""The dtypes that can be staged, their stored text, and which casts change no value."""
+
+import functools
+import json
+from typing import Any
+
+import numpy as np
+
+from shmstage._arguments import refuse
+from shmstage._errors import DataLossError, InvalidArgumentError
+
+DType = np.dtype[Any]
+
+BYTES: DType = np.dtype(object)
+STR: DType = np.dtypes.StringDType()
+_ML_PREFIX = "ml_dtypes."  # the core looks for it too
+_ML_NAMES = ("bfloat16", "float8_", "float6_", "float4_", "int4", "uint4", "int2", "uint2")
+
+
+def is_variable(dtype: DType) -> bool:
+    return dtype.kind in "OT"
+
+
+def is_ml(dtype: DType) -> bool:
+    return dtype.type.__module__ == "ml_dtypes"
+
+
+def ml_dtype(name: str) -> DType:
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise InvalidArgumentError(f"dtype {name} needs a package: pip install ml_dtypes") from None
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+def _is_plain(dtype: DType) -> bool:
+    if dtype.fields is not None:
+        return all(len(field) == 2 and _is_plain(field[0].base) for field in dtype.fields.values())
+    return dtype.kind in "biufcmMSUV" and dtype.isbuiltin != 2 and dtype.subdtype is None
+
+
+def parse(spec: Any) -> DType:
+    """The native dtype that `spec` names."""
+    name = str(spec).removeprefix("torch.") if type(spec).__module__ == "torch" else spec
+    try:
+        if isinstance(name, str) and name.startswith(_ML_NAMES):
+            return ml_dtype(name)
+        if name is None:
+            raise TypeError
+        dtype: DType = BYTES if isinstance(name, str) and name == "string" else np.dtype(name)
+    except InvalidArgumentError:
+        raise
+    except (TypeError, ValueError, AttributeError, SyntaxError, OverflowError):
+        raise refuse("dtype", spec, 'a dtype such as "float32"; wrap a structured one in np.dtype()') from None
+    if is_variable(dtype) or (dtype.kind in "SU" and not dtype.itemsize):
+        return BYTES if dtype.kind in "OS" else STR
+    if is_ml(dtype):
+        return dtype
+    if not _is_plain(dtype) or not dtype.itemsize:
+        raise refuse("dtype", dtype, "one of fixed size, with no objects, titles or shape of its own")
+    if dtype.kind in "mM" and np.datetime_data(dtype)[0] == "generic":
+        raise refuse("dtype", dtype, f'one with a unit, such as "{dtype.name}[ns]"')
+    native = dtype.newbyteorder("=")
+    # NumPy's own instance, where it has one, lets the core compare pointers.
+    return native if native.fields is not None else np.dtype(native.str)
+
+
+def show(dtype: DType) -> str:
+    return {"O": "bytes", "T": "str"}.get(dtype.kind) or str(dtype)
+
+
+def _describe(dtype: DType) -> Any:
+    if dtype.fields is None:
+        return dtype.str
+    fields = [[name, _describe(field[0].base), field[0].shape, field[1]] for name, field in dtype.fields.items()]
+    return [dtype.itemsize, fields]
+
+
+def _rebuild(described: Any) -> DType:
+    if isinstance(described, str):
+        return np.dtype(described)
+    itemsize, fields = described
+    spec: Any = {
+        "names": [field[0] for field in fields],
+        "formats": [(_rebuild(field[1]), tuple(field[2])) for field in fields],
+        "offsets": [field[3] for field in fields],
+        "itemsize": itemsize,
+    }
+    rebuilt: DType = np.dtype(spec)
+    return rebuilt
+
+
+TEXTS: dict[DType, bytes] = {}
+"""Every dtype that has been approved so far. The core reads it."""
+
+
+def text_of(dtype: DType) -> bytes:
+    if (text := TEXTS.get(dtype)) is None:
+        if is_variable(dtype) or is_ml(dtype):
+            text = (show(dtype) if is_variable(dtype) else _ML_PREFIX + dtype.name).encode()
+        else:
+            text = (dtype.str if dtype.fields is None else json.dumps(_describe(dtype))).encode()
+        TEXTS[dtype] = text
+    return text
+
+
+class _ByText(dict[bytes, DType]):
+    def __missing__(self, stored: bytes) -> DType:
+        text = stored.decode(errors="replace")
+        if text.startswith(_ML_PREFIX):
+            ml_dtype("bfloat16")  # a missing package is not damage
+        try:
+            dtype = parse(_rebuild(json.loads(text)) if text[0] == "[" else text.removeprefix(_ML_PREFIX))
+        except (TypeError, ValueError, LookupError, SyntaxError, OverflowError, RecursionError):
+            raise DataLossError(f"the stored dtype {text[:80]!r} is damaged. Unlink the container.") from None
+        self[stored] = dtype
+        return dtype
+
+
+BY_TEXT = _ByText()
+
+
+def _keeps_every_value(source: DType, target: DType) -> bool:
+    """By trying them all, because ml_dtypes calls some lossy casts safe."""
+    if source.itemsize > 2 or not all(is_ml(dtype) or dtype.kind in "biufc" for dtype in (source, target)):
+        return False
+    values = np.arange(2 if source.kind == "b" else 256**source.itemsize, dtype=f"u{source.itemsize}").view(source)
+    with np.errstate(all="ignore"):
+        return np.can_cast(source, target, "same_kind") and np.array_equal(
+            values.astype(complex), values.astype(target).astype(complex), equal_nan=True
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def is_lossless(source: DType, target: DType) -> bool:
+    if is_variable(source) or is_variable(target):
+        return source.kind in {"O": "OS", "T": "TUO"}.get(target.kind, "")
+    if is_ml(source) or is_ml(target):
+        return source == target or _keeps_every_value(source, target)
+    if source.kind in "iu" and target.kind in "fc":
+        return bool(8 * source.itemsize - (source.kind == "i") <= np.finfo(target).nmant + 1)
+    if (source.kind in "biufc" and target.kind in "biufc") or source.kind == target.kind in "SU":
+        return np.can_cast(source, target, "safe")
+    return source.newbyteorder("=") == target

@@ -1,0 +1,142 @@
+"""Whole elements, checked against a schema and put in the form that the core reads."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmstage._arguments import INT64_MAX, integer, refuse
+from shmstage._errors import InvalidArgumentError, ResourceExhaustedError
+from shmstage._schema import dtypes, strings
+from shmstage._schema.schema import Schema, parse_shape, require_component_count, require_rank, shape_fits
+from shmstage._schema.values import to_array
+
+Expected = tuple[tuple[bytes, bytes | None], ...]
+
+
+class Converted(NamedTuple):
+    parts: list[Any]
+    indices: tuple[int, ...] | None
+    single: bool
+
+
+def parse_indices(schema: Schema, indices: Any) -> tuple[int, ...]:
+    """Positions, in the order given. Names may come in any order, and numbers must increase."""
+    if isinstance(indices, np.ndarray) and indices.ndim == 1:
+        indices = indices.tolist()
+    if not isinstance(indices, list | tuple | range) or not indices:
+        raise refuse("indices", indices, "a list of at least one component")
+    if schema.names and all(isinstance(name, str) for name in indices):
+        if not set(indices) <= set(schema.names) or len(set(indices)) < len(indices):
+            raise refuse("indices", indices, f"different names out of {list(schema.names)}")
+        return tuple(map(schema.names.index, indices))
+    positions = tuple(integer("an index", index, most=len(schema.dtypes) - 1) for index in indices)
+    if positions != tuple(sorted(set(positions))):
+        raise refuse("indices", indices, "strictly increasing numbers")
+    return positions
+
+
+def _select(schema: Schema, values: Any, indices: Any) -> tuple[tuple[int, ...], list[Any]]:
+    positions = parse_indices(schema, indices)
+    if schema.names and isinstance(values, Mapping):
+        names = [schema.names[position] for position in positions]
+        if values.keys() != set(names):
+            raise InvalidArgumentError(f"values has keys {list(values)}, but indices names {names}")
+        return positions, [values[name] for name in names]
+    items = list(values) if isinstance(values, list | tuple) else [values]
+    if len(items) != len(positions):
+        raise InvalidArgumentError(f"there are {len(items)} values for {len(positions)} indices")
+    return positions, items
+
+
+def _part(schema: Schema, index: int, value: Any, many: bool) -> Any:
+    typed = bool(schema.dtypes)
+    array = to_array(value, schema.dtypes[index] if typed else None)
+    dtype = schema.dtypes[index] if typed else dtypes.parse(array.dtype)
+    if many and not array.ndim:
+        raise InvalidArgumentError("is a scalar, but enqueue_many splits along axis 0")
+    shape = array.shape[many:]
+    require_rank(len(shape))
+    if typed and not shape_fits(shape, schema.shapes[index]):
+        raise InvalidArgumentError(f"has {'rows of ' * many}shape {shape}, expected {schema.shapes[index]}")
+    dtypes.text_of(dtype)
+    if dtypes.is_variable(dtype):
+        rows = [array[row, ...] for row in range(len(array))] if many else [array]
+        return dtype, shape, [strings.encode(row, dtype) for row in rows]
+    if many or (not typed and array.dtype != dtype):
+        return np.asarray(array, dtype, order="C")
+    return array
+
+
+def convert(schema: Schema, values: Any, indices: Any, many: bool) -> Converted:
+    positions = None
+    sequence = isinstance(values, list | tuple)
+    if indices is not None:
+        positions, items = _select(schema, values, indices)
+    elif schema.structure == "any":
+        if isinstance(values, Mapping):
+            raise InvalidArgumentError("a dict needs a container with dtypes, given as a dict of the same keys")
+        items = list(values) if sequence else [values]
+        require_component_count(len(items))
+    elif schema.structure == "tuple" and len(schema.dtypes) == 1 and not sequence:
+        items = [values]
+    else:
+        items = schema.split("the element", values)
+    parts = []
+    for index, item in zip(positions or range(len(items)), items, strict=True):
+        try:
+            parts.append(_part(schema, index, item, many))
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{schema.label(index)} {error}") from error.__cause__
+    if many and len(set(rows := [len(part[2] if type(part) is tuple else part) for part in parts])) > 1:
+        raise InvalidArgumentError(f"the components have {rows} rows, and enqueue_many needs them equal")
+    return Converted(parts, positions, not sequence)
+
+
+def reserved_parts(schema: Schema, shapes: Any) -> list[Any]:
+    if not schema.dtypes or any(map(dtypes.is_variable, schema.dtypes)):
+        raise InvalidArgumentError("reserve needs declared dtypes of fixed size. Use put, or declare them.")
+    if schema.names and isinstance(shapes, Mapping):
+        shapes = dict.fromkeys(schema.names) | dict(shapes)
+    given = [None] * len(schema.dtypes) if shapes is None else schema.split("shapes", shapes)
+    parts = []
+    for index, (dtype, declared) in enumerate(zip(schema.dtypes, schema.shapes, strict=True)):
+        shape = declared if given[index] is None else parse_shape(given[index])
+        if shape is None or -1 in shape:
+            raise InvalidArgumentError(f"{schema.label(index)} has no full shape. Give one: reserve(shapes=...).")
+        if not shape_fits(shape, declared):
+            raise InvalidArgumentError(f"{schema.label(index)} has shape {shape}, expected {declared}")
+        if dtype.itemsize * math.prod(dim or 1 for dim in shape) > INT64_MAX:
+            raise ResourceExhaustedError(f"{schema.label(index)} of shape {shape} is larger than any memory")
+        parts.append((dtype, shape, None))
+    return parts
+
+
+def expectation(dtype_specs: Any, shapes: Any = None) -> Expected:
+    """What a checked read compares an element with, before it removes anything."""
+    if not isinstance(dtype_specs, list | tuple):
+        raise refuse("dtypes", dtype_specs, "a list with one dtype per component")
+    schema = Schema.parse(dtype_specs, shapes)
+    return tuple(
+        (dtypes.text_of(dtype), None if shape is None else np.array(shape, np.int64).tobytes())
+        for dtype, shape in zip(schema.dtypes, schema.shapes, strict=True)
+    )
+
+
+def compare(arrays: Sequence[NDArray[Any]], expected: Expected) -> None:
+    wanted = [
+        (dtypes.BY_TEXT[text], None if dims is None else tuple(np.frombuffer(dims, np.int64).tolist()))
+        for text, dims in expected
+    ]
+    found = [(array.dtype, array.shape) for array in arrays]
+    if len(found) == len(wanted) and all(
+        a[0] == b[0] and shape_fits(a[1], b[1]) for a, b in zip(found, wanted, strict=True)
+    ):
+        return
+    shown = [
+        ", ".join(dtypes.show(dtype) + ("" if shape is None else f" {shape}") for dtype, shape in components)
+        for components in (found, wanted)
+    ]
+    raise InvalidArgumentError(f"the element is [{shown[0]}], but the read asks for [{shown[1]}]. It stays in place.")

@@ -1,0 +1,177 @@
+"""A container's declared structure, dtypes, shapes and padding."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmstage import _core
+from shmstage._arguments import integer, refuse
+from shmstage._errors import InvalidArgumentError, ResourceExhaustedError
+from shmstage._schema import dtypes as dtype_rules
+from shmstage._schema import strings
+from shmstage._schema.dtypes import DType
+from shmstage._schema.values import to_array
+
+Shape = tuple[int, ...]
+_STRUCTURES = {"array": _core.AS_ARRAY, "tuple": _core.AS_TUPLE, "dict": _core.AS_DICT, "any": _core.AS_GIVEN}
+
+
+def require_component_count(count: int) -> None:
+    if not count:
+        raise InvalidArgumentError("an element needs at least one component")
+    if count > _core.COMPONENT_LIMIT:
+        raise ResourceExhaustedError(
+            f"an element has {count} components, and the limit is {_core.COMPONENT_LIMIT}. Stack some of them."
+        )
+
+
+def require_rank(rank: int) -> None:
+    if rank > _core.RANK_LIMIT:
+        raise ResourceExhaustedError(f"rank {rank} is above the limit of {_core.RANK_LIMIT}. Merge some axes.")
+
+
+def parse_shape(shape: Any) -> Shape | None:
+    """Free dimensions become -1. None is any rank."""
+    if shape is None:
+        return None
+    if not isinstance(shape, list | tuple) and not (isinstance(shape, np.ndarray) and shape.ndim == 1):
+        raise refuse("a shape", shape, "a tuple of dimensions such as (224, 224, 3), or () for a scalar")
+    require_rank(len(shape))
+    return tuple(-1 if dim is None else integer("a dimension", dim, least=-1) for dim in shape)
+
+
+def shape_fits(shape: Shape, declared: Shape | None) -> bool:
+    return declared is None or (
+        len(shape) == len(declared) and all(wanted in (-1, dim) for dim, wanted in zip(shape, declared, strict=True))
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    structure: str = "any"
+    names: tuple[str, ...] = ()
+    dtypes: tuple[DType, ...] = ()
+    shapes: tuple[Shape | None, ...] = ()
+    padding: tuple[bytes | None, ...] = ()  # one item's payload; None is zero
+
+    @classmethod
+    def parse(cls, dtypes: Any, shapes: Any = None, padding_values: Any = None) -> Schema:
+        if dtypes is None:
+            if shapes is not None:
+                raise InvalidArgumentError("shapes were given without dtypes. Give both, or neither.")
+            return cls()
+        structure, names, specs = "array", (), [dtypes]
+        if isinstance(dtypes, Mapping):
+            structure, names, specs = "dict", tuple(dtypes), list(dtypes.values())
+            if not all(isinstance(name, str) for name in names):
+                raise refuse("the list of component names", names, "strings")
+        elif isinstance(dtypes, list | tuple):
+            structure, specs = "tuple", list(dtypes)
+        require_component_count(len(specs))
+        unset = (None,) * len(specs)
+        schema = cls(structure, names, tuple(map(dtype_rules.parse, specs)), unset, unset)
+        if shapes is not None and not (structure != "array" and isinstance(shapes, list | tuple) and not shapes):
+            schema = dataclasses.replace(schema, shapes=tuple(map(parse_shape, schema.split("shapes", shapes))))
+        return schema if padding_values is None else schema._padded_with(padding_values)
+
+    def _padded_with(self, values: Any) -> Schema:
+        if self.structure == "dict" and isinstance(values, Mapping):
+            values = dict.fromkeys(self.names) | dict(values)
+        each = isinstance(values, Mapping | list | tuple)
+        padding = []
+        for index, value in enumerate(self.split("padding_values", values) if each else [values] * len(self.dtypes)):
+            dtype = self.dtypes[index]
+            try:
+                item = None if value is None else to_array(value, dtype)
+                if item is not None and item.ndim:
+                    raise InvalidArgumentError(f"has shape {item.shape}, expected a scalar")
+                padding.append(None if item is None else _payload_unless_zero(item, dtype))
+            except InvalidArgumentError as error:
+                raise InvalidArgumentError(f"the padding of {self.label(index)} {error}") from None
+        return dataclasses.replace(self, padding=tuple(padding))
+
+    def split(self, what: str, nested: Any) -> list[Any]:
+        """One entry per component, from something in the structure of the dtypes."""
+        if self.structure == "array":
+            return [nested]
+        if self.structure == "dict":
+            if not isinstance(nested, Mapping) or nested.keys() != set(self.names):
+                given = f"keys {list(nested)}" if isinstance(nested, Mapping) else f"type {type(nested).__name__}"
+                raise InvalidArgumentError(f"{what} has {given}, expected a dict with keys {list(self.names)}")
+            return [nested[name] for name in self.names]
+        if not isinstance(nested, list | tuple) or len(nested) != len(self.dtypes):
+            given = f"length {len(nested)}" if isinstance(nested, list | tuple) else f"type {type(nested).__name__}"
+            raise InvalidArgumentError(f"{what} has {given}, expected a tuple of {len(self.dtypes)}, one per dtype")
+        return list(nested)
+
+    def join(self, entries: Sequence[Any]) -> Any:
+        """The inverse of `split`."""
+        if self.structure == "dict":
+            return dict(zip(self.names, entries, strict=True))
+        return entries[0] if self.structure == "array" else tuple(entries) or None
+
+    def label(self, index: int) -> str:
+        if self.structure == "array":
+            return "the element"
+        return f"component {self.names[index]!r}" if self.names else f"component {index}"
+
+    def declared_shapes(self) -> Any:
+        return self.join(self.shapes) if any(shape is not None for shape in self.shapes) else None
+
+    def padding_item(self, index: int) -> NDArray[Any]:
+        """For a variable-length component."""
+        return strings.decode(np.empty((), self.dtypes[index]), self.padding[index] or bytes(8))
+
+    def layout(self) -> tuple[int, tuple[Any, ...]]:
+        names = self.names or (None,) * len(self.dtypes)
+        return _STRUCTURES[self.structure], tuple(zip(self.dtypes, names, self.shapes, self.padding, strict=True))
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "structure": self.structure,
+            "names": self.names,
+            "dtypes": [dtype_rules.text_of(dtype).decode() for dtype in self.dtypes],
+            "shapes": self.shapes,
+            "padding": [item and item.hex() for item in self.padding],
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], *, opaque_ml_dtypes: bool = False) -> Schema:
+        """Raises ValueError, TypeError, LookupError or AttributeError if it is malformed."""
+        texts = stored["dtypes"]
+        schema = cls(
+            stored["structure"],
+            tuple(stored["names"]),
+            tuple(_stored_dtype(text, opaque_ml_dtypes) for text in texts),
+            tuple(map(parse_shape, stored["shapes"])),
+            tuple(None if item is None else bytes.fromhex(item) for item in stored["padding"]),
+        )
+        least, most = {"any": (0, 0), "array": (1, 1)}.get(schema.structure, (1, _core.COMPONENT_LIMIT))
+        names = len(texts) if schema.structure == "dict" else 0
+        sound = least <= len(texts) <= most and len(set(schema.names)) == len(schema.names) == names
+        for dtype, name, _, item in schema.layout()[1]:
+            sound &= isinstance(name, str) or not names
+            if item is not None and isinstance(dtype, np.dtype) and not dtype_rules.is_variable(dtype):
+                sound &= len(item) == dtype.itemsize
+        if not sound:
+            raise ValueError("its parts disagree")
+        return schema
+
+
+def _stored_dtype(text: str, opaque_ml_dtypes: bool) -> Any:
+    try:
+        return dtype_rules.BY_TEXT[text.encode()]
+    except InvalidArgumentError:
+        if opaque_ml_dtypes:
+            return text
+        raise
+
+
+def _payload_unless_zero(item: NDArray[Any], dtype: DType) -> bytes | None:
+    payload = strings.encode(item, dtype) if dtype_rules.is_variable(dtype) else item.astype(dtype).tobytes()
+    return payload if any(payload) else None

@@ -1,0 +1,157 @@
+"""One input value as an array. No cast that could change a value is made.
+
+Messages here continue a sentence that begins with the component's name.
+"""
+
+import datetime
+import numbers
+import reprlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmstage._core import RANK_LIMIT
+from shmstage._errors import InvalidArgumentError
+from shmstage._schema import dtypes
+from shmstage._schema.dtypes import DType
+
+_SEQUENCES = (list, tuple, range)
+_LEAVES = (numbers.Number, bytes, bytearray, str, datetime.date, datetime.timedelta, np.generic)
+_FAILURES = (TypeError, ValueError, OverflowError, RuntimeError, BufferError)
+
+
+def _from_torch(tensor: Any) -> NDArray[Any]:
+    import torch
+
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name.startswith(("bfloat16", "float8_")):
+        tensor = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.int8)
+        return np.asarray(tensor.numpy()).view(dtypes.ml_dtype(name))
+    return np.asarray(tensor.numpy())
+
+
+def _as_array(value: Any) -> NDArray[Any]:
+    if isinstance(value, np.ndarray | np.generic):
+        if hasattr(value, "mask"):
+            raise InvalidArgumentError("is a masked array, whose mask would be lost. Pass value.filled().")
+        return np.asarray(value)
+    try:
+        if hasattr(value, "resolve_conj"):
+            return _from_torch(value)
+        only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+        array = np.from_dlpack(value) if only_dlpack else np.asarray(value)
+    except InvalidArgumentError:
+        raise
+    except _FAILURES as error:
+        raise InvalidArgumentError(f"is not a dense array in CPU memory: {error}") from error
+    if array.dtype.kind == "O" and not array.ndim:
+        raise InvalidArgumentError(
+            f"is {type(value).__name__}, expected an array, a number or a list. For objects use shmstage.Queue."
+        )
+    return array
+
+
+def _require_lossless(source: DType, target: DType) -> None:
+    if not dtypes.is_lossless(source, target):
+        raise InvalidArgumentError(
+            f"has dtype {source}, expected {dtypes.show(target)}. "
+            "That cast could change values; if you mean it, use astype()."
+        )
+
+
+def _survey(value: Any, target: DType | None, depth: int = 0) -> set[type]:
+    """The types of the scalars in nested lists. Arrays among them follow the rule for arrays."""
+    if isinstance(value, _LEAVES):
+        return {type(value)}
+    if not isinstance(value, _SEQUENCES):
+        dtype = _as_array(value).dtype
+        if target is not None:
+            _require_lossless(dtype, target)
+        return {dtype.type}
+    if depth >= RANK_LIMIT:
+        raise InvalidArgumentError(f"is nested more than {RANK_LIMIT} deep, which is the highest rank")
+    types = set(map(type, value))
+    if all(issubclass(kind, _LEAVES) for kind in types):
+        return types
+    return set().union(*(_survey(item, target, depth + 1) for item in value))
+
+
+def _natural_dtype(value: Any, types: set[type]) -> DType:
+    for kind, dtype in ((bytes | bytearray, dtypes.BYTES), (str, dtypes.STR)):
+        if types and all(issubclass(found, kind) for found in types):
+            return dtype
+    natural = np.array(value).dtype
+    if natural.kind in "OSU":
+        raise ValueError("no one dtype holds it")
+    return natural
+
+
+def _to_inexact(value: Any, types: set[type], dtype: DType) -> NDArray[Any]:
+    """Fractions may round. Integers must stay exact, and nothing may overflow."""
+    if any(issubclass(kind, str | bytes | bytearray | np.datetime64 | np.timedelta64) for kind in types):
+        raise TypeError("it is not a number")
+    if dtype.kind != "c" and any(issubclass(kind, complex | np.complexfloating) for kind in types):
+        raise TypeError("it is complex")
+    wide = np.array(value, np.clongdouble if dtype.kind == "c" else np.longdouble)
+    array = (wide.astype(float) if dtypes.is_ml(dtype) else wide).astype(dtype)
+    back = array.astype(float) if dtypes.is_ml(dtype) else array
+    if ((np.isfinite(wide) != np.isfinite(back)) | (np.isnan(wide) != np.isnan(back))).any():
+        raise OverflowError("it is out of range")
+    if any(issubclass(kind, numbers.Integral) for kind in types):
+        rounded = np.array(value, object)[back != wide]
+        if any(isinstance(item, numbers.Integral) for item in rounded):
+            raise ValueError("an integer would be rounded")
+    return array
+
+
+def _to_exact(value: Any, types: set[type], dtype: DType) -> NDArray[Any]:
+    if dtype.kind in "iu" and types <= {int, bool}:
+        return np.array(value, dtype)
+    if any(issubclass(kind, complex | np.complexfloating) for kind in types):
+        raise TypeError("it is complex")
+    given = np.array(value, dtype.kind + "8" if dtype.kind in "mM" else object)
+    array = given.astype(dtype)
+    if not np.array_equal(array.astype(given.dtype), given, equal_nan=dtype.kind in "mM"):
+        raise ValueError("a value would change")
+    return array
+
+
+def _to_structured(value: Any, dtype: DType) -> NDArray[Any]:
+    names = dtype.names or ()
+    given = np.array(value, [(name, object, dtype[name].shape) for name in names])
+    array = np.zeros(given.shape, dtype)
+    for name in names:
+        array[name] = to_array(given[name].tolist(), dtype[name].base)
+    return array
+
+
+def _from_python(value: Any, dtype: DType | None) -> NDArray[Any]:
+    if dtype is not None and dtype.names:
+        return _to_structured(value, dtype)
+    types = _survey(value, dtype)
+    dtype = _natural_dtype(value, types) if dtype is None else dtype
+    if dtypes.is_variable(dtype):
+        given = np.array(bytes(value) if isinstance(value, bytearray) else value, object)
+        return given.astype(dtype) if dtype.kind == "T" and types == {str} else given
+    inexact = "float" in dtype.name or dtype.kind == "c"
+    with np.errstate(all="ignore"):
+        return (_to_inexact if inexact else _to_exact)(value, types, dtype)
+
+
+def to_array(value: Any, dtype: DType | None) -> NDArray[Any]:
+    """An array that casts to `dtype` without loss. It shares memory with `value` where it can."""
+    if isinstance(value, np.generic) or not isinstance(value, _LEAVES + _SEQUENCES):
+        array = _as_array(value)
+        if dtype is not None:
+            _require_lossless(array.dtype, dtype)
+        return array
+    try:
+        return _from_python(value, dtype)
+    except InvalidArgumentError:
+        raise
+    except _FAILURES as error:
+        target = "an array" if dtype is None else dtypes.show(dtype)
+        shown = "an integer" if isinstance(value, int) and abs(value) > 1e40 else reprlib.repr(value)
+        raise InvalidArgumentError(f"is {shown}, which does not fit {target}: {error}") from None
