@@ -3,6 +3,7 @@
 from shmstage import _platform  # noqa: F401
 
 # isort: split
+from shmstage import ops
 from shmstage._broker.info import ContainerInfo
 from shmstage._broker.listing import gc, list_containers, reset, unlink
 from shmstage._containers.base import attach
@@ -10,6 +11,8 @@ from shmstage._containers.fifo import FIFOQueue, PaddingFIFOQueue
 from shmstage._containers.map import MapStagingArea
 from shmstage._containers.objects import Queue
 from shmstage._containers.staging import StagingArea
+from shmstage._device.device import current_ordinal
+from shmstage._device.emulator import DeviceEmulator
 from shmstage._errors import (
     AlreadyExistsError,
     CancelledError,
@@ -29,6 +32,7 @@ __all__ = [
     "ContainerInfo",
     "DataLossError",
     "DeadlineExceededError",
+    "DeviceEmulator",
     "Error",
     "FIFOQueue",
     "InvalidArgumentError",
@@ -41,8 +45,10 @@ __all__ = [
     "ResourceExhaustedError",
     "StagingArea",
     "attach",
+    "current_ordinal",
     "gc",
     "list_containers",
+    "ops",
     "reset",
     "unlink",
 ]

@@ -4,6 +4,7 @@ import numbers
 import operator
 import re
 import reprlib
+import time
 from fractions import Fraction
 from typing import Any
 
@@ -37,9 +38,20 @@ def flag(name: str, value: Any) -> bool:
 
 
 def seconds(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(min(value, 1e18)) >= 0:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not value >= 0:
         raise refuse(name, value, "0 or more seconds")
     return float(min(value, 1e18))
+
+
+class Deadline:
+    """One timeout, spread over several waits."""
+
+    def __init__(self, timeout: Any) -> None:
+        self._end = None if timeout is None else time.monotonic() + seconds("timeout", timeout)
+
+    def left(self) -> float | None:
+        return None if self._end is None else max(self._end - time.monotonic(), 0.0)
 
 
 def byte_count(name: str, value: Any) -> int:

@@ -93,6 +93,10 @@ class Handle:
         """At most one live handle has the role, until it detaches or dies. A forked child has none."""
         return files.try_lock(self.segment.fd, _core.BYTE_ROLE)
 
+    def role_is_taken(self) -> bool:
+        """By another handle."""
+        return files.is_locked(self.segment.fd, _core.BYTE_ROLE)
+
 
 def find(address: Address) -> Handle | None:
     for _ in files.pauses(files.REMOVAL_PATIENCE):

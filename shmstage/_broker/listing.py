@@ -35,12 +35,13 @@ def check(address: Address) -> str | None:
         return handle.Handle(fd, description, address).segment.check()
 
 
-def survey() -> tuple[list[ContainerInfo], list[DataLossError]]:
+def survey(container: str | None) -> tuple[list[ContainerInfo], list[DataLossError]]:
+    wanted = None if container is None else names.resolve_container(container)
     found, unreadable = [], []
     for path in names.own_paths():
         try:
             with contextlib.suppress(InvalidArgumentError):
-                if info := look(Address.of_own_file(path)):
+                if (info := look(Address.of_own_file(path))) and wanted in (None, info.container):
                     found.append(info)
         except DataLossError as error:
             unreadable.append(error)
@@ -49,8 +50,7 @@ def survey() -> tuple[list[ContainerInfo], list[DataLossError]]:
 
 def list_containers(container: str | None = None) -> list[ContainerInfo]:
     """This user's named containers, in one namespace or (None) in all. Looking changes nothing."""
-    wanted = None if container is None else names.resolve_container(container)
-    return [info for info in survey()[0] if wanted in (None, info.container)]
+    return survey(container)[0]
 
 
 def unlink(shared_name: str, container: str = "") -> None:

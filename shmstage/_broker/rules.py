@@ -87,7 +87,12 @@ class Rules:
             )
 
     def error(
-        self, segment: _core.Segment, status: int, detail: int, problem: str | None, want: tuple[int, int, int, int]
+        self,
+        segment: _core.Segment,
+        status: int,
+        detail: int,
+        problem: str | None,
+        want: tuple[int, int, int, int],
     ) -> Exception:
         if status == _core.ST_DETACHED and self.unlinked_here:
             status = _core.ST_UNLINKED

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from shmstage._containers.base import Container
 from shmstage._containers.reservation import Reservation
@@ -65,12 +65,14 @@ class AioReservation:
             self._reservation.abort()
 
 
-def reserve_twin(method: Callable[Concatenate[Any, P], Reservation]) -> Callable[Concatenate[Aio, P], AioReservation]:
+def reserve_twin(
+    method: Callable[Concatenate[Any, P], Reservation],
+) -> Callable[Concatenate[Aio, P], AioReservation]:
     @functools.wraps(method)
     def reserve(self: Aio, /, *args: Any, timeout: float | None = None, **kwargs: Any) -> AioReservation:
         return AioReservation(self._container, functools.partial(method, self._container, *args, **kwargs), timeout)
 
-    return reserve
+    return cast("Callable[Concatenate[Aio, P], AioReservation]", reserve)
 
 
 class Aio:

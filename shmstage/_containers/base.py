@@ -129,13 +129,17 @@ def wrap(opened: handle.Handle) -> Any:
     return container
 
 
+def find(container: str, shared_name: str) -> Any:
+    """The container, or None."""
+    opened = handle.find(Address.of(container, shared_name))
+    return opened and wrap(opened)
+
+
 def _unpickle(reference: handle.Reference) -> Any:
     return wrap(handle.restore(reference))
 
 
-def attach(
-    shared_name: str, container: str = "", *, owner: str | int | None = None, timeout: float | None = 0
-) -> Any:
+def attach(shared_name: str, container: str = "", *, owner: str | int | None = None, timeout: float | None = 0) -> Any:
     """Open an existing container as its own class, with no schema needed.
 
     Args:

@@ -52,7 +52,12 @@ class MapStagingArea(Container, kind="MapStagingArea"):
         return self._reserve(key, shapes, timeout)
 
     def get(
-        self, key: int | None = None, indices: Any = None, copy: bool | None = None, *, timeout: float | None = None
+        self,
+        key: int | None = None,
+        indices: Any = None,
+        copy: bool | None = None,
+        *,
+        timeout: float | None = None,
     ) -> tuple[int, Any]:
         """Remove a key, or just its components in `indices`, waiting until it is complete.
 

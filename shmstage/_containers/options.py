@@ -91,7 +91,9 @@ class Request:
             pairs["shapes"] = (existing.declared_shapes(), schema.declared_shapes())
         if self.padding_values is not None:
             pairs["padding_values"] = (existing.join(existing.padding), schema.join(schema.padding))
-        if differences := [f"{name} {has} (asked for {wanted})" for name, (has, wanted) in pairs.items() if has != wanted]:
+        if differences := [
+            f"{name} {has} (asked for {wanted})" for name, (has, wanted) in pairs.items() if has != wanted
+        ]:
             raise InvalidArgumentError(
                 f"{stored.label} exists with {', '.join(differences)}. "
                 'Match it, use shmstage.attach, or pass if_exists="replace".'

@@ -77,7 +77,7 @@ def pack(value: Any, pickler_class: type[Pickler] = Pickler) -> list[Any]:
     pickler = pickler_class(stream, 5)
     arrays = pickler.arrays = [None]
     pickler.dump(value)
-    arrays[0] = np.frombuffer(stream.getvalue(), np.uint8)  # type: ignore[call-overload]
+    arrays[0] = np.frombuffer(stream.getvalue(), np.uint8)
     return arrays
 
 

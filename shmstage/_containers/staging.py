@@ -25,7 +25,12 @@ class StagingArea(Container, kind="StagingArea"):
     """
 
     def __init__(
-        self, dtypes: Any = None, shapes: Any = None, *, capacity: int | None = None, **options: Unpack[Options]
+        self,
+        dtypes: Any = None,
+        shapes: Any = None,
+        *,
+        capacity: int | None = None,
+        **options: Unpack[Options],
     ) -> None:
         self._adopt(Request("StagingArea", dtypes, shapes, capacity, **options).open())
 

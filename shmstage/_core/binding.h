@@ -26,7 +26,7 @@ typedef struct {
     PyArray_Descr *dtype;
     PyObject *name;
     const char *padding; /* one item, or NULL for zeros */
-    int rank; /* -1: any */
+    int rank;            /* -1: any */
     i64 dims[RANK_LIMIT];
 } Component;
 
@@ -64,10 +64,10 @@ typedef struct Hold {
 /* One call's patience and its place in line. */
 typedef struct {
     Call call;
-    Want want;              /* what to poll for, and to name in an error */
-    u64 patience, began;    /* the clock starts at the first delay */
-    u64 lock_since, owner;  /* `owner` tells a forked child that the place is not its own */
-    Hold *bell;             /* an event loop's: the call returns ST_WAIT where it would sleep */
+    Want want;             /* what to poll for, and to name in an error */
+    u64 patience, began;   /* the clock starts at the first delay */
+    u64 lock_since, owner; /* `owner` tells a forked child that the place is not its own */
+    Hold *bell;            /* an event loop's: the call returns ST_WAIT where it would sleep */
     u64 delay, rows_done;
 } Wait;
 

@@ -4,15 +4,15 @@
 
 #include <string.h>
 
-#define REQUIRE(condition, problem)                                                                \
-    do {                                                                                           \
-        if (!(condition))                                                                          \
-            return problem;                                                                        \
+#define REQUIRE(condition, problem)                                                                                    \
+    do {                                                                                                               \
+        if (!(condition))                                                                                              \
+            return problem;                                                                                            \
     } while (0)
-#define TRY(check)                                                                                 \
-    do {                                                                                           \
-        const char *problem_ = (check);                                                            \
-        REQUIRE(!problem_, problem_);                                                              \
+#define TRY(check)                                                                                                     \
+    do {                                                                                                               \
+        const char *problem_ = (check);                                                                                \
+        REQUIRE(!problem_, problem_);                                                                                  \
     } while (0)
 
 enum { DEPTH_LIMIT = 24 };
@@ -114,8 +114,8 @@ static const char *check_free_space(Audit *a) {
             u64 flags = BLOCK_FREE | cold * BLOCK_COLD, offset = h->bins[cold].first[bin];
             REQUIRE(mask_has(h->bins[cold].occupied, bin) == !!offset, "heap: a bin's bit is wrong");
             for (u64 prev = 0; offset; prev = offset, offset = b->next) {
-                REQUIRE((b = account(a, offset, 0, flags)) && b->size == (block_size(b) | flags) &&
-                            b->prev == prev && bin_of(block_size(b)) == bin,
+                REQUIRE((b = account(a, offset, 0, flags)) && b->size == (block_size(b) | flags) && b->prev == prev &&
+                            bin_of(block_size(b)) == bin,
                         "heap: a free list is broken");
                 free_bytes[cold] += block_size(b);
             }

@@ -20,8 +20,8 @@ static void fill(char *to, u64 nbytes, u64 item_size, const char *padding) {
 }
 
 /* Writes each byte of `to` once: an array in its leading corner, and padding everywhere else. */
-void copy_padded(char *to, const i64 *to_dims, const char *from, const i64 *from_dims, unsigned rank,
-                 u64 item_size, const char *padding) {
+void copy_padded(char *to, const i64 *to_dims, const char *from, const i64 *from_dims, unsigned rank, u64 item_size,
+                 const char *padding) {
     if (!rank) {
         memcpy(to, from, item_size);
         return;
@@ -37,7 +37,6 @@ void copy_padded(char *to, const i64 *to_dims, const char *from, const i64 *from
         memcpy(to, from, rows * to_row);
     else
         for (u64 i = 0; i < rows; i++)
-            copy_padded(to + i * to_row, to_dims + 1, from + i * from_row, from_dims + 1, rank - 1, item_size,
-                        padding);
+            copy_padded(to + i * to_row, to_dims + 1, from + i * from_row, from_dims + 1, rank - 1, item_size, padding);
     fill(to + rows * to_row, ((u64)to_dims[0] - rows) * to_row, item_size, padding);
 }

@@ -8,21 +8,21 @@
 #define MILLISECOND ((u64)1000000)
 #define KIB ((u64)1024)
 #define MIB (KIB * KIB)
-#define TICK (200 * MILLISECOND) /* how often a sleeper looks for itself */
-#define GRACE (40 * MILLISECOND) /* how long a woken waiter keeps its turn */
+#define TICK (200 * MILLISECOND)                       /* how often a sleeper looks for itself */
+#define GRACE (40 * MILLISECOND)                       /* how long a woken waiter keeps its turn */
 #define SMALL_RECORD ((u64)(QUICK_CLASSES - 1) * LINE) /* copied under the lock */
 
-#define STATUSES(X)                                                                                \
-    X(OK) X(WAIT) X(DEFER) X(REFUSED) X(RAISED) X(TIMEOUT) X(LOCK_TIMEOUT) X(END) X(LOST)          \
-    X(CLOSED) X(UNLINKED) X(DETACHED) X(NO_SLOT) X(TOO_LARGE) X(NO_SPACE) X(NO_RANGE)              \
-    X(DUPLICATE) X(TAKEN) X(DAMAGED)
+#define STATUSES(X)                                                                                                    \
+    X(OK)                                                                                                              \
+    X(WAIT) X(DEFER) X(REFUSED) X(RAISED) X(TIMEOUT) X(LOCK_TIMEOUT) X(END) X(LOST) X(CLOSED) X(UNLINKED) X(DETACHED)  \
+        X(NO_SLOT) X(TOO_LARGE) X(NO_SPACE) X(NO_RANGE) X(DUPLICATE) X(TAKEN) X(DAMAGED)
 #define AS_ENUM(name) ST_##name,
 typedef enum { STATUSES(AS_ENUM) } Status;
 
 /* One handle's private view of a segment. */
 typedef struct {
     Header *h;
-    u64 range; /* mapped bytes; an observer maps only what exists */
+    u64 range;        /* mapped bytes; an observer maps only what exists */
     int fd;           /* carries the locks; never mapped, or a dead peer would look alive */
     u64 me;           /* our owner id; 0 without a slot */
     Journal *journal; /* peers use different ones, to keep them in their own caches */
@@ -104,11 +104,10 @@ Status ticket_ensure(Segment *s);
 Ticket *ticket_new(Segment *s, TicketKind kind, u64 block);
 void ticket_become(Segment *s, Ticket *t, TicketKind kind);
 void ticket_decide(Segment *s, Ticket *t, u64 fate); /* no lock */
-Ticket *ticket_at(const Segment *s, u64 index); /* no lock; NULL past the last */
+Ticket *ticket_at(const Segment *s, u64 index);      /* no lock; NULL past the last */
 bool ticket_is_orphan(const Segment *s, const Ticket *t);
 enum { SPARE_TICKETS = 16 };
-#define FOR_LIST(s, t, kind)                                                                       \
-    for (Ticket *t = follow(s, (s)->h->lists[kind].first); t; t = follow(s, t->next))
+#define FOR_LIST(s, t, kind) for (Ticket *t = follow(s, (s)->h->lists[kind].first); t; t = follow(s, t->next))
 #define FOR_TICKETS(s, t) for (u64 i_ = 0; (t = ticket_at(s, i_)); i_++)
 
 /* ring.c */
@@ -163,7 +162,7 @@ typedef struct {
     u64 size, cost; /* of the block; against memory_limit */
     u64 rows_left;  /* this element and those that the same call inserts after it */
     i64 key;
-    const u64 *mask; /* a map put's components */
+    const u64 *mask;                /* a map put's components */
     void (*fill)(Record *, void *); /* writes a small record under the lock */
     void *source;
     Ticket *reservation;
@@ -176,15 +175,15 @@ Status insert_commit(Segment *s, Call *call, void *insert);
 /* take.c */
 typedef struct Take {
     Want want;
-    const u64 *mask; /* a map read's components */
+    const u64 *mask;                                      /* a map read's components */
     bool (*accept)(const Segment *, const struct Take *); /* may refuse `count` from `record` on */
     void *reader;
     void *buffer; /* where a small record may be copied, to save a second visit */
     Record *record;
     u64 count;
-    Ticket *hold;  /* NULL if the record is in `buffer` */
-    bool peeked;   /* someone is still copying it, so it must not be written to */
-    bool refused;  /* so it was only peeked */
+    Ticket *hold; /* NULL if the record is in `buffer` */
+    bool peeked;  /* someone is still copying it, so it must not be written to */
+    bool refused; /* so it was only peeked */
 } Take;
 Status take(Segment *s, Call *call, void *take);
 
@@ -198,8 +197,8 @@ void lock_release(Segment *s);
 
 /* copy.c (no lock) */
 void copy_payload(void *to, const void *from, u64 nbytes);
-void copy_padded(char *to, const i64 *to_dims, const char *from, const i64 *from_dims, unsigned rank,
-                 u64 item_size, const char *padding);
+void copy_padded(char *to, const i64 *to_dims, const char *from, const i64 *from_dims, unsigned rank, u64 item_size,
+                 const char *padding);
 
 /* segment.c (no lock). Those that return text return NULL, or what is wrong. */
 Status segment_format(Segment *s, void *address, Identity identity, const char *description);

@@ -140,8 +140,8 @@ Status insert_reserve(Segment *s, Call *call, void *insert) {
     Effect effect;
     Record *r;
     Status status;
-    if ((status = admit(s, call, in, &effect)) || (status = make_room(s, in, effect)) ||
-        (status = ticket_ensure(s)) || (status = new_record(s, in, &r)))
+    if ((status = admit(s, call, in, &effect)) || (status = make_room(s, in, effect)) || (status = ticket_ensure(s)) ||
+        (status = new_record(s, in, &r)))
         return status;
     Ticket *t = in->reservation = ticket_new(s, TICKET_RESERVATION, OFFSET(s, r));
     SET(s, t->flags, 0);

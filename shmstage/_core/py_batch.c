@@ -60,8 +60,8 @@ static bool allocate(Batch *batch) {
         Py_CLEAR(out->array);
         Py_CLEAR(out->shapes);
         Py_INCREF(c->dtype);
-        out->array = (PyArrayObject *)PyArray_NewFromDescr(&PyArray_Type, c->dtype, 1 + c->rank, out->dims, NULL,
-                                                           NULL, 0, NULL);
+        out->array =
+            (PyArrayObject *)PyArray_NewFromDescr(&PyArray_Type, c->dtype, 1 + c->rank, out->dims, NULL, NULL, 0, NULL);
         if (out->array && batch->with_shapes)
             out->shapes = (PyArrayObject *)PyArray_SimpleNew(2, ((npy_intp[]){out->dims[0], c->rank}), NPY_INT64);
         if (PyErr_Occurred())
@@ -131,10 +131,10 @@ METHOD(handle_get_batch) {
     Batch batch = {self, PyMem_Calloc((size_t)self->component_count, sizeof(Output)), args[3] == Py_True, 0};
     if (!batch.outputs)
         return call_end(self, w, ST_RAISED, PyErr_NoMemory());
-    Take tk = {.want = {TICKET_READER, WANT_BATCH | (args[2] == Py_True ? WANT_UP_TO : 0),
-                        PyLong_AsUnsignedLongLong(args[0])},
-               .accept = measure,
-               .reader = &batch};
+    Take tk = {
+        .want = {TICKET_READER, WANT_BATCH | (args[2] == Py_True ? WANT_UP_TO : 0), PyLong_AsUnsignedLongLong(args[0])},
+        .accept = measure,
+        .reader = &batch};
     w->want = tk.want;
     Status status = usable(self);
     if (!tk.want.slots)

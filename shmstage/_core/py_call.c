@@ -131,9 +131,9 @@ void call_withdraw(Handle *self, Wait *w) {
 
 PyObject *raise_status(Handle *self, Status status, const Wait *w) {
     Want want = w ? w->want : (Want){0};
-    PyObject *error = PyObject_CallMethod(self->rules, "error", "OiLz(iKKL)", self, (int)status,
-                                          (long long)self->s.detail, self->problem, (int)want.kind,
-                                          want.slots, want.next_bytes, (long long)want.key);
+    PyObject *error =
+        PyObject_CallMethod(self->rules, "error", "OiLz(iKKL)", self, (int)status, (long long)self->s.detail,
+                            self->problem, (int)want.kind, want.slots, want.next_bytes, (long long)want.key);
     if (error) {
         PyErr_SetObject((PyObject *)Py_TYPE(error), error);
         Py_DECREF(error);

@@ -164,15 +164,28 @@ static int set_note(Handle *self, PyObject *value, void *unused) {
     return PyErr_Occurred() ? -1 : 0;
 }
 
-#define FAST(name) {#name, (PyCFunction)(void (*)(void))handle_##name, METH_FASTCALL, NULL}
+#define FAST(name)                                                                                                     \
+    { #name, (PyCFunction)(void (*)(void))handle_##name, METH_FASTCALL, NULL }
 PyTypeObject HandleType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shmstage._core.Segment",
     .tp_basicsize = sizeof(Handle),
     .tp_new = handle_new,
     .tp_dealloc = (destructor)handle_dealloc,
-    .tp_methods = (PyMethodDef[]){FAST(put), FAST(put_many), FAST(reserve), FAST(get), FAST(get_batch), FAST(close),
-                                  FAST(clear), FAST(produce), FAST(bell), FAST(shown), FAST(snapshot), FAST(check),
-                                  FAST(detach), FAST(mark_unlinked), {0}},
+    .tp_methods = (PyMethodDef[]){FAST(put),
+                                  FAST(put_many),
+                                  FAST(reserve),
+                                  FAST(get),
+                                  FAST(get_batch),
+                                  FAST(close),
+                                  FAST(clear),
+                                  FAST(produce),
+                                  FAST(bell),
+                                  FAST(shown),
+                                  FAST(snapshot),
+                                  FAST(check),
+                                  FAST(detach),
+                                  FAST(mark_unlinked),
+                                  {0}},
     .tp_members = (PyMemberDef[]){{"fd", T_INT, offsetof(Handle, s.fd), READONLY, NULL}, {0}},
     .tp_getset = (PyGetSetDef[]){{"unlinked", (getter)get_unlinked, NULL, NULL, NULL},
                                  {"note", (getter)get_note, (setter)set_note, NULL, NULL},

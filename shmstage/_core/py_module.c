@@ -53,7 +53,8 @@ static const struct {
 };
 
 static PyMethodDef functions[] = {{"format", format, METH_VARARGS, NULL}, {"identify", identify, METH_O, NULL}, {0}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "shmstage._core", .m_size = -1, .m_methods = functions};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "shmstage._core", .m_size = -1,
+                                 .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__core(void) {
     import_array();

@@ -52,8 +52,7 @@ static bool recognise_number(const Component *c, Source *source, PyObject *value
         source->scalar = (u64)PyLong_AsLongLongAndOverflow(value, &overflow);
     else if (PyFloat_CheckExact(value) && c->dtype->type_num == NPY_DOUBLE)
         memcpy(&source->scalar, &((PyFloatObject *)value)->ob_fval, sizeof(double));
-    else if (Py_IS_TYPE(value, c->dtype->typeobj) && PyDataType_ISNUMBER(c->dtype) &&
-             PyDataType_ELSIZE(c->dtype) <= 8)
+    else if (Py_IS_TYPE(value, c->dtype->typeobj) && PyDataType_ISNUMBER(c->dtype) && PyDataType_ELSIZE(c->dtype) <= 8)
         PyArray_ScalarAsCtype(value, &source->scalar);
     else
         return false;

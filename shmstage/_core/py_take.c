@@ -65,8 +65,8 @@ PyObject *structured(const Handle *self, PyObject *arrays, bool single) {
 
 static bool field_is(const Field *f, PyObject *expected) {
     PyObject *text = PyTuple_GET_ITEM(expected, 0), *shape = PyTuple_GET_ITEM(expected, 1);
-    if (f->text_length && (f->text_length != PyBytes_GET_SIZE(text) ||
-                           memcmp(field_text(f), PyBytes_AS_STRING(text), f->text_length)))
+    if (f->text_length &&
+        (f->text_length != PyBytes_GET_SIZE(text) || memcmp(field_text(f), PyBytes_AS_STRING(text), f->text_length)))
         return false;
     if (shape == Py_None)
         return true;

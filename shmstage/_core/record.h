@@ -8,9 +8,7 @@ static inline bool mask_has(const u64 *mask, u64 index) { return mask[index / 64
 /* The components of a key that have arrived and have not been taken. */
 static inline u64 *record_mask(const Record *r) { return (u64 *)(r + 1); }
 
-static inline u64 field_size(u64 rank, u64 text_length) {
-    return sizeof(Field) + 8 * rank + round_up(text_length, 8);
-}
+static inline u64 field_size(u64 rank, u64 text_length) { return sizeof(Field) + 8 * rank + round_up(text_length, 8); }
 static inline Field *field_first(const Segment *s, const Record *r) {
     return (Field *)(record_mask(r) + mask_words(s));
 }
@@ -34,5 +32,5 @@ static inline Record *part_after(const Segment *s, const Record *head, const Rec
 }
 #define FOR_PARTS(s, part, head) for (Record *part = head; part; part = part_after(s, head, part))
 /* Steps the caller's `Field *f` through a record. */
-#define FOR_FIELDS(s, f, r)                                                                        \
+#define FOR_FIELDS(s, f, r)                                                                                            \
     for (uint32_t left_ = (f = field_first(s, r), (r)->fields); left_; left_--, f = field_next(f))

@@ -24,9 +24,7 @@ static bool is_inserting(const Header *h) {
     return h->lists[TICKET_WRITER].first || h->lists[TICKET_RESERVATION].first;
 }
 
-static bool has_ended(const Header *h) {
-    return h->closed == CANCELLED || (h->closed && !is_inserting(h));
-}
+static bool has_ended(const Header *h) { return h->closed == CANCELLED || (h->closed && !is_inserting(h)); }
 
 static bool lists_key(const Segment *s, TicketKind kind, i64 key) {
     FOR_LIST(s, t, kind)
@@ -76,8 +74,8 @@ static Status watcher_verdict(const Segment *s, i64 key) {
     if (is_map(s) ? index_find(s, h->complete_index, key) != NULL : h->count > (u64)key)
         return ST_OK;
     /* Inserts of other keys may be waiting for this very reader to move on. */
-    if (has_ended(h) || (h->closed && is_map(s) && !lists_key(s, TICKET_WRITER, key) &&
-                         !lists_key(s, TICKET_RESERVATION, key)))
+    if (has_ended(h) ||
+        (h->closed && is_map(s) && !lists_key(s, TICKET_WRITER, key) && !lists_key(s, TICKET_RESERVATION, key)))
         return ST_END;
     return h->lists[TICKET_LOST].first ? ST_LOST : ST_WAIT;
 }

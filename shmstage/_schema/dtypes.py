@@ -30,7 +30,8 @@ def ml_dtype(name: str) -> DType:
         import ml_dtypes
     except ImportError:
         raise InvalidArgumentError(f"dtype {name} needs a package: pip install ml_dtypes") from None
-    return np.dtype(getattr(ml_dtypes, name))
+    dtype: DType = np.dtype(getattr(ml_dtypes, name))
+    return dtype
 
 
 def _is_plain(dtype: DType) -> bool:

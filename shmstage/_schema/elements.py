@@ -1,5 +1,6 @@
 """Whole elements, checked against a schema and put in the form that the core reads."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -95,6 +96,14 @@ def convert(schema: Schema, values: Any, indices: Any, many: bool) -> Converted:
     return Converted(parts, positions, not sequence)
 
 
+def cost(element: Converted) -> int:
+    """What one element without a schema is charged against memory_limit."""
+    return sum(
+        len(part[2][0]) + strings.SURCHARGE * math.prod(part[1]) if type(part) is tuple else part.nbytes
+        for part in element.parts
+    )
+
+
 def reserved_parts(schema: Schema, shapes: Any) -> list[Any]:
     if not schema.dtypes or any(map(dtypes.is_variable, schema.dtypes)):
         raise InvalidArgumentError("reserve needs declared dtypes of fixed size. Use put, or declare them.")
@@ -114,15 +123,37 @@ def reserved_parts(schema: Schema, shapes: Any) -> list[Any]:
     return parts
 
 
-def expectation(dtype_specs: Any, shapes: Any = None) -> Expected:
-    """What a checked read compares an element with, before it removes anything."""
+def require_list(values: Any) -> None:
+    if not isinstance(values, list | tuple):
+        raise refuse("values", type(values), "a list with one array per component")
+
+
+def listed_schema(dtype_specs: Any, shapes: Any = None) -> Schema:
+    """From an op's arguments, which are always lists."""
     if not isinstance(dtype_specs, list | tuple):
         raise refuse("dtypes", dtype_specs, "a list with one dtype per component")
-    schema = Schema.parse(dtype_specs, shapes)
+    schema = Schema.parse(dtype_specs)
+    return schema if shapes is None else Schema.parse(dtype_specs, schema.split("shapes", shapes))
+
+
+def _expectation(dtype_specs: Any, shapes: Any) -> Expected:
+    schema = listed_schema(dtype_specs, shapes)
     return tuple(
         (dtypes.text_of(dtype), None if shape is None else np.array(shape, np.int64).tobytes())
         for dtype, shape in zip(schema.dtypes, schema.shapes, strict=True)
     )
+
+
+_remembered_expectation = functools.lru_cache(maxsize=256)(_expectation)
+
+
+def expectation(dtype_specs: Any, shapes: Any = None) -> Expected:
+    """What a checked read compares an element with, before it removes anything."""
+    try:
+        key = (*dtype_specs,) if type(dtype_specs) is list else dtype_specs
+        return _remembered_expectation(key, (*shapes,) if type(shapes) is list else shapes)
+    except TypeError:  # unhashable
+        return _expectation(dtype_specs, shapes)
 
 
 def compare(arrays: Sequence[NDArray[Any]], expected: Expected) -> None:

@@ -65,7 +65,8 @@ class Schema:
             if shapes is not None:
                 raise InvalidArgumentError("shapes were given without dtypes. Give both, or neither.")
             return cls()
-        structure, names, specs = "array", (), [dtypes]
+        names: tuple[Any, ...] = ()
+        structure, specs = "array", [dtypes]
         if isinstance(dtypes, Mapping):
             structure, names, specs = "dict", tuple(dtypes), list(dtypes.values())
             if not all(isinstance(name, str) for name in names):

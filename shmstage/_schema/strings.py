@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from shmstage._errors import DataLossError, InvalidArgumentError
 from shmstage._schema.dtypes import DType, show
 
+SURCHARGE = 16  # per item, as in record.h
+
 
 def encode(array: NDArray[Any], dtype: DType) -> bytes:
     items = array.ravel().tolist()

@@ -1,0 +1,3 @@
+from shmstage._cli import main
+
+main(prog_name="shmstage")

@@ -1,0 +1,34 @@
+"""The `shmstage` command."""
+
+from typing import Any
+
+import click
+
+from shmstage._cli import containers, demo, device
+from shmstage._cli.terminal import printable
+from shmstage._errors import Error
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except Error as error:
+            lines = map(printable, f"{type(error).__name__}: {error}".split("\n"))
+            raise click.ClickException("\n".join(lines)) from None
+
+
+main = _Commands(
+    "shmstage",
+    [
+        containers.ls,
+        containers.top,
+        containers.inspect,
+        containers.check,
+        containers.rm,
+        containers.gc,
+        demo.demo,
+        device.device,
+    ],
+    help="Look into, check and remove shared-memory containers; run a device emulator or the demo.",
+)

@@ -1,0 +1,115 @@
+"""How an op reaches its container: by name, through a cache of handles."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypedDict
+
+from shmstage._arguments import Deadline
+from shmstage._broker import files, names
+from shmstage._containers.base import find, wrap
+from shmstage._containers.options import Request
+from shmstage._errors import AlreadyExistsError, DeadlineExceededError, InvalidArgumentError
+from shmstage._schema import dtypes as dtype_rules
+from shmstage._schema import elements
+from shmstage._schema.schema import Schema
+
+
+class Where(TypedDict, total=False):
+    """The keywords that every staging, map and queue op takes."""
+
+    capacity: int | None
+    memory_limit: int | str | None
+    container: str
+    shared_name: str
+
+
+@dataclasses.dataclass
+class _Known:
+    container: Any
+    matched: set[Any] = dataclasses.field(default_factory=set)
+
+
+_known: dict[tuple[str, str], _Known] = {}
+
+
+def name_or_default(kind: str, shared_name: str) -> dict[str, Any]:
+    named = bool(names.checked_name("shared_name", shared_name))
+    return {"shared_name": shared_name if named else f"shmstage.default.{kind}", "temporary": not named}
+
+
+class Lookup:
+    """One call's search. `dtypes` is None where any will do."""
+
+    def __init__(
+        self,
+        kind: str,
+        ordered: bool,
+        dtypes: Any,
+        *,
+        capacity: int | None = None,
+        memory_limit: int | str | None = None,
+        container: str = "",
+        shared_name: str = "",
+    ) -> None:
+        self._dtypes = dtypes
+        self.expected = None if dtypes is None and kind == "StagingArea" else elements.expectation(dtypes)
+        self._options: dict[str, Any] = {
+            "kind": kind,
+            "ordered": ordered,
+            "capacity": capacity,
+            "memory_limit": memory_limit,
+            "container": names.resolve_container(container),
+            **name_or_default("Ordered" * ordered + kind, shared_name),
+        }
+        self._key = self._options["container"], self._options["shared_name"]
+
+    def existing(self) -> Any:
+        """The container, or None."""
+        known = _known.get(self._key)
+        if known is None or known.container._segment.unlinked:
+            Request(**self._options).limits()
+            for key, stale in list(_known.items()):
+                if stale.container._segment.unlinked:
+                    _known.pop(key, None)
+            if self._options["temporary"]:
+                files.sweep()
+            if (found := find(*self._key)) is None:
+                return None
+            known = _known[self._key] = _Known(found)
+        if (asked := (self.expected, repr(self._options))) not in known.matched:
+            self._require_match(known.container)
+            known.matched.add(asked)
+        return known.container
+
+    def created(self, check: Callable[[Schema], object]) -> Any:
+        """`check` sees the call's arguments first, so that a bad call creates nothing."""
+        while (found := self.existing()) is None:
+            check(self._schema())
+            with contextlib.suppress(AlreadyExistsError):
+                request = Request(dtypes=self._dtypes, if_exists="error", **self._options)
+                _known[self._key] = _Known(wrap(request.open()))
+        return found
+
+    def awaited(self, check: Callable[[Schema], object], deadline: Deadline) -> Any:
+        if (found := self.existing()) is not None:
+            return found
+        check(self._schema())
+        for _ in files.pauses(deadline.left()):
+            if (found := self.existing()) is not None:
+                return found
+        raise DeadlineExceededError(
+            f"timed out waiting for {names.label(*self._key)} to be created. Its first insert creates it."
+        )
+
+    def _schema(self) -> Schema:
+        return Schema.parse(self._dtypes)
+
+    def _require_match(self, container: Any) -> None:
+        Request(**self._options).require_match(container._handle, Schema())
+        has, asked = container._rules.schema.dtypes, self._schema().dtypes
+        if has and asked and has != asked:
+            shown = [", ".join(map(dtype_rules.show, dtypes)) for dtypes in (has, asked)]
+            raise InvalidArgumentError(
+                f"{names.label(*self._key)} has dtypes [{shown[0]}], but the op asks for [{shown[1]}]"
+            )

@@ -1,0 +1,1 @@
+"""The device emulator, and the infeed and outfeed ops."""

@@ -1,0 +1,148 @@
+"""One emulated device: it calls the program step after step, and keeps the mark that a resume needs."""
+
+import contextlib
+import contextvars
+import dataclasses
+import os
+import pickle
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from shmstage._containers.base import attach
+from shmstage._device import meter
+from shmstage._device.rings import INTERRUPTION, Rings, label, mark, ring_name
+from shmstage._errors import AlreadyExistsError, InvalidArgumentError, OutOfRangeError
+from shmstage._schema.elements import Expected
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    program: bytes  # pickled, so that each device gets a copy of its own
+    num_devices: int
+    container: str
+    capacity: int
+    memory_limit: int
+    resume: bool
+    processes: bool
+    step_time: float
+    bandwidth: int
+
+
+class Device:
+    def __init__(self, settings: Settings, ordinal: int, row: "memoryview[float]") -> None:
+        self.settings = settings
+        self.ordinal = ordinal
+        self.rings = Rings(*(attach(ring_name(side, ordinal), settings.container) for side in Rings._fields))
+        self._row = row
+        self._infeed, self._outfeed = self.rings.infeed._segment, self.rings.outfeed._segment
+        self._taken = self._sent = self._sent_at_mark = 0
+        self._usual_outputs = 0  # of the last step that sent any
+        self._due = 0.0  # the total of busy time at which this step may end
+
+    def run(self) -> None:
+        current.set(self)
+        self._row[meter.PID] = os.getpid()
+        # The outfeed carries a failure to the host, so it is recorded before the infeed's role goes.
+        with contextlib.suppress(BaseException), self.rings.infeed, self.rings.outfeed.producing():
+            if not self.rings.infeed._handle.claim_role():
+                raise AlreadyExistsError(f"{label(self.settings.container, self.ordinal)} is still running")
+            program = pickle.loads(self.settings.program) or self._echo
+            meter.switch(self._row, meter.BUSY)
+            self._report_interruption()
+            self._step_until_closed(program)
+        meter.switch(self._row, meter.STOPPED)
+
+    def _report_interruption(self) -> None:
+        interrupted = self.rings.interrupted_step()
+        self._taken = self.rings.infeed.stats().total_out
+        self._sent = self.rings.outfeed.stats().total_in
+        if interrupted:
+            # Marked so, a second kill leads to exactly one report as well.
+            self._infeed.note = mark(self._taken - interrupted[0], self._sent, 1)
+            meter.switch(self._row, meter.BLOCKED)
+            self.rings.outfeed.put([np.array(interrupted, INTERRUPTION)])
+            meter.switch(self._row, meter.BUSY)
+            self._sent += 1
+        self._sent_at_mark = self._sent
+
+    def _step_until_closed(self, program: Callable[[], object]) -> None:
+        infeed, row = self.rings.infeed, self._row
+        while True:
+            self._mark()
+            taken = self._taken
+            self._due = row[meter.BUSY] + self.settings.step_time
+            try:
+                program()
+            except OutOfRangeError:
+                if not infeed.is_closed() or infeed.size():
+                    raise
+                return
+            self._use_up_step_time()
+            meter.switch(row, meter.BUSY)
+            row[meter.STEPS] += 1
+            if taken == self._taken and infeed.is_closed():
+                return
+
+    def _mark(self) -> None:
+        self._usual_outputs = self._sent - self._sent_at_mark or self._usual_outputs
+        self._sent_at_mark = self._sent
+        self._infeed.note = mark(self._taken, self._sent, self._usual_outputs or 1)
+        self._taken_at_mark = self._taken
+
+    def _use_up_step_time(self) -> None:
+        if self.settings.step_time:
+            meter.switch(self._row, meter.BUSY)
+            time.sleep(max(self._due - self._row[meter.BUSY], 0))
+
+    def _transfer(self, column: int, nbytes: int) -> None:
+        self._row[column] += nbytes
+        if self.settings.bandwidth:
+            meter.switch(self._row, meter.TRANSFER)
+            time.sleep(nbytes / self.settings.bandwidth)
+
+    def _echo(self) -> None:
+        self._usual_outputs = 1
+        arrays = self.take(None, None)
+        self.send(arrays if type(arrays) is tuple else (arrays,), None)
+
+    def take(self, expected: Expected | None, timeout: float | None) -> Any:
+        if self._sent != self._sent_at_mark:  # the program loops by itself
+            self._mark()
+        meter.switch(self._row, meter.STARVED)
+        try:
+            arrays = self._infeed.get(None, timeout, None, None, False, expected)
+            self._taken += 1
+            self._transfer(meter.BYTES_IN, sum([array.nbytes for array in arrays]))
+        finally:
+            now = meter.switch(self._row, meter.BUSY)
+        self._outfeed.note = int(now * 1e9)
+        return arrays
+
+    def send(self, values: Sequence[Any], timeout: float | None) -> None:
+        self._use_up_step_time()
+        try:
+            self._transfer(meter.BYTES_OUT, sum([getattr(value, "nbytes", 0) for value in values]))
+            meter.switch(self._row, meter.BLOCKED)
+            self._outfeed.put(values, timeout)
+        finally:
+            meter.switch(self._row, meter.BUSY)
+        self._sent += 1
+        if not self._usual_outputs:  # nothing says yet that this was the step's last output
+            self._infeed.note = mark(self._taken_at_mark, self._sent_at_mark, self._sent - self._sent_at_mark + 1)
+
+
+current: contextvars.ContextVar[Device | None] = contextvars.ContextVar("device", default=None)
+
+
+def current_ordinal() -> int:
+    """The ordinal of the device whose program is running.
+
+    Raises:
+        InvalidArgumentError: This is not a device program.
+    """
+    if (device := current.get()) is None:
+        raise InvalidArgumentError("current_ordinal() works only inside a device program")
+    return device.ordinal

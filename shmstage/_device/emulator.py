@@ -1,0 +1,149 @@
+"""DeviceEmulator: the owner's handle on an emulator process."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from shmstage._arguments import Deadline, byte_count, flag, integer, refuse, seconds
+from shmstage._broker.names import resolve_container
+from shmstage._device import host, meter, rings
+from shmstage._device.device import Settings
+from shmstage._errors import InvalidArgumentError, PeerLostError
+from shmstage._process import fate, start_module
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+DEVICE_LIMIT = 256
+TIMEOUT_AFTER_AN_ERROR = 1.0
+TIME_TO_ANSWER = 5.0
+
+
+def _pickled(program: Any) -> bytes:
+    import cloudpickle
+
+    if program is not None and not callable(program):
+        raise refuse("program", program, "a function that runs one step")
+    try:
+        return bytes(cloudpickle.dumps(program))
+    except Exception as error:
+        raise InvalidArgumentError(
+            f"the program cannot be sent to the emulator: {error}. Create such objects inside the program."
+        ) from error
+
+
+class DeviceEmulator:
+    """A process that runs `program` again and again on each device. Use it in a `with` block.
+
+    Entering waits until it is ready. Leaving finishes what was fed, and removes the process and its rings.
+
+    Args:
+        program: One step. Each device gets its own copy. None echoes infeed to outfeed.
+        capacity: Elements per ring, and `memory_limit` bytes; 0 is no limit.
+        resume: Go on with the rings of an emulator that was killed.
+        processes: Give each device a process, instead of a thread.
+        step_time: The least time, in seconds, that a step computes for.
+        bandwidth: Bytes per second of each device's link, such as "16GB".
+        shutdown_timeout: How long leaving waits for devices and readers.
+    """
+
+    def __init__(
+        self,
+        program: Callable[[], object] | None = None,
+        num_devices: int = 1,
+        *,
+        container: str = "",
+        capacity: int = 8,
+        memory_limit: int | str | None = None,
+        resume: bool = False,
+        processes: bool = False,
+        step_time: float = 0,
+        bandwidth: float | str | None = None,
+        shutdown_timeout: float = 30,
+    ) -> None:
+        if isinstance(bandwidth, float) and 1 <= bandwidth < 1e18:
+            bandwidth = int(bandwidth)
+        self._settings = Settings(
+            _pickled(program),
+            integer("num_devices", num_devices, 1, DEVICE_LIMIT),
+            resolve_container(container),
+            integer("capacity", capacity),
+            0 if memory_limit is None else byte_count("memory_limit", memory_limit),
+            flag("resume", resume),
+            flag("processes", processes),
+            seconds("step_time", step_time),
+            0 if bandwidth is None else integer("bandwidth", byte_count("bandwidth", bandwidth), least=1),
+        )
+        self._shutdown_timeout = seconds("shutdown_timeout", shutdown_timeout)
+        self._table = meter.Table(num_devices)
+        self._owner = 0
+        self.pid: int | None = None
+        """Of the emulator process, once it has been entered."""
+
+    def __enter__(self) -> Self:
+        import multiprocessing
+
+        if self._owner:
+            raise InvalidArgumentError("this emulator is running already. Leave it before entering it again.")
+        self._channel, theirs = multiprocessing.Pipe()
+        with theirs, open(os.memfd_create("shmstage-meter"), "rb") as table:
+            self._table = meter.Table(self._settings.num_devices, table.fileno())
+            fds = theirs.fileno(), table.fileno()
+            self._process = start_module("shmstage._device.server", os.getpid(), *fds, pass_fds=fds)
+        self.pid = self._process.pid
+        try:
+            self._channel.send(self._settings)
+            if refusal := self._channel.recv():
+                raise refusal
+        except BaseException as error:
+            self._reap()
+            if type(error) in (EOFError, ConnectionResetError, BrokenPipeError):
+                raise PeerLostError(f"the emulator {fate(self._process.returncode)} at its start", self.pid) from None
+            raise
+        self._owner = os.getpid()
+        host.device_count(self._settings.container, False, Deadline(0))  # from now on, its death is news
+        return self
+
+    def __exit__(self, failure: object, *details: object) -> None:
+        if self._owner != os.getpid():
+            return
+        self._owner = 0
+        timeout = min(self._shutdown_timeout, 1e6 if failure is None else TIMEOUT_AFTER_AN_ERROR)
+        warning = None
+        try:
+            self._channel.send(timeout)
+            if self._channel.poll(timeout + TIME_TO_ANSWER):
+                warning = self._channel.recv()
+        except (EOFError, ConnectionError):
+            pass
+        finally:
+            unread = self._reap()
+        if unread:
+            warning = (
+                f"{rings.label(self._settings.container)} {fate(self._process.returncode)}. Its {unread} unread "
+                f"elements are kept for resume=True; shmstage.reset({self._settings.container!r}) discards them."
+            )
+        if warning:
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+
+    def _reap(self) -> int:
+        """Ends the process. Returns how many elements a kill has left behind."""
+        self._process.kill()
+        self._process.wait()
+        self._channel.close()
+        self._table.stop()
+        unread = 0
+        if control := rings.claim(self._settings.container):
+            with control:
+                unread = rings.remove_unless_needed(self._settings.container, control)
+        host.forget_removed()
+        return unread
+
+    def stats(self) -> list[meter.DeviceStats]:
+        """Per ordinal: steps, bytes, and the time spent busy, starved and blocked. It works after leaving too."""
+        if self._owner == os.getpid() and self._process.poll() is not None:
+            self._table.stop()
+        return self._table.report()

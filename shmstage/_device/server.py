@@ -1,0 +1,166 @@
+"""The emulator process: it sets the rings up, runs the devices, and winds them down."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+from shmstage._broker import files
+from shmstage._containers.staging import StagingArea
+from shmstage._device import host, meter, rings
+from shmstage._device.device import Device, Settings
+from shmstage._errors import AlreadyExistsError, Error
+from shmstage._process import die_with
+
+READER_PATIENCE = 0.5
+
+
+def _in_own_process(parent: int, run: Callable[[], None]) -> None:
+    die_with(parent)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    run()
+
+
+class Server:
+    def __init__(self, settings: Settings, table: meter.Table) -> None:
+        """Returns once every device is ready."""
+        self._settings, self._table = settings, table
+        self._runners: list[Any] = []
+        # A killed emulator's process may take a moment to go.
+        control = next(filter(None, (rings.claim(settings.container) for _ in files.pauses(0.5))), None)
+        if control is None:
+            raise AlreadyExistsError(
+                f"{rings.label(settings.container)} is running. Stop it, or use another container."
+            )
+        self._control = control
+        try:
+            self._rings = self._open_rings()
+            self._start_devices()
+        except BaseException:
+            self.abandon()
+            raise
+        control._segment.note = settings.num_devices
+
+    def _open_rings(self) -> list[rings.Rings]:
+        settings = self._settings
+        left = list(rings.left_behind(settings.container))
+        kept = settings.num_devices if settings.resume else 0
+        if unread := sum(pair.unread() for pair in left[kept:]):
+            raise AlreadyExistsError(
+                f"{rings.label(settings.container)} died, and left {unread} elements unread on its {len(left)} "
+                f"devices. To go on with them, pass resume=True (--resume) and that many devices. To discard "
+                f"them, call shmstage.reset({settings.container!r})."
+            )
+        self._control._segment.note = 0
+        rings.remove([pair for pair in left if not kept or not pair.unread()])
+        options: dict[str, Any] = {
+            "capacity": settings.capacity,
+            "memory_limit": settings.memory_limit,
+            "container": settings.container,
+        }
+        return [
+            rings.Rings(*(StagingArea(shared_name=rings.ring_name(side, n), **options) for side in rings.Rings._fields))
+            for n in range(settings.num_devices)
+        ]
+
+    def _start_devices(self) -> None:
+        for ordinal, row in enumerate(self._table.rows):
+
+            def run(ordinal: int = ordinal, row: "memoryview[float]" = row) -> None:
+                Device(self._settings, ordinal, row).run()
+
+            self._runners.append(
+                multiprocessing.get_context("fork").Process(target=_in_own_process, args=(os.getpid(), run))
+                if self._settings.processes
+                else threading.Thread(target=run, name=f"device-{ordinal}", daemon=True)
+            )
+            self._runners[-1].start()
+        for ordinal, (runner, row) in enumerate(zip(self._runners, self._table.rows, strict=True)):
+            for _ in files.pauses(None):
+                alive = runner.is_alive()
+                if row[meter.STATE] not in (meter.STARTING, meter.STOPPED) or row[meter.BUSY]:
+                    break
+                if not alive:
+                    raise host.device_lost(self._settings.container, ordinal, self._rings[ordinal].outfeed)
+
+    def notice_deaths(self) -> None:
+        for runner, row in zip(self._runners, self._table.rows, strict=True):
+            if not runner.is_alive() and row[meter.STATE] != meter.STOPPED:
+                meter.switch(row, meter.STOPPED)
+
+    def _kill_devices(self) -> None:
+        for runner in self._runners if self._settings.processes else ():
+            runner.kill()
+            runner.join()
+
+    def _wait_for_readers(self, owner: int, end: float) -> None:
+        """A reader in another process is waited for. One of the owner's threads must keep reading."""
+        ours = {owner, os.getpid()}
+        read, last_read = -1, 0.0
+        for _ in files.pauses(end - time.monotonic()):
+            unread = [info for pair in self._rings if (info := pair.outfeed.stats()).size]
+            if read != (read := sum(info.total_out for info in unread)):
+                last_read = time.monotonic()
+            strangers = any(peer.pid not in ours for info in unread for peer in info.peers)
+            if not unread or (not strangers and time.monotonic() - last_read > READER_PATIENCE):
+                return
+
+    def finish(self, owner: int, timeout: float) -> str | None:
+        """Runs what was fed, and removes everything. Returns a warning if that loses data."""
+        end = time.monotonic() + timeout
+        for pair in self._rings:
+            pair.infeed.close()
+        for runner in self._runners:
+            runner.join(min(max(end - time.monotonic(), 0), threading.TIMEOUT_MAX, 1e6))
+        self._wait_for_readers(owner, end)
+        self._kill_devices()
+        fed = sum(pair.infeed.size() + bool(pair.interrupted_step()) for pair in self._rings)
+        sent = sum(pair.outfeed.size() for pair in self._rings)
+        rings.remove(self._rings)
+        self._control.unlink()
+        if not fed and not sent:
+            return None
+        return (
+            f"{rings.label(self._settings.container)} has stopped, and discards {fed} unfinished infeed and {sent} "
+            "unread outfeed elements. Dequeue every result before leaving, or raise shutdown_timeout."
+        )
+
+    def abandon(self) -> None:
+        """Stops as a kill would, but leaves nothing behind unless there is something to resume."""
+        self._kill_devices()
+        rings.remove_unless_needed(self._settings.container, self._control)
+
+
+def main(owner: str, channel_fd: str, table_fd: str) -> None:
+    """Serves a DeviceEmulator: it sends the settings, and later the shutdown timeout."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the owner gets it too, and decides
+    channel = Connection(int(channel_fd))
+    settings = channel.recv()
+    try:
+        server = Server(settings, meter.Table(settings.num_devices, int(table_fd)))
+    except Error as error:
+        channel.send(error)
+        os._exit(1)
+    try:
+        channel.send(None)
+        # The owner's forked children keep the channel open, so its end proves nothing.
+        while not channel.poll(0.25):
+            server.notice_deaths()
+            if os.getppid() != int(owner):
+                raise EOFError
+        timeout = channel.recv()
+    except (EOFError, ConnectionError):
+        server.abandon()
+    else:
+        warning = server.finish(int(owner), timeout)
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()  # what the program printed; the owner ends us once it has the answer
+        with contextlib.suppress(ConnectionError):
+            channel.send(warning)
+    os._exit(0)  # device threads may be anywhere, and cannot be joined

@@ -1,0 +1,98 @@
+"""One batch over all devices. Each op first waits for every device, so a timeout leaves them in step."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmstage._arguments import Deadline, integer, refuse
+from shmstage._broker.names import resolve_container
+from shmstage._device import host
+from shmstage._errors import InvalidArgumentError, PeerLostError
+from shmstage._schema import elements
+from shmstage._schema.schema import Schema, Shape
+from shmstage._schema.values import to_array
+
+
+def _axes(axis: Any, shapes: list[Shape]) -> list[int]:
+    given = axis if isinstance(axis, list | tuple) else [axis] * len(shapes)
+    if len(given) != len(shapes):
+        raise refuse("axis", axis, f"one axis, or one for each of the {len(shapes)} components")
+    if () in shapes:
+        raise InvalidArgumentError(f"component {shapes.index(())} is a scalar, which has no axis to shard")
+    return [
+        integer(f"the axis of component {index}", given[index], -len(shape), len(shape) - 1) % len(shape)
+        for index, shape in enumerate(shapes)
+    ]
+
+
+def _shard_shape(index: int, shape: Shape, axis: int, count: int) -> Shape:
+    if shape[axis] > 0 and shape[axis] % count:
+        raise InvalidArgumentError(
+            f"component {index} has shape {shape}, and axis {axis} of size {shape[axis]} does not divide among "
+            f"{count} devices. Pad or trim it to a multiple of {count}."
+        )
+    return (*shape[:axis], shape[axis] // count, *shape[axis + 1 :])
+
+
+def _feeds(container: str, side: str, deadline: Deadline) -> list[host.Feed]:
+    container = resolve_container(container)
+    count = host.device_count(container, side == "infeed", deadline)
+    return [host.connect(container, side, ordinal, deadline.left())[0] for ordinal in range(count)]
+
+
+def infeed_enqueue_sharded(values: Any, axis: Any = 0, *, container: str = "", timeout: float | None = None) -> None:
+    """Split an array, or each of a list of them, into equal slices, and feed slice i to device i."""
+    deadline, arrays = Deadline(timeout), []
+    for index, value in enumerate(values if isinstance(values, list | tuple) else [values]):
+        try:
+            arrays.append(to_array(value, None))
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"component {index} {error}") from None
+    axes = _axes(axis, [array.shape for array in arrays])
+    feeds = _feeds(container, "infeed", deadline)
+    for index, array in enumerate(arrays):
+        _shard_shape(index, array.shape, axes[index], len(feeds))
+    slices = [np.split(array, len(feeds), along) for array, along in zip(arrays, axes, strict=True)]
+    shards = [elements.convert(Schema(), [each[n] for each in slices], None, False) for n in range(len(feeds))]
+    byte = elements.listed_schema(["uint8"])
+    elements.expectation(byte.dtypes)  # makes the dtype known to the core
+    places = []
+    try:
+        for feed, shard in zip(feeds, shards, strict=True):
+            room = elements.reserved_parts(byte, [(elements.cost(shard),)])
+            places.append(feed.insert(feed._segment.reserve, room, deadline.left(), 0)[0])
+        for feed, shard in zip(feeds, shards, strict=True):
+            places.pop(0).abort()
+            feed.insert(feed._segment.put, shard, None)
+    finally:
+        for place in places:
+            place.abort()
+
+
+def outfeed_dequeue_sharded(
+    dtypes: Any, shapes: Any, axis: Any = 0, *, container: str = "", timeout: float | None = None
+) -> list[NDArray[Any]]:
+    """Take one element from every device, and join them along `axis`. `shapes` are those of the whole.
+
+    Raises:
+        PeerLostError: A device has failed. Or one's step was interrupted; the whole batch is then dropped.
+    """
+    deadline = Deadline(timeout)
+    whole = [shape for shape in elements.listed_schema(dtypes, shapes).shapes if shape is not None]
+    if len(whole) != len(dtypes):
+        raise refuse("shapes", shapes, "one shape per dtype")
+    axes = _axes(axis, whole)
+    feeds = _feeds(container, "outfeed", deadline)
+    expected = elements.expectation(dtypes, [_shard_shape(i, whole[i], axes[i], len(feeds)) for i in range(len(axes))])
+    shards = [feed.read(expected, deadline.left(), peek=True) for feed in feeds]
+    lost = [shard for shard in shards if type(shard) is PeerLostError]
+    try:
+        joined = [] if lost else [np.concatenate([shard[i] for shard in shards], axes[i]) for i in range(len(axes))]
+    except ValueError as error:
+        raise InvalidArgumentError(f"the devices' results differ in shape, and stay in place: {error}") from None
+    for feed in feeds:
+        feed.read(expected, None)
+    if lost:
+        raise lost[0]
+    return joined

@@ -1,0 +1,31 @@
+"""Helper processes: tying one to its parent, and saying how one ended."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+
+
+def start_module(module: str, *arguments: object, **options: Any) -> "subprocess.Popen[bytes]":
+    """Runs a module's `main` as a separate program, which finds the same packages as this one."""
+    path = [os.path.abspath(entry) for entry in sys.path]
+    code = f"import sys; sys.path[:] = {path!a}; from {module} import main; main(*sys.argv[1:])"
+    return subprocess.Popen([sys.executable, "-c", code, *map(str, arguments)], stdin=subprocess.DEVNULL, **options)
+
+
+def die_with(parent: int) -> None:
+    """The kernel goes by the thread that started us, so that must be the parent's main thread."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def fate(exit_code: int | None) -> str:
+    if exit_code is None or exit_code >= 0:
+        return f"exited with code {exit_code}"
+    names = {int(known): known.name for known in signal.Signals}
+    return f"was killed by {names.get(-exit_code, 'a real-time signal')} (signal {-exit_code})"
