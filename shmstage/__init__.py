@@ -25,6 +25,8 @@ from shmstage._errors import (
     PeerLostError,
     ResourceExhaustedError,
 )
+from shmstage._loader.loader import Loader
+from shmstage._loader.worker import get_worker_info
 
 __all__ = [
     "AlreadyExistsError",
@@ -36,6 +38,7 @@ __all__ = [
     "Error",
     "FIFOQueue",
     "InvalidArgumentError",
+    "Loader",
     "MapStagingArea",
     "NotFoundError",
     "OutOfRangeError",
@@ -47,8 +50,18 @@ __all__ = [
     "attach",
     "current_ordinal",
     "gc",
+    "get_worker_info",
     "list_containers",
     "ops",
     "reset",
     "unlink",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`shmstage.torch` and `shmstage.ray` load on first use, as they import large optional packages."""
+    if name not in ("torch", "ray"):
+        raise AttributeError(f"module 'shmstage' has no attribute {name!r}")
+    import importlib
+
+    return importlib.import_module(f"shmstage.{name}")

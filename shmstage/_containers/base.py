@@ -23,6 +23,11 @@ T = TypeVar("T")
 TRACEBACK_BYTES = 32 << 10
 
 
+def failure_text() -> bytes:
+    """What readers are told of the exception that is being handled."""
+    return traceback.format_exc().encode(errors="backslashreplace")[-TRACEBACK_BYTES:]
+
+
 class Container:
     _kinds: ClassVar[dict[str, type[Container]]] = {}
 
@@ -71,7 +76,7 @@ class Container:
         try:
             yield self
         except BaseException:
-            producer.finish(traceback.format_exc().encode(errors="backslashreplace")[-TRACEBACK_BYTES:])
+            producer.finish(failure_text())
             raise
         producer.finish(None)
 

@@ -52,10 +52,13 @@ class Queue(Container, kind="Queue"):
         Raises:
             queue.Full: There was no room in time.
         """
+        self._give(pack(obj), block, timeout)
+
+    def _give(self, arrays: list[Any], block: bool = True, timeout: float | None = None) -> None:
         if self._closed_in:
             self._require_open()
         try:
-            self._segment.put(pack(obj), timeout if block and timeout is None else _patience(block, timeout))
+            self._segment.put(arrays, timeout if block and timeout is None else patience(block, timeout))
         except DeadlineExceededError as error:
             raise Full(*error.args) from None
         except CancelledError as error:
@@ -73,7 +76,7 @@ class Queue(Container, kind="Queue"):
         if self._closed_in:
             self._require_open()
         try:
-            return self._segment.get(None, timeout if block and timeout is None else _patience(block, timeout))
+            return self._segment.get(None, timeout if block and timeout is None else patience(block, timeout))
         except DeadlineExceededError as error:
             raise Empty(*error.args) from None
 
@@ -121,14 +124,20 @@ class Queue(Container, kind="Queue"):
         return AioObjects(self)
 
 
-def _patience(block: bool, timeout: Any) -> Any:
+def patience(block: bool, timeout: Any) -> Any:
     return 0.0 if not block or (isinstance(timeout, int | float) and timeout < 0) else timeout
 
 
 class AioObjects(Aio):
-    put = twin(Queue.put)
-    get = twin(Queue.get)
+    _give = twin(Queue._give)
+    _take = twin(Queue._take)
     close = twin(Queue.close)
+
+    async def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
+        await self._give(pack(obj), timeout=patience(block, timeout))
+
+    async def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        return unpack(await self._take(timeout=patience(block, timeout)))
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return self._until_closed(self.get)

@@ -17,7 +17,7 @@ def _component(index: int) -> NDArray[Any]:
     raise pickle.UnpicklingError("this pickle has lost its arrays")
 
 
-def _tensor(array: NDArray[Any], dtype: str, requires_grad: bool) -> Any:
+def tensor_of(array: NDArray[Any], dtype: str, requires_grad: bool) -> Any:
     import torch
 
     return torch.from_numpy(array).view(getattr(torch, dtype)).requires_grad_(requires_grad)
@@ -34,6 +34,10 @@ def is_plain_tensor(value: Any) -> bool:
     )
 
 
+def dtype_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 def tensor_bits(tensor: Any) -> NDArray[Any]:
     """A tensor's memory as an array: of integers, if NumPy lacks the dtype."""
     try:
@@ -46,6 +50,7 @@ def tensor_bits(tensor: Any) -> NDArray[Any]:
 
 class Pickler(pickle.Pickler):
     arrays: list[Any]
+    most_arrays, most_axes = COMPONENT_LIMIT, RANK_LIMIT  # any others stay in the pickle
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
@@ -53,11 +58,11 @@ class Pickler(pickle.Pickler):
             if dtype.kind in "biufcSU" and dtype.isnative and dtype.isbuiltin != 2 and dtype.itemsize:
                 return self.set_aside(value)
         elif is_plain_tensor(value) and not vars(value):
-            return _tensor, (tensor_bits(value), str(value.dtype).removeprefix("torch."), value.requires_grad)
+            return tensor_of, (tensor_bits(value), dtype_name(value), value.requires_grad)
         return NotImplemented
 
     def set_aside(self, array: Any) -> Any:
-        if len(self.arrays) == COMPONENT_LIMIT or array.ndim > RANK_LIMIT:
+        if len(self.arrays) == self.most_arrays or array.ndim > self.most_axes:
             return NotImplemented
         self.arrays.append(array)
         return _component, (len(self.arrays) - 1,)

@@ -1,0 +1,1 @@
+"""Loader: sampling, workers, collation and resuming, on top of the public containers."""

@@ -1,0 +1,149 @@
+"""From samples to a batch, with the structure and dtypes of torch's default collation."""
+
+import copy
+import dataclasses
+import sys
+from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
+from typing import Any
+
+import numpy as np
+
+from shmstage._containers.pickling import is_plain_tensor
+from shmstage._loader.stack import Stack, UnequalSamples
+from shmstage._schema.values import to_array
+
+_NUMBERS = (int, float, np.number, np.bool_)
+
+
+def _is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def _like(model: Any, children: Any) -> Any:
+    """`children` (a dict or a list) in the type of `model`, where that type allows it."""
+    if type(model) in (dict, list, tuple):
+        return children
+    if isinstance(model, tuple):
+        return type(model)(*children) if hasattr(model, "_fields") else children
+    try:
+        if not isinstance(model, MutableMapping | MutableSequence):
+            return type(model)(children)
+        clone: Any = copy.copy(model)
+        for key, child in children.items() if isinstance(children, dict) else enumerate(children):
+            clone[key] = child
+        return clone
+    except TypeError:
+        return children
+
+
+def _fill_of(fills: Any, key: Any) -> Any:
+    if isinstance(fills, Mapping):
+        return fills.get(key, 0)
+    if _is_sequence(fills):
+        return fills[key] if isinstance(key, int) and key < len(fills) else 0
+    return fills
+
+
+def _holds_numbers(value: Any) -> bool:
+    return type(value) is list and (not value or isinstance(value[0], _NUMBERS) or _holds_numbers(value[0]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Collator:
+    """With `deferred`, stacked fields are left as Stack objects, for the caller to write."""
+
+    tensors: bool
+    pad: bool = False
+    padding_values: Any = None
+    return_shapes: bool = False
+    deferred: bool = False
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        batch, shapes = self._collate(samples, "the sample", self.padding_values)
+        return (batch, shapes) if self.return_shapes else batch
+
+    def convert(self, sample: Any) -> Any:
+        """What becomes of a sample when there are no batches."""
+        if self.tensors:
+            return sys.modules["torch"].utils.data.default_convert(sample)
+        if isinstance(sample, Mapping):
+            return _like(sample, {key: self.convert(sample[key]) for key in sample})
+        if _is_sequence(sample):
+            return _like(sample, [self.convert(item) for item in sample])
+        return to_array(sample, None) if _is_tensor(sample) else sample
+
+    def _collate(self, column: Sequence[Any], where: str, fills: Any) -> tuple[Any, Any]:
+        first = column[0]
+        if isinstance(first, np.ndarray) or _is_tensor(first):
+            return self._stack(column, where, fills)
+        if isinstance(first, _NUMBERS):
+            return self._numbers(column), self._shapes([()] * len(column))
+        if isinstance(first, str | bytes):
+            return column, None
+        if self.pad and all(map(_holds_numbers, column)):
+            return self._stack(_arrays_of(column, where), where, fills)
+        if isinstance(first, Mapping):
+            fields = {key: [sample[key] for sample in column] for key in first}
+        elif isinstance(first, Sequence):
+            if len(lengths := set(map(len, column))) > 1:
+                raise UnequalSamples(
+                    f"{where} has lengths {sorted(lengths)} in one batch, and they should be of equal size. "
+                    "Pass pad=True for lists of numbers, or a collate_fn."
+                )
+            fields = dict(enumerate(zip(*column, strict=True)))  # type: ignore[arg-type]
+        else:
+            return self._other(column, where), None
+        done = {key: self._collate(field, f"{where}[{key!r}]", _fill_of(fills, key)) for key, field in fields.items()}
+
+        def side(index: int) -> Any:
+            children = {key: pair[index] for key, pair in done.items()}
+            return _like(first, children if isinstance(first, Mapping) else list(children.values()))
+
+        return side(0), side(1) if self.return_shapes else None
+
+    def _other(self, column: Sequence[Any], where: str) -> Any:
+        if self.tensors:  # users may have taught torch more types
+            return sys.modules["torch"].utils.data.default_collate(column)
+        raise TypeError(
+            f"{where} is {type(column[0]).__name__}, expected an array, a number, a string, a dict or a list. "
+            "Convert it in the dataset, or pass a collate_fn."
+        )
+
+    def _numbers(self, column: Sequence[Any]) -> Any:
+        if self.tensors and len(set(map(type, column))) > 1:
+            return self._other(column, "")
+        return self._wrapped(np.array(column, np.int64 if set(map(type, column)) == {int} else None))
+
+    def _wrapped(self, array: Any) -> Any:
+        return sys.modules["torch"].from_numpy(array) if self.tensors else array
+
+    def _shapes(self, shapes: list[Any]) -> Any:
+        return self._wrapped(np.array(shapes, np.int64)) if self.return_shapes else None
+
+    def _stack(self, rows: Sequence[Any], where: str, fill: Any) -> tuple[Any, Any]:
+        kinds = set(map(type, rows))
+        plain = len(kinds) == 1 and (kinds == {np.ndarray} or (self.tensors and is_plain_tensor(rows[0])))
+        if not plain or len({row.dtype for row in rows}) > 1:
+            if self.tensors and not self.pad:
+                return self._other(rows, where), self._shapes([tuple(row.shape) for row in rows])
+            rows = [to_array(row, None) for row in rows]
+            common = np.result_type(*{row.dtype for row in rows})
+            rows = [row.astype(common, copy=False) for row in rows]
+        if isinstance(rows[0], np.ndarray) and (rows[0].dtype.kind not in "biufc" or rows[0].dtype.isbuiltin == 2):
+            return self._other(rows, where) if self.tensors else np.stack(rows), self._shapes([r.shape for r in rows])
+        stack = Stack(rows, where, self.tensors, (0 if fill is None else fill) if self.pad else None)
+        return stack if self.deferred else stack.built(), self._shapes(stack.row_shapes)
+
+
+def _arrays_of(lists: Sequence[Any], where: str) -> list[Any]:
+    try:
+        arrays = [np.array(numbers) for numbers in lists]
+    except ValueError:
+        raise UnequalSamples(f"{where} is ragged within one sample. Make it an array, or pass a collate_fn.") from None
+    # An empty list has no dtype of its own.
+    dtype = np.result_type(*{array.dtype for array in arrays if array.size} or {np.dtype(np.int64)})
+    return [array.astype(dtype, copy=False) for array in arrays]

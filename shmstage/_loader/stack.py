@@ -1,0 +1,72 @@
+"""One field of a batch, whose rows are copied only once it is known where to."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmstage._containers.pickling import dtype_name, tensor_bits, tensor_of
+from shmstage._errors import InvalidArgumentError
+from shmstage._schema.values import to_array
+
+
+class Stack:
+    """Rows of one dtype: all arrays, or all plain tensors. `fill` is None unless they may be padded."""
+
+    def __init__(self, rows: Sequence[Any], where: str, as_tensor: bool, fill: Any) -> None:
+        first = rows[0]
+        self._of_tensors = not isinstance(first, np.ndarray)
+        self.dtype: np.dtype[Any] = (tensor_bits(first) if self._of_tensors else first).dtype.newbyteorder("=")
+        self.tensor_dtype = None if not as_tensor else dtype_name(first) if self._of_tensors else self.dtype.name
+        self.row_shapes = [row.shape for row in rows]
+        self._rows, self._fill = rows, None
+        shape = tuple(first.shape)
+        if len(different := set(self.row_shapes)) > 1:
+            other = next(tuple(found) for found in self.row_shapes if found != shape)
+            if fill is None or len(set(map(len, different))) > 1:
+                remedy = "Pass pad=True, or a collate_fn." if fill is None else "Padding needs one rank."
+                raise UnequalSamples(f"{where} has shapes {shape} and {other} in one batch. {remedy}")
+            shape = tuple(map(max, zip(*different, strict=True)))
+            self._fill = self._checked_fill(fill, where)
+        self.shape = (len(rows), *shape)
+        self.ndim = len(self.shape)
+
+    def _checked_fill(self, fill: Any, where: str) -> NDArray[Any]:
+        try:
+            if self._of_tensors and dtype_name(self._rows[0]) != self.dtype.name:  # NumPy has only its bits
+                return tensor_bits(self._rows[0].new_full((), fill))
+            return to_array(fill.item() if isinstance(fill, np.generic) else fill, self.dtype).reshape(())
+        except ValueError as error:
+            raise InvalidArgumentError(f"the padding of {where} {error}") from None
+
+    def write(self, out: NDArray[Any]) -> None:
+        if self._fill is not None:
+            for target, row in zip(out, self._rows, strict=True):
+                _pad_into(target, tensor_bits(row) if self._of_tensors else row, self._fill)
+        elif self._of_tensors:
+            sys.modules["torch"].stack(self._rows, out=tensor_of(out, dtype_name(self._rows[0]), False))
+        elif self.ndim > 1:
+            np.concatenate(self._rows, out=out.reshape(self.shape[0] * self.shape[1], *self.shape[2:]))
+        else:
+            out[:] = self._rows
+
+    def built(self) -> Any:
+        if self._of_tensors and self._fill is None:
+            return sys.modules["torch"].stack(self._rows)  # keeps gradients
+        out = np.empty(self.shape, self.dtype)
+        self.write(out)
+        return tensor_of(out, self.tensor_dtype, False) if self.tensor_dtype else out
+
+
+class UnequalSamples(InvalidArgumentError, RuntimeError):
+    """torch raises RuntimeError here."""
+
+
+def _pad_into(target: NDArray[Any], row: NDArray[Any], fill: NDArray[Any]) -> None:
+    corner: tuple[slice, ...] = ()
+    for size in row.shape:
+        target[(*corner, slice(size, None))] = fill
+        corner += (slice(size),)
+    target[corner] = row

@@ -1,0 +1,1 @@
+"""Reaching a container from the other nodes of a Ray cluster."""

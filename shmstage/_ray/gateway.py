@@ -1,0 +1,69 @@
+"""The actor on a container's host. Each call is a coroutine, so a blocked one delays no other."""
+
+import asyncio
+import collections
+import contextlib
+import pickle
+from typing import Any
+
+import ray
+
+from shmstage._errors import Error, PeerLostError
+
+
+class _Session:
+    """One remote handle's calls and producing() blocks, which end with its process."""
+
+    def __init__(self) -> None:
+        self.over = asyncio.Event()
+        self.calls: set[asyncio.Task[Any] | None] = set()
+        self.producers: dict[int, Any] = {}
+
+
+class Gateway:
+    def __init__(self) -> None:
+        self._container: Any = None
+        self._sessions: dict[str, _Session] = collections.defaultdict(_Session)
+
+    async def attach(self, pickled: bytes) -> bytes:
+        """Returns a pickle that works on this host for as long as the actor lives."""
+        self._container = pickle.loads(pickled)
+        return pickle.dumps(self._container)
+
+    async def lease(self, session: str) -> None:
+        await self._sessions[session].over.wait()
+
+    async def watch(self, session: str, lease: list[Any], who: str) -> None:
+        """The caller owns the lease's pending result, so Ray fails it if the caller or its node dies."""
+        state = self._sessions[session]
+        with contextlib.suppress(ray.exceptions.RayError):
+            await lease[0]
+        for call in filter(None, state.calls):
+            call.cancel()
+        for producer in state.producers.values():
+            producer.finish(f"{who} was lost before it had finished.\n".encode())
+        state.over.set()
+        del self._sessions[session]
+
+    async def leave(self, session: str) -> None:
+        self._sessions[session].over.set()
+
+    async def call(self, session: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """(result, error). Raised, an error would arrive wrapped in one of Ray's."""
+        state, task = self._sessions[session], asyncio.current_task()
+        state.calls.add(task)
+        try:
+            if method == "producing":
+                state.producers[args[0]] = self._container._segment.produce()
+                return None, None
+            if method == "produced":
+                if (producer := state.producers.pop(args[0], None)) is None:
+                    raise PeerLostError("this producer was taken for lost, and its readers have been told so")
+                return producer.finish(args[1]), None
+            if twin := getattr(self._container.aio, method, None):
+                return await twin(*args, **kwargs), None
+            return getattr(self._container, method)(*args, **kwargs), None
+        except (Error, TypeError) as error:
+            return None, error
+        finally:
+            state.calls.discard(task)

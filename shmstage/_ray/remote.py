@@ -1,0 +1,146 @@
+"""A container's methods, on a node that cannot map it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import itertools
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import numpy as np
+
+from shmstage._arguments import integer
+from shmstage._broker.description import Description
+from shmstage._containers.base import Container, failure_text
+from shmstage._containers.objects import patience
+from shmstage._containers.pickling import pack, unpack
+from shmstage._errors import Error, OutOfRangeError
+from shmstage._ray.link import Link
+from shmstage._schema import elements
+from shmstage._schema.schema import Schema
+
+_producers = itertools.count()
+
+
+def verbs(kind: str) -> tuple[str, str]:
+    """The names of a kind's insert and read."""
+    return ("enqueue", "dequeue") if kind.endswith("FIFOQueue") else ("put", "get")
+
+
+class _LocalReservation:
+    """Filled here and sent on exit, so it waits for room then."""
+
+    def __init__(self, methods: _Methods, key: tuple[int, ...], shapes: Any, timeout: float | None) -> None:
+        schema = Schema.from_json(methods._description.schema)
+        self._element = schema.join(
+            [np.empty(dims, dtype) for dtype, dims, _ in elements.reserved_parts(schema, shapes)]
+        )
+        insert = getattr(methods, verbs(methods._description.kind)[0])
+        self._send: Any = functools.partial(insert, *key, self._element, timeout=timeout)
+
+    def abort(self) -> None:
+        self._send = None
+
+    def __enter__(self) -> Any:
+        return self._element
+
+    def __exit__(self, failure: object, *details: object) -> None:
+        if failure is None and self._send:
+            self._send()
+
+    async def __aenter__(self) -> Any:
+        return self._element
+
+    async def __aexit__(self, failure: object, *details: object) -> None:
+        if failure is None and self._send:
+            await self._send()
+
+
+class _Methods:
+    """What the blocking and the asyncio methods share. `_call` sends a method by name."""
+
+    def __init__(self, link: Link, description: Description) -> None:
+        self._link, self._description = link, description
+        self._read = verbs(description.kind)[1]
+
+    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def _until_closed(self, read: Any) -> Any:
+        raise NotImplementedError
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not inspect.isfunction(getattr(Container._kinds[self._description.kind], name)):
+            raise AttributeError(name)
+        if name in ("reserve", "batches") or (self._description.kind == "Queue" and name[:3] in ("put", "get")):
+            return getattr(self, f"_{name}")
+        return functools.partial(self._call, name)
+
+    def _reserve(self, *args: Any, **kwargs: Any) -> _LocalReservation:
+        reserve = getattr(Container._kinds[self._description.kind], "reserve")  # noqa: B009
+        given = inspect.signature(reserve).bind(self, *args, **kwargs).arguments
+        key = (given["key"],) if "key" in given else ()
+        return _LocalReservation(self, key, given.get("shapes"), given.get("timeout"))
+
+    def _batches(self, n: int, drop_remainder: bool = False, **options: Any) -> Any:
+        read = "dequeue_many" if drop_remainder else "dequeue_up_to"
+        return self._until_closed(functools.partial(self._call, read, integer("n", n, least=1), **options))
+
+    # A Queue's objects cross as arrays, so the actor never needs their classes.
+    def _put(self, obj: Any, block: bool = True, timeout: float | None = None) -> Any:
+        return self._call("_give", pack(obj), timeout=patience(block, timeout))
+
+
+class Remote(_Methods):
+    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self._link.call(method, *args, **kwargs)
+
+    def _get(self, block: bool = True, timeout: float | None = None) -> Any:
+        return unpack(self._call("_take", timeout=patience(block, timeout)))
+
+    _put_nowait = functools.partialmethod(_Methods._put, block=False)
+    _get_nowait = functools.partialmethod(_get, block=False)
+
+    def _until_closed(self, read: Any) -> Iterator[Any]:
+        with contextlib.suppress(OutOfRangeError):
+            while True:
+                yield read()
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._until_closed(getattr(self, self._read))
+
+    @contextlib.contextmanager
+    def producing(self) -> Iterator[Remote]:
+        self._call("producing", number := next(_producers))
+        try:
+            yield self
+        except BaseException:
+            with contextlib.suppress(Error):
+                self._call("produced", number, failure_text())
+            raise
+        self._call("produced", number, None)
+
+    def detach(self) -> None:
+        self._link.leave()
+
+    @property
+    def aio(self) -> AioRemote:
+        return AioRemote(self._link, self._description)
+
+
+class AioRemote(_Methods):
+    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self._link.acall(method, *args, **kwargs)
+
+    async def _get(self, block: bool = True, timeout: float | None = None) -> Any:
+        return unpack(await self._call("_take", timeout=patience(block, timeout)))
+
+    async def _until_closed(self, read: Any) -> AsyncIterator[Any]:
+        with contextlib.suppress(OutOfRangeError):
+            while True:
+                yield await read()
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return self._until_closed(getattr(self, self._read))

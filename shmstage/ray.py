@@ -1,0 +1,120 @@
+"""Containers on a Ray cluster: `expose` one to every node, or `stream` a Ray Data dataset into one."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+try:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError('shmstage.ray needs Ray: pip install "shmstage[ray]"', name="ray") from error
+
+from shmstage._arguments import flag, integer, refuse
+from shmstage._broker.description import Description
+from shmstage._containers.base import Container
+from shmstage._errors import InvalidArgumentError, NotFoundError, PeerLostError
+from shmstage._ray.gateway import Gateway
+from shmstage._ray.link import Link
+from shmstage._ray.remote import Remote, verbs
+from shmstage._schema.schema import Schema
+
+__all__ = ["expose", "stream"]
+
+_CONCURRENT_CALLS = 1_000_000
+
+
+class _Exposed:
+    """On its first use in a process it attaches directly if it can, and otherwise turns to the actor."""
+
+    def __init__(self, actor: Any, pickled: bytes, description: Description) -> None:
+        self._actor, self._pickled, self._description = actor, pickled, description
+
+    @functools.cached_property
+    def _target(self) -> Any:
+        try:
+            return pickle.loads(self._pickled)
+        except (NotFoundError, InvalidArgumentError):
+            return Remote(Link(self._actor, self._description.label), self._description)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        found = vars(self)[name] = getattr(self._target, name)
+        return found
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._target)
+
+    def __enter__(self) -> _Exposed:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._target.detach()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Exposed, (self._actor, self._pickled, self._description)
+
+    def __repr__(self) -> str:
+        return f"<shmstage.ray handle of {self._description.label}>"
+
+
+def expose(container: Any) -> Any:
+    """A picklable handle with the container's methods, for any task or actor of the cluster.
+
+    Call it on the container's host. It works for as long as this process lives.
+
+    Raises:
+        PeerLostError: The actor could not start, or could not reach the container.
+    """
+    if isinstance(container, _Exposed):
+        return container
+    if not isinstance(container, Container):
+        raise refuse("container", container, "a shmstage container")
+    pickled, description = pickle.dumps(container), container._handle.description
+    if not ray.is_initialized():
+        ray.init()
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    options = {"num_cpus": 0, "max_restarts": 0, "max_task_retries": 0, "max_concurrency": _CONCURRENT_CALLS}
+    actor = ray.remote(Gateway).options(scheduling_strategy=here, **options).remote()
+    try:
+        return _Exposed(actor, ray.get(actor.attach.remote(pickled)), description)
+    except ray.exceptions.RayError as error:
+        raise PeerLostError(f"{description.label} cannot be exposed. Is its host a Ray node? {error}") from error
+
+
+def _element(schema: Schema, kind: str, columns: dict[str, Any]) -> Any:
+    if kind == "Queue":
+        return columns
+    if schema.names:
+        return {name: columns[name] for name in schema.names} if columns.keys() >= set(schema.names) else columns
+    values = tuple(columns.values())
+    return values[0] if len(values) == 1 and schema.structure != "tuple" else values
+
+
+def stream(dataset: Any, container: Any, *, batch_size: int | None = None, drop_last: bool = False) -> int:
+    """Run a Ray Data dataset into a container or an exposed handle, and return how many elements that made.
+
+    An element is a row, or `batch_size` of them. Columns go by name into dict elements, and otherwise
+    in order; a map's keys count from 0. The call is one producing() block, so readers learn of a failure.
+    At the end the container is closed, unless it counts its `producers`.
+    """
+    if not isinstance(container, Container | _Exposed):
+        raise refuse("container", container, "a shmstage container, or what expose returned")
+    size = 256 if batch_size is None else integer("batch_size", batch_size, least=1)
+    drop_last = flag("drop_last", drop_last) and batch_size is not None
+    description = container._description if isinstance(container, _Exposed) else container._handle.description
+    schema, insert = Schema.from_json(description.schema), getattr(container, verbs(description.kind)[0])
+    count = 0
+    with container.producing():
+        for batch in dataset.iter_batches(batch_size=size, batch_format="numpy", drop_last=drop_last):
+            rows = (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
+            for columns in [batch] if batch_size else rows:
+                insert(*[count] * bool(description.key_components), _element(schema, description.kind, columns))
+                count += 1
+        if not description.producers:
+            container.close()
+    return count
