@@ -47,7 +47,8 @@ class _Exposed:
         return found
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._target)
+        elements: Iterator[Any] = iter(self._target)
+        return elements
 
     def __enter__(self) -> _Exposed:
         return self

@@ -40,6 +40,7 @@ class Snapshot(NamedTuple):
     used_bytes: int
     range: int
     lock_holder: int
+    views: int
     peers: list[tuple[int, int, int, int]]
     tickets: list[Ticket]
 

@@ -65,17 +65,25 @@ static PyObject *busy_tickets(const Segment *s) {
     return tickets;
 }
 
+static u64 count_views(const Segment *s) {
+    u64 views = 0;
+    Ticket *t;
+    FOR_TICKETS(s, t)
+        views += t->kind >= TICKET_VIEW && t->kind <= TICKET_BATCH;
+    return views;
+}
+
 METHOD(handle_snapshot) {
     const Segment *s = &self->s;
     struct stat file;
     if (!s->h || fstat(s->fd, &file))
         return raise_status(self, self->state, NULL);
     Header *h = s->h;
-    return Py_BuildValue("KKKKKKKKKKKKKKKKKNN", LOAD(h->shown.size), LOAD(h->shown.incomplete), LOAD(h->shown.nbytes),
+    return Py_BuildValue("KKKKKKKKKKKKKKKKKKNN", LOAD(h->shown.size), LOAD(h->shown.incomplete), LOAD(h->shown.nbytes),
                          LOAD(h->shown.total_in), LOAD(h->shown.total_out), h->bytes_in, h->bytes_out,
                          LOAD(h->shown.closed), h->closed_by, h->closed_at, h->producers_done, h->writers_blocked,
                          h->readers_blocked, (u64)file.st_blocks * 512, h->used, h->identity.range, LOAD(h->lock),
-                         live_peers(s), busy_tickets(s));
+                         count_views(s), live_peers(s), busy_tickets(s));
 }
 
 static Status check_live(Segment *s, Call *call, void *problem) {

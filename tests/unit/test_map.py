@@ -1,0 +1,101 @@
+import random
+
+import numpy as np
+import pytest
+
+from shmstage import DeadlineExceededError, InvalidArgumentError, MapStagingArea, OutOfRangeError
+from tests.helpers import Child, assert_sound, blocked, wait_for_waiters, waiters
+
+
+def test_many_random_keys_come_out_in_order():
+    rng = random.Random(0)
+    area, keys = MapStagingArea("int64", (), ordered=True), rng.sample(range(-(10**15), 10**15), 30_000)
+    for key in keys:
+        area.put(key, key)
+    assert_sound(area)
+    assert all(area.get(key) == (key, key) for key in keys[::2])
+    assert_sound(area)
+    area.close()
+    assert [key for key, _ in area] == sorted(keys[1::2])
+
+
+def test_dict_elements_use_names_as_indices():
+    area = MapStagingArea({"a": "int64", "b": "float64"})
+    area.put(1, {"b": 2.5})
+    assert (area.size(), area.incomplete_size()) == (0, 1)
+    area.put(1, [1], ["a"])
+    assert area.peek(1) == {"a": 1, "b": 2.5}
+    assert area.get(1, ["b"]) == (1, {"b": 2.5})
+    assert area.size() == 1
+
+
+@pytest.mark.parametrize("first", ["get", "put", "timed-out get"])
+def test_the_awaited_key_is_admitted_into_a_full_map(first):
+    area = MapStagingArea("int64", (), capacity=2, memory_limit=16)
+    area.put(1, 1)
+    area.put(2, 2)
+    blocked(area, area.put, 3, 3)
+    if first == "get":
+        reader = Child(area.get, 0)
+        wait_for_waiters(area, 2)
+        area.put(0, 0, timeout=0)
+        assert reader.result() == (0, 0)
+    elif first == "put":
+        Child(area.put, 0, 0)
+        wait_for_waiters(area, 2)
+        assert area.get(0) == (0, 0)
+    else:
+        with pytest.raises(DeadlineExceededError):
+            area.get(0, timeout=0)
+        Child(area.put, 0, 0).result()
+        assert area.get(0, timeout=0) == (0, 0)
+    assert [area.get(key)[1] for key in (1, 2, 3)] == [1, 2, 3]
+
+
+def test_parts_of_an_incomplete_key_do_not_queue_behind_new_keys():
+    area = MapStagingArea(["uint8"] * 2, memory_limit=100)
+    area.put(0, [np.ones(50, "u1")], [0])
+    newcomer = blocked(area, area.put, 1, [np.ones(90, "u1")], [0])
+    area.put(0, [np.ones(50, "u1")], [1], timeout=0)
+    area.get()
+    assert newcomer.result() is None
+
+
+def test_a_put_wakes_only_the_reader_of_its_key():
+    area = MapStagingArea("int64")
+    readers = [blocked(area, area.get, key) for key in range(3)]
+    area.put(1, 10)
+    assert readers[1].result() == (1, 10)
+    assert waiters(area) == 2
+    area.close()
+    assert {type(readers[key].exception()) for key in (0, 2)} == {OutOfRangeError}
+
+
+def test_the_stream_ends_after_both_producers_and_every_waiter_wakes():
+    area = MapStagingArea("int64", producers=2)
+    readers = [Child(area.get, key) for key in (0, 1, 99)]
+    wait_for_waiters(area, 3)
+    for key in (0, 1):
+        assert not area.is_closed()
+        with area.producing():
+            area.put(key, key)
+        assert readers[key].result() == (key, key)
+    with pytest.raises(OutOfRangeError, match="key 99"):
+        readers[2].result()
+
+
+def test_a_reserved_key_is_taken():
+    area = MapStagingArea("int64", (2,))
+    with area.reserve(4) as x:
+        x[:] = 4
+        with pytest.raises(InvalidArgumentError):
+            area.put(4, [0, 0])
+    assert area.get(4)[1].tolist() == [4, 4]
+
+
+@pytest.mark.parametrize("key", [1.0, "1", 2**63, [1, 2], True])
+def test_a_bad_key_is_refused(key):
+    area = MapStagingArea("int64", ())
+    for call in (area.get, area.peek, area.reserve, lambda key: area.put(key, 0)):
+        with pytest.raises(InvalidArgumentError, match="key"):
+            call(key)
