@@ -30,7 +30,10 @@ def _stop_multiprocessing_helpers():
 
 
 def _strays():
-    helpers_of_python = (multiprocessing.forkserver._forkserver._forkserver_pid, multiprocessing.resource_tracker._resource_tracker._pid)
+    helpers_of_python = (
+        multiprocessing.forkserver._forkserver._forkserver_pid,
+        multiprocessing.resource_tracker._resource_tracker._pid,
+    )
     children = psutil.Process().children()
     return {child.pid for child in children if child.pid not in helpers_of_python and not helpers.is_gone(child.pid)}
 

@@ -32,7 +32,11 @@ def check(address: Address) -> str | None:
             problem = _core.Segment(fd, None, False).check()
             if not problem or not files.is_locked(fd, _core.BYTE_ATTACHED):
                 return problem
-        return handle.Handle(fd, description, address).segment.check()
+        joined = handle.Handle(fd, description, address)
+        try:
+            return joined.segment.check()
+        finally:
+            joined.detach()
 
 
 def survey(container: str | None) -> tuple[list[ContainerInfo], list[DataLossError]]:

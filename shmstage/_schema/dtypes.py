@@ -62,8 +62,8 @@ def parse(spec: Any) -> DType:
     if dtype.kind in "mM" and np.datetime_data(dtype)[0] == "generic":
         raise refuse("dtype", dtype, f'one with a unit, such as "{dtype.name}[ns]"')
     native = dtype.newbyteorder("=")
-    # NumPy's own instance, where it has one, lets the core compare pointers.
-    return native if native.fields is not None else np.dtype(native.str)
+    # As it will be stored. NumPy's own instance, where it has one, also lets the core compare pointers.
+    return _rebuild(_describe(native))
 
 
 def show(dtype: DType) -> str:

@@ -38,7 +38,10 @@ def test_a_failed_producer_ends_batches_with_its_traceback():
 
 def test_padding_values_and_true_shapes_follow_the_structure():
     queue = PaddingFIFOQueue(
-        -1, {"x": "f4", "s": bytes, "n": "i8"}, {"x": (-1, -1), "s": (-1,), "n": ()}, padding_values={"x": -1, "s": b"?"}
+        -1,
+        {"x": "f4", "s": bytes, "n": "i8"},
+        {"x": (-1, -1), "s": (-1,), "n": ()},
+        padding_values={"x": -1, "s": b"?"},
     )
     queue.enqueue({"x": [[1, 2]], "s": [b"a", b"b"], "n": 0})
     queue.enqueue({"x": [[3], [4]], "s": [b"c"], "n": 1})
