@@ -1,0 +1,89 @@
+"""shmstage beside its peers, in one run. The peers come with `pip install '.[bench]'`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+import costs
+import devices
+import loaders
+import nodes
+import streams
+from harness import Case, measure
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+CASES = streams.CASES | costs.CASES | devices.CASES | loaders.CASES | nodes.CASES
+Results = dict[str, dict[str, Any]]
+
+
+def ratios(case: Case, results: Results) -> dict[str, float]:
+    """How many times better the first contender is than each other one."""
+    ours, *_ = results.values()
+    others = {name: result["median"] for name, result in list(results.items())[1:] if "median" in result}
+    power = -1 if case.lower_is_better else 1
+    return {name: (ours["median"] / median) ** power for name, median in others.items() if "median" in ours}
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def table(case: Case, results: Results) -> Table:
+    shown, compared = Table(case.title, "median", "range", "ratio", "also", box=None), ratios(case, results)
+    for name, result in results.items():
+        if "failed" in result:
+            shown.add_row(name, "failed", "", "", Text(result["failed"]))
+            continue
+        first, *rest = (f"{number(value)} {unit}" for unit, value in result["figures"].items())
+        spread = f"{number(result['least'])} to {number(result['most'])}"
+        shown.add_row(name, first, spread, f"{number(compared[name])}x" if name in compared else "", "; ".join(rest))
+    return shown
+
+
+def draw(path: Path, measured: dict[str, Results]) -> None:
+    """One bar for each case that has peers: the ratio to the best of them."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    bars = {}
+    for key, results in measured.items():
+        peers = {name: ratio for name, ratio in ratios(CASES[key], results).items() if name != "(memcpy)"}
+        if peers and next(iter(results)).startswith("shmstage") and key not in nodes.CASES:
+            best = min(peers, key=peers.__getitem__)
+            bars[CASES[key].title] = peers[best], f"{peers[best]:.1f}x {best}"
+    figure = Figure(figsize=(8, 0.8 + 0.3 * len(bars)), layout="constrained")
+    axes = figure.subplots()
+    drawn = axes.barh(list(bars), [ratio for ratio, _ in bars.values()], color="#3572a5", log=True)
+    axes.bar_label(drawn, [label for _, label in bars.values()], padding=4)
+    axes.axvline(1, color="grey")
+    axes.set(xlabel="times as fast as the best peer", xlim=(0.5, 10 * max(ratio for ratio, _ in bars.values())))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.invert_yaxis()
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+@click.command(help=f"{__doc__}\n\nEach of NAMES picks the cases that start with it: {', '.join(CASES)}.")
+@click.argument("names", nargs=-1)
+@click.option("--repeats", type=click.IntRange(1), default=5, show_default=True)
+@click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Also save every figure.")
+@click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="Also draw the ratios.")
+def main(names: tuple[str, ...], repeats: int, json_path: Path | None, chart: Path | None) -> None:
+    if unknown := [name for name in names if not any(key.startswith(name) for key in CASES)]:
+        raise click.BadParameter(f"no case starts with {unknown[0]!r}. --help lists them.")
+    console, measured = Console(), {}
+    for key, case in CASES.items():
+        if key.startswith(names or ""):
+            measured[key] = measure(case, repeats)
+            console.print(table(case, measured[key]), "")
+    if json_path:
+        json_path.write_text(json.dumps(measured, indent=1))
+    if chart:
+        draw(chart, measured)
+
+
+if __name__ == "__main__":
+    main()
