@@ -16,6 +16,7 @@ CLONE_NEWNET, SIOCSIFFLAGS, IFF_UP = 0x40000000, 0x8914, 1
 STORE_BYTES = 256 << 20
 SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes every address 127.0.0.1
+    "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_health_check_period_ms": "500",
 }
@@ -32,7 +33,7 @@ def _leave_the_network() -> None:
 def head() -> Iterator[None]:
     """Call it in a process of its own, before Ray is imported."""
     _leave_the_network()
-    os.environ.update(SETTINGS)
+    os.environ.update(SETTINGS, RAY_AUTH_TOKEN=os.urandom(16).hex())
     import ray
 
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as directory:
@@ -56,9 +57,17 @@ def far_node() -> Iterator["subprocess.Popen[bytes]"]:
     """A node with the resource "far". Killing the process that this yields kills the whole node."""
     import ray
 
-    mount = 'mount -t tmpfs tmpfs /dev/shm && exec env -u SHMSTAGE_DIR "$@"'
+    mount = 'mount -t tmpfs tmpfs /dev/shm && exec env -u SHMSTAGE_DIR RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1 "$@"'
     apart = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", mount, "sh"]
-    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=2"]
+    start = [
+        sys.executable,
+        "-m",
+        "ray.scripts.scripts",
+        "start",
+        "--block",
+        "--num-cpus=2",
+        "--node-ip-address=127.0.0.2",
+    ]
     start += [f"--address={ray.get_runtime_context().gcs_address}", '--resources={"far": 100}']
     with subprocess.Popen([*apart, *start, f"--object-store-memory={STORE_BYTES}"], stdout=subprocess.DEVNULL) as node:
         try:

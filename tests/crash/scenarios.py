@@ -1,0 +1,318 @@
+"""Every mutating operation, with the contents that a survivor may find if it is cut short."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import pickle
+from collections.abc import Callable
+
+import numpy as np
+
+import shmstage
+from tests.helpers import KINDS, blocked, die, element, in_thread, wait_for_waiters
+
+LARGE = 300_000
+QUEUES, MAP = ["FIFOQueue", "PaddingFIFOQueue"], ["MapStagingArea"]
+RESERVING = [kind for kind in KINDS if kind != "Queue"]
+
+
+@dataclasses.dataclass
+class Scenario:
+    operation: Callable
+    outcomes: list  # the first is that of doing nothing, and the last that of finishing
+    kinds: list
+    filled: int = 2
+    size: int = 8
+    capacity: int = 1000
+    setup: Callable = lambda u: None  # in the survivor. It may return what to do before the contents are read.
+    prepare: Callable = lambda u: None  # in the victim, before crash points count
+    alone: bool = False  # the survivor attaches only afterwards
+
+
+SCENARIOS = {}
+
+
+def scenario(*outcomes, kinds=KINDS, **options):
+    def register(operation):
+        SCENARIOS[operation.__name__] = Scenario(operation, list(map(list, outcomes)), kinds, **options)
+
+    return register
+
+
+def reserve(u, number, size):
+    return u.container.reserve(*[number] * (u.kind in MAP), ((), (size,)))
+
+
+def in_child(function):
+    if not (pid := os.fork()):
+        function()
+        os._exit(0)
+    os.waitpid(pid, 0)
+
+
+def times_out(call, *arguments):
+    with contextlib.suppress(TimeoutError):
+        call(*arguments, timeout=0.0005)
+        raise AssertionError("it did not wait")
+
+
+def warm_up(u):
+    for number in range(-3, 0):
+        u.put(number, LARGE)
+    u.drain()
+
+
+@scenario([], [0], filled=0)
+def first_put(u):
+    u.put(0)
+
+
+@scenario([0, 1], [0, 1, 2])
+def put(u):
+    u.put(2)
+
+
+@scenario([0, 1], [0, 1, 2])
+def put_into_new_pages(u):
+    u.put(2, LARGE)
+
+
+@scenario([0, 1], [0, 1, 2], size=9000)
+def put_that_grows_the_heap(u):
+    u.put(2, 50_000)
+
+
+@scenario([], [0], filled=0, setup=warm_up)
+def put_into_used_pages(u):
+    u.put(0, LARGE)
+
+
+@scenario(range(256), range(257), filled=256)
+def put_that_grows_the_ring(u):
+    u.put(256)
+
+
+@scenario([0, 1], [1])
+def get(u):
+    u.take()
+
+
+@scenario([0, 1], [1], size=LARGE)
+def get_a_view_and_drop_it(u):
+    u.take()
+
+
+@scenario([0], [], filled=1)
+def get_the_last(u):
+    u.take()
+
+
+@scenario([47], [], filled=48, kinds=RESERVING, prepare=lambda u: [u.take(copy=False) for _ in range(47)])
+def get_that_grows_the_tickets(u):
+    u.take(copy=False)
+
+
+@scenario([0, 1], size=LARGE, kinds=["StagingArea", *MAP])
+def peek(u):
+    u.container.peek(1)
+
+
+@scenario([0, 1], [0, 1, 2], kinds=RESERVING)
+def reserve_and_commit(u):
+    with reserve(u, 2, LARGE) as (number, payload):
+        number[...], payload[:] = element(2, LARGE)
+
+
+@scenario([0, 1], kinds=RESERVING)
+def reserve_and_abort(u):
+    reserve(u, 2, LARGE).abort()
+
+
+@scenario(range(3), [], filled=3)
+def clear(u):
+    u.container.clear()
+
+
+@scenario([0, 1])
+def close(u):
+    u.container.close(cancel_pending_enqueues=True)
+
+
+@scenario([0, 1])
+def produce(u):
+    with contextlib.suppress(KeyError), u.container.producing():
+        raise KeyError
+    with u.container.producing():
+        pass
+
+
+@scenario([], filled=0)
+def wait_for_an_element(u):
+    times_out(u.take)
+
+
+@scenario([0, 1], capacity=2)
+def wait_for_room(u):
+    times_out(u.put, 2)
+
+
+@scenario([], filled=0, kinds=["StagingArea"])
+def wait_in_an_event_loop(u):
+    times_out(lambda timeout: asyncio.run(u.container.aio.get(timeout=timeout)))
+
+
+def blocked_reader(u):
+    first = blocked(u.container, u.get)
+
+    def finish():
+        u.put(1)
+        # Either the victim's element came first, and ours is left; or ours was taken, and none is.
+        assert first.result(10) == 1 - u.container.size()
+
+    return finish
+
+
+@scenario([], [1], filled=0, setup=blocked_reader)
+def put_that_wakes_a_reader(u):
+    u.put(0)
+
+
+def blocked_writer(u):
+    writer = blocked(u.container, u.put, 2)
+
+    def finish():
+        u.take()
+        writer.result(10)
+
+    return finish
+
+
+@scenario([1, 2], [2], capacity=2, setup=blocked_writer)
+def get_that_wakes_a_writer(u):
+    u.take()
+
+
+@scenario([0, 1])
+def attach_and_detach(u):
+    pickle.loads(pickle.dumps(u.container)).detach()
+
+
+@scenario([], filled=0, setup=warm_up, alone=True)
+def give_pages_back(u):
+    u.container.detach()
+
+
+@scenario([1], size=LARGE, prepare=lambda u: u.take())
+def fork_with_a_view(u):
+    if not (pid := os.fork()):
+        os._exit(0)
+    os.waitpid(pid, 0)
+
+
+def leave_a_mess(u):
+    def die_holding_everything():
+        with u.container.producing():
+            held = u.take(), u.kind in RESERVING and reserve(u, 5, LARGE), u.put(2)
+            in_thread(lambda: [u.put(3, LARGE * 6), held])
+            wait_for_waiters(u.container)
+            die()
+
+    in_child(die_holding_everything)
+
+
+@scenario([1, 2], size=LARGE, prepare=leave_a_mess)
+def sweep(u):
+    u.container.stats()
+
+
+@scenario(*[range(n) for n in range(2, 6)], kinds=QUEUES)
+def enqueue_many(u):
+    numbers = np.arange(2, 5)
+    u.container.enqueue_many((numbers, np.stack([element(number)[1] for number in numbers])))
+
+
+@scenario(range(4), [3], filled=4, kinds=["PaddingFIFOQueue"])
+def dequeue_many(u):
+    u.container.dequeue_many(3)
+
+
+@scenario([0, 1], kinds=["PaddingFIFOQueue"])
+def claim_part_of_a_batch(u):
+    times_out(u.container.dequeue_many, 3)
+
+
+@scenario([0, 1], [], kinds=["PaddingFIFOQueue"], setup=lambda u: u.container.close())
+def dequeue_the_rest(u):
+    u.container.dequeue_up_to(3)
+
+
+def put_number(u):
+    u.container.put(2, [2], [0])
+
+
+def put_payload(u):
+    u.container.put(2, [element(2)[1]], [1])
+
+
+def complete_if_begun(u):
+    return lambda: u.container.incomplete_size() and put_payload(u)
+
+
+@scenario([0, 1], [0, 1, 2], kinds=MAP, setup=complete_if_begun)
+def begin_a_key(u):
+    put_number(u)
+
+
+def begun(u):
+    put_number(u)
+
+    def finish():
+        assert u.container.incomplete_size() + u.container.size() == 3
+
+    return finish
+
+
+@scenario([0, 1], [0, 1, 2], kinds=MAP, setup=begun)
+def complete_a_key(u):
+    put_payload(u)
+
+
+@scenario([0, 1, 2], [0, 1], kinds=MAP, setup=lambda u: put_number(u) or put_payload(u))
+def get_a_key_of_two_parts(u):
+    u.container.get(2)
+
+
+def drop_if_partly_taken(u):
+    def finish():
+        try:
+            u.container.peek(1)
+        except shmstage.InvalidArgumentError:
+            assert u.container.get(1, [0])[1][0] == 1
+
+    return finish
+
+
+@scenario([0, 1], [0], kinds=MAP, setup=drop_if_partly_taken)
+def get_one_component(u):
+    u.container.get(1, [1])
+
+
+@scenario([0, 1], [], kinds=MAP, setup=put_number)
+def clear_an_incomplete_key(u):
+    u.container.clear()
+
+
+@scenario(range(29), range(-1, 29), filled=29, kinds=MAP)
+def put_that_splits_the_index(u):
+    u.put(-1)
+
+
+@scenario(*[range(n) for n in range(28, 31)], filled=28, kinds=MAP)
+def put_that_appends_to_the_index(u):
+    u.put(28), u.put(29)
+
+
+@scenario(*[range(n, 30) for n in range(31)], filled=30, kinds=MAP)
+def gets_that_shrink_the_index(u):
+    u.drain()

@@ -1,0 +1,46 @@
+"""Kills, stops and interrupts producers and consumers at random, and accounts for every element."""
+
+import sys
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.table import Table
+from supervisor import SAMPLE_SECONDS, Run, Settings
+from workers import KINDS
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--kind", "kinds", type=click.Choice(list(KINDS)), multiple=True, default=list(KINDS))
+@click.option("--processes", type=click.IntRange(4, 1024), default=6, help="Half produce, and half consume.")
+@click.option("--threads", type=click.IntRange(1, 64), default=2, help="In each process.")
+@click.option(
+    "--size",
+    "sizes",
+    type=click.IntRange(0, 1 << 30),
+    multiple=True,
+    default=[64, 64, 4096, 20_000, 600_000],
+    help="Each element has up to one of these many bytes.",
+)
+@click.option("--seconds", type=click.FloatRange(5 * SAMPLE_SECONDS), default=10.0, help="At least, for each kind.")
+@click.option("--kills", type=click.IntRange(0), default=0, help="At least, for each kind.")
+@click.option("--interval", type=click.FloatRange(0, 0.1), default=0.004, help="Mean seconds between signals.")
+@click.option("--seed", type=click.IntRange(0), default=0)
+@click.option("--spare-readers", is_flag=True, help="Kill and interrupt only producers, so that no loss is excused.")
+@click.option("--max-stall", type=float, default=1.0, help="Seconds without a delivery that count as a failure.")
+def main(kinds: tuple[str, ...], max_stall: float, **settings: Any) -> None:
+    columns, failed = [], False
+    for kind in kinds:
+        run = Run(kind, Settings(**settings))
+        facts, faults = run.report()
+        failed |= any(faults.values()) or run.longest_stall > max_stall
+        columns.append(facts | faults)
+    table = Table("", *kinds, box=None)
+    for name in columns[0]:
+        table.add_row(name, *(str(column[name]) for column in columns))
+    Console().print(table, "FAILED" if failed else "passed")
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

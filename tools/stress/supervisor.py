@@ -1,0 +1,188 @@
+"""One run: workers are started, harassed and replaced, and at the end the books must balance."""
+
+import dataclasses
+import os
+import random
+import signal
+import time
+from typing import NamedTuple
+
+import ledger as books
+import psutil
+import workers
+from workers import Lane
+
+import shmstage
+from shmstage._broker.info import Snapshot
+from shmstage._process import die_with
+
+CAPACITY = 64
+LONGEST_STOP = 0.05
+SAMPLE_SECONDS = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    processes: int
+    threads: int
+    sizes: tuple[int, ...]
+    seconds: float
+    kills: int
+    interval: float
+    seed: int
+    spare_readers: bool
+
+
+class Usage(NamedTuple):
+    committed: int
+    rss: int
+    descriptors: int
+
+
+class Run:
+    """Even places produce, and odd ones consume. The first two are never killed, so that leaks in them add up."""
+
+    def __init__(self, kind: str, settings: Settings) -> None:
+        self.kind, self.settings, self.random = kind, settings, random.Random(settings.seed)
+        self.name = f"stress-{os.getpid()}"
+        self.memory_limit = 8 * max(settings.sizes) + 1024
+        self.container = workers.KINDS[kind](
+            CAPACITY, memory_limit=self.memory_limit, shared_name=self.name, temporary=True
+        )
+        self.ledger = books.Ledger(settings.processes * settings.threads + 1, max(settings.sizes), settings.seed)
+        self.pids: dict[int, int] = {}
+        self.stopped: dict[int, float] = {}
+        self.usage: list[Usage] = []
+        self.kills = self.crashes = 0
+        self.longest_stall = 0.0
+
+    def _lanes(self, place: int) -> range:
+        return range(place * self.settings.threads, (place + 1) * self.settings.threads)
+
+    def _lane(self, number: int, container: object) -> Lane:
+        return Lane(self.kind, container, self.ledger, number, self.settings.sizes, random.Random(self.random.random()))
+
+    def _start(self, place: int) -> None:
+        by_name, supervisor = self.random.random() < 0.5, os.getpid()
+        self.ledger.counters[self._lanes(place), books.READY] = 0
+        if pid := os.fork():
+            self.pids[place] = pid
+            return
+        try:
+            die_with(supervisor)
+            os.nice(10)  # or the supervisor hardly gets to run
+            container = shmstage.attach(self.name) if by_name else self.container
+            step = Lane.consume if place % 2 else Lane.produce
+            workers.run([self._lane(number, container) for number in self._lanes(place)], step)
+        finally:
+            os._exit(1)
+
+    def _kill(self, place: int) -> None:
+        os.kill(pid := self.pids.pop(place), signal.SIGKILL)
+        self.crashes += os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) != -signal.SIGKILL
+        self.stopped.pop(place, None)
+        for lane in self._lanes(place):
+            self.ledger.excuse(lane)
+
+    def _harass(self) -> None:
+        place, choice = self.random.randrange(self.settings.processes), self.random.random()
+        spared = self.settings.spare_readers and place % 2
+        if not self.ledger.counters[self._lanes(place)[0], books.READY]:
+            return
+        if choice < 0.1:
+            os.kill(self.pids[place], signal.SIGSTOP)
+            self.stopped.setdefault(place, time.monotonic() + self.random.random() * LONGEST_STOP)
+        elif choice < 0.25 and not spared:
+            os.kill(self.pids[place], signal.SIGINT)
+        elif place >= 2 and not spared:
+            self._kill(place)
+            self._start(place)
+            self.kills += 1
+
+    def _resume(self, now: float) -> None:
+        for place in [place for place, due in self.stopped.items() if due <= now]:
+            os.kill(self.pids[place], signal.SIGCONT)
+            del self.stopped[place]
+
+    def _sample(self) -> Usage:
+        lasting = [psutil.Process(self.pids[place]) for place in (0, 1)]
+        memory = [process.memory_info() for process in lasting]
+        committed = os.fstat(self.container._segment.fd).st_blocks * 512
+        return Usage(committed, sum(each.rss - each.shared for each in memory), sum(p.num_fds() for p in lasting))
+
+    def _supervise(self) -> None:
+        start = moved = now = time.monotonic()
+        delivered = 0
+        while (now - start < self.settings.seconds or self.kills < self.settings.kills) and now - moved < 30:
+            time.sleep(self.random.uniform(0, 2 * self.settings.interval))
+            self._harass()
+            self._resume(now := time.monotonic())
+            if delivered != (delivered := self.ledger.total(books.DELIVERED)):
+                moved = now
+            self.longest_stall = max(self.longest_stall, now - moved)
+            if now - start > SAMPLE_SECONDS * (len(self.usage) + 1):
+                self.usage.append(self._sample())
+
+    def _stop_readers_while_idle(self) -> None:
+        """So that this last kill needs no excuse."""
+        self._resume(float("inf"))
+        end, delivered = time.monotonic() + 10, -1
+        while delivered != (delivered := self.ledger.total(books.DELIVERED)) and time.monotonic() < end:
+            time.sleep(0.5)
+        self.ledger.counters[:, books.TAKING] = 0
+
+    def _leaks(self) -> list[str]:
+        time.sleep(0.2)  # a worker's forked child may outlive it briefly
+        problem = self.container._segment.check()
+        seen = Snapshot.of(self.container._segment)
+        left = {"bytes": seen.nbytes, "views": seen.views, "tickets": len(seen.tickets), "peers": len(seen.peers) - 1}
+        leaks = [f"{count} {what}" for what, count in left.items() if count] + [problem] * bool(problem)
+        self.container.detach()
+        if any(info.shared_name == self.name for info in shmstage.list_containers()):
+            leaks.append("the segment")
+        early, late = self.peaks()
+        slack = Usage(self.memory_limit * 2, 8 << 20, 2)
+        return leaks + [name for name, a, b, c in zip(Usage._fields, early, late, slack, strict=True) if b > a + c]
+
+    def peaks(self) -> list[Usage]:
+        """Of the first and of the second half."""
+        middle = len(self.usage) // 2
+        halves = self.usage[: middle + 1], self.usage[middle:]
+        return [Usage(*map(max, zip(*half, strict=True))) for half in halves]
+
+    def report(self) -> tuple[dict[str, object], dict[str, object]]:
+        """What happened, and what must be nothing."""
+        try:
+            for place in range(self.settings.processes):
+                self._start(place)
+            self._supervise()
+            for place in range(0, self.settings.processes, 2):
+                self._kill(place)
+            self._stop_readers_while_idle()
+        finally:
+            for place in list(self.pids):
+                self._kill(place)
+        last = self._lane(self.ledger.lanes - 1, self.container)
+        for _ in range(self.container.stats().size):
+            last.take(1, 1)
+            last.check_held()
+        total, missing = self.ledger.total, self.ledger.count(books.ACKNOWLEDGED, arrived=False)
+        early, late = self.peaks()
+        facts = {
+            "kills": self.kills,
+            "delivered": total(books.DELIVERED),
+            "died with their reader": min(missing, total(books.EXCUSED)),
+            "longest stall": f"{self.longest_stall:.3f} s",
+            "committed MB, by half": f"{early.committed / 1e6:.1f}, {late.committed / 1e6:.1f}",
+            "RSS MB, by half": f"{early.rss / 1e6:.1f}, {late.rss / 1e6:.1f}",
+            "descriptors, by half": f"{early.descriptors}, {late.descriptors}",
+        }
+        return facts, {
+            "lost": max(missing - total(books.EXCUSED), 0),
+            "doubled": total(books.DOUBLED),
+            "torn": total(books.TORN),
+            "reordered": total(books.REORDERED),
+            "refused, yet delivered": self.ledger.count(books.REFUSED, arrived=True),
+            "crashed": self.crashes,
+            "leaked": ", ".join(self._leaks()) or 0,
+        }

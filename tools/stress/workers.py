@@ -1,0 +1,148 @@
+"""Producers and consumers, which use every kind of call and write down what each one did."""
+
+import collections
+import dataclasses
+import os
+import random
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import ledger as books
+import numpy as np
+from ledger import Ledger
+
+import shmstage
+
+DTYPES, SHAPES = ["int64", "uint8"], [(2,), (-1,)]
+KINDS: dict[str, Callable[..., Any]] = {
+    "StagingArea": lambda capacity, **options: shmstage.StagingArea(DTYPES, capacity=capacity, **options),
+    "FIFOQueue": lambda capacity, **options: shmstage.FIFOQueue(capacity, DTYPES, **options),
+    "PaddingFIFOQueue": lambda capacity, **options: shmstage.PaddingFIFOQueue(capacity, DTYPES, SHAPES, **options),
+    "MapStagingArea": lambda capacity, **options: shmstage.MapStagingArea(
+        DTYPES, ordered=True, capacity=capacity, **options
+    ),
+    "Queue": shmstage.Queue,
+}
+
+
+@dataclasses.dataclass
+class Lane:
+    kind: str
+    container: Any
+    ledger: Ledger
+    number: int
+    sizes: tuple[int, ...]
+    random: random.Random
+
+    def __post_init__(self) -> None:
+        self.own = self.ledger.counters[self.number]
+        self.held: collections.deque[Any] = collections.deque()
+        self.last_serials: dict[int, int] = {}
+        self.is_queue, self.is_map = "FIFO" in self.kind, self.kind == "MapStagingArea"
+
+    def timeout(self) -> float | None:
+        return self.random.choice((None, None, None, 0, 0.001))
+
+    def produce(self) -> None:
+        count = 3 if self.is_queue and self.random.random() < 0.1 else 1
+        size, first = self.random.randint(0, self.random.choice(self.sizes)), int(self.own[books.NEXT])
+        self.own[books.NEXT] += count
+        fates = self.ledger.sent[self.number, first : first + count]
+        heads = np.array([(serial * self.ledger.lanes + self.number, size) for serial in range(first, first + count)])
+        try:
+            self._insert(heads, [self.ledger.payload(*head) for head in heads.tolist()])
+            fates[:] = books.ACKNOWLEDGED
+        except TimeoutError as error:
+            done = getattr(error, "enqueued", 0)
+            fates[:done], fates[done:] = books.ACKNOWLEDGED, books.REFUSED
+
+    def _insert(self, heads: Any, payloads: list[Any]) -> None:
+        container, key = self.container, [int(heads[0, 0])] * self.is_map
+        if len(heads) > 1:
+            container.enqueue_many((heads, np.stack(payloads)), timeout=self.timeout())
+        elif self.kind != "Queue" and self.random.random() < 0.2:
+            with container.reserve(*key, [(2,), payloads[0].shape], timeout=self.timeout()) as (head, payload):
+                head[:], payload[:] = heads[0], payloads[0]
+        else:
+            insert = container.enqueue if self.is_queue else container.put
+            insert(*key, (heads[0], payloads[0]), timeout=self.timeout())
+
+    def _remove(self, count: int, timeout: float | None) -> list[Any]:
+        if count > 1:
+            (heads, payloads), (_, sizes) = self.container.dequeue_many(count, return_shapes=True, timeout=timeout)
+            return [(head, payload[:size]) for head, payload, (size,) in zip(heads, payloads, sizes, strict=True)]
+        if self.kind == "Queue":
+            return [self.container.get(timeout=timeout)]
+        remove = self.container.dequeue if self.is_queue else self.container.get
+        found = remove(copy=self.random.choice((None, True, False)), timeout=timeout)
+        return [found[1] if self.is_map else found]
+
+    def take(self, count: int, timeout: float | None) -> None:
+        self.own[books.TAKING] = count
+        try:
+            elements = self._remove(count, timeout)
+        except TimeoutError:
+            elements = []
+        for head, _ in elements:
+            self.ledger.record_arrival(self.number, int(head[0]), self.last_serials)
+        self.own[books.TAKING] = 0
+        self.held.extend(elements)
+
+    def check_held(self, keep: int = 0) -> None:
+        """Elements are checked late, to see that they stay unchanged."""
+        while len(self.held) > keep:
+            self.ledger.check_whole(self.number, *self.held.popleft())
+
+    def consume(self) -> None:
+        self.take(4 if self.kind == "PaddingFIFOQueue" and self.random.random() < 0.2 else 1, self.timeout())
+        self.check_held(keep=3)
+        if self.random.random() < 0.001 and threading.current_thread() is threading.main_thread():
+            self._fork()
+
+    def _fork(self) -> None:
+        _interrupts.allowed = False
+        if not os.fork():
+            time.sleep(0.005)  # the parent lets go of the same views meanwhile
+            self.check_held()
+            os._exit(0)
+
+
+class _Interrupts(threading.local):
+    allowed = False
+
+
+_interrupts = _Interrupts()
+
+
+def _on_ctrl_c(*_: object) -> None:
+    if _interrupts.allowed:
+        _interrupts.allowed = False
+        raise KeyboardInterrupt
+
+
+def _keep_going(lane: Lane, step: Callable[[Lane], None]) -> None:
+    try:
+        while True:
+            try:
+                _interrupts.allowed = True
+                step(lane)
+                lane.own[books.READY] = 1
+                _interrupts.allowed = False
+            except KeyboardInterrupt:
+                lane.ledger.excuse(lane.number)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def run(lanes: list[Lane], step: Callable[[Lane], None]) -> None:
+    """A worker process's whole life."""
+    signal.signal(signal.SIGINT, _on_ctrl_c)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    for lane in lanes[1:]:
+        threading.Thread(target=_keep_going, args=(lane, step)).start()
+    _keep_going(lanes[0], step)
