@@ -17,8 +17,8 @@ from shmstage._arguments import flag, integer, refuse
 from shmstage._broker.description import Description
 from shmstage._containers.base import Container
 from shmstage._errors import InvalidArgumentError, NotFoundError, PeerLostError
-from shmstage._ray.gateway import Gateway
-from shmstage._ray.link import Link
+from shmstage._ray.gateway import Express, Gateway
+from shmstage._ray.link import Actors, Link
 from shmstage._ray.remote import Remote, verbs
 from shmstage._schema.schema import Schema
 
@@ -28,17 +28,17 @@ _CONCURRENT_CALLS = 1_000_000
 
 
 class _Exposed:
-    """On its first use in a process it attaches directly if it can, and otherwise turns to the actor."""
+    """On its first use in a process it attaches directly if it can, and otherwise turns to the actors."""
 
-    def __init__(self, actor: Any, pickled: bytes, description: Description) -> None:
-        self._actor, self._pickled, self._description = actor, pickled, description
+    def __init__(self, actors: Actors, pickled: bytes, description: Description) -> None:
+        self._actors, self._pickled, self._description = actors, pickled, description
 
     @functools.cached_property
     def _target(self) -> Any:
         try:
             return pickle.loads(self._pickled)
         except (NotFoundError, InvalidArgumentError):
-            return Remote(Link(self._actor, self._description.label), self._description)
+            return Remote(Link(self._actors, self._description.label), self._description)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -57,7 +57,7 @@ class _Exposed:
         self._target.detach()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Exposed, (self._actor, self._pickled, self._description)
+        return _Exposed, (self._actors, self._pickled, self._description)
 
     def __repr__(self) -> str:
         return f"<shmstage.ray handle of {self._description.label}>"
@@ -79,10 +79,13 @@ def expose(container: Any) -> Any:
     if not ray.is_initialized():
         ray.init()
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    options = {"num_cpus": 0, "max_restarts": 0, "max_task_retries": 0, "max_concurrency": _CONCURRENT_CALLS}
-    actor = ray.remote(Gateway).options(scheduling_strategy=here, **options).remote()
+    options = {"num_cpus": 0, "max_restarts": 0, "max_task_retries": 0, "enable_task_events": False}
+    actors = Actors(
+        ray.remote(Gateway).options(scheduling_strategy=here, max_concurrency=_CONCURRENT_CALLS, **options).remote(),
+        ray.remote(Express).options(scheduling_strategy=here, **options).remote(),
+    )
     try:
-        return _Exposed(actor, ray.get(actor.attach.remote(pickled)), description)
+        return _Exposed(actors, ray.get([actor.attach.remote(pickled) for actor in actors])[0], description)
     except ray.exceptions.RayError as error:
         raise PeerLostError(f"{description.label} cannot be exposed. Is its host a Ray node? {error}") from error
 

@@ -3,6 +3,7 @@
 import io
 import pickle
 import sys
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmstage._core import COMPONENT_LIMIT, RANK_LIMIT
+
+_BYTE = np.dtype(np.uint8)
+_SCALARS = frozenset((type(None), bool, int, float, str, bytes))
+_REUSE_BYTES = 1024
+_idle: dict[type, "Pickler"] = {}
 
 
 # Stored pickles name the next two functions, so they can never be renamed or moved.
@@ -49,8 +55,12 @@ def tensor_bits(tensor: Any) -> NDArray[Any]:
 
 
 class Pickler(pickle.Pickler):
-    arrays: list[Any]
     most_arrays, most_axes = COMPONENT_LIMIT, RANK_LIMIT  # any others stay in the pickle
+
+    def __init__(self) -> None:
+        self.frames: list[bytes] = []
+        self.arrays: list[Any] = [None]
+        super().__init__(types.SimpleNamespace(write=self.frames.append), 5)
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
@@ -78,17 +88,23 @@ class _Unpickler(pickle.Unpickler):
 
 
 def pack(value: Any, pickler_class: type[Pickler] = Pickler) -> list[Any]:
-    stream = io.BytesIO()
-    pickler = pickler_class(stream, 5)
-    arrays = pickler.arrays = [None]
+    if _SCALARS.issuperset(map(type, value.values() if type(value) is dict else (value,))):
+        return [np.frombuffer(pickle.dumps(value, 5), _BYTE)]
+    # Making a pickler costs more than pickling a small object. One that is in use is in nobody else's reach.
+    pickler = _idle.pop(pickler_class, None) or pickler_class()
     pickler.dump(value)
-    arrays[0] = np.frombuffer(stream.getvalue(), np.uint8)
+    arrays, pickler.arrays, body = pickler.arrays, [None], b"".join(pickler.frames)
+    arrays[0] = np.frombuffer(body, _BYTE)
+    if len(body) < _REUSE_BYTES:  # a memo never shrinks
+        pickler.frames.clear()
+        pickler.clear_memo()
+        _idle[pickler_class] = pickler
     return arrays
 
 
 def unpack(arrays: Sequence[NDArray[Any]]) -> Any:
     if len(arrays) == 1:
-        return pickle.loads(arrays[0].data)
+        return pickle.loads(arrays[0])  # type: ignore[arg-type]
     unpickler = _Unpickler(io.BytesIO(arrays[0].data))
     unpickler.arrays = arrays
     return unpickler.load()

@@ -30,6 +30,7 @@ typedef struct {
     bool inherited;   /* the lock came from a dead holder */
     bool added;       /* this visit completed `added_key` */
     i64 added_key;
+    u64 *quick; /* the quick list that was used last */
     unsigned bell_count;
     Ticket *bells[16]; /* to ring once the lock is free */
 } Segment;
@@ -44,6 +45,17 @@ typedef struct {
 static inline u64 round_up(u64 n, u64 unit) { return (n + unit - 1) & ~(unit - 1); }
 static inline void *follow(const Segment *s, u64 offset) { return offset ? AT(s, offset) : NULL; }
 static inline u64 block_size(const void *block) { return *(const u64 *)block & ~(u64)(LINE - 1); }
+
+/* Starts to fetch lines that we are about to write. A visit's misses then overlap instead of adding up. */
+static inline void prefetch(const void *start, u64 lines) {
+    for (const char *line = start; lines--; line += LINE)
+#if defined(__x86_64__)
+        __asm__ volatile("prefetchw (%0)" : : "r"(line));
+#else
+        __builtin_prefetch(line, 1);
+#endif
+}
+static inline void prefetch_block(const void *block, u64 size) { prefetch(block, MIN(size / LINE, 4)); }
 
 #include "faults.h"
 #include "journal.h"

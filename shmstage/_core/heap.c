@@ -85,8 +85,10 @@ static Status alloc_cold(Segment *s, u64 size, void **block) {
 Status heap_alloc(Segment *s, u64 size, bool may_stay_cold, void **block) {
     Header *h = s->h;
     if (size <= SMALL_RECORD && h->quick[size / LINE]) {
-        Block *b = *block = AT(s, h->quick[size / LINE]);
-        SET(s, h->quick[size / LINE], b->next);
+        s->quick = &h->quick[size / LINE];
+        Block *b = *block = AT(s, *s->quick);
+        prefetch_block(b, size);
+        SET(s, *s->quick, b->next);
         SUBTRACT(s, h->cached, size);
         return ST_OK;
     }
@@ -128,8 +130,9 @@ void heap_free(Segment *s, void *block) {
         free_and_merge(s, b);
         return;
     }
-    SET(s, b->next, h->quick[size / LINE]);
-    SET(s, h->quick[size / LINE], OFFSET(s, b));
+    s->quick = &h->quick[size / LINE];
+    SET(s, b->next, *s->quick);
+    SET(s, *s->quick, OFFSET(s, b));
     ADD(s, h->cached, size);
 }
 

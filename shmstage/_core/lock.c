@@ -7,6 +7,8 @@ bool lock_try(Segment *s, unsigned spins) {
         u64 unheld = 0;
         if (atomic_compare_exchange_strong_explicit(&s->h->lock, &unheld, s->me, memory_order_acquire,
                                                     memory_order_relaxed)) {
+            prefetch(&s->h->count, 1);
+            prefetch(s->quick ? s->quick : &s->h->count, 1);
             CRASH_POINT();
             return true;
         }

@@ -46,6 +46,8 @@ static void remove_front(Segment *s, u64 count, bool as_batch) {
         if (as_batch) /* means nothing while in the ring, so it needs no journal */
             r->batch = i + 1 < count ? *ring_slot(s, i + 1) : 0;
     }
+    if (s->h->count > count) /* for the next read, guessing that it is as large */
+        prefetch_block(ring_at(s, count), block_size(ring_at(s, 0)));
     refund(s, count, cost);
     if (s->h->claimed) {
         SET(s, s->h->claimed, 0);

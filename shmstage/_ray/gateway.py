@@ -1,4 +1,4 @@
-"""The actor on a container's host. Each call is a coroutine, so a blocked one delays no other."""
+"""The two actors on a container's host. In neither does a call that is blocked delay another."""
 
 import asyncio
 import collections
@@ -10,6 +10,10 @@ import ray
 
 from shmstage._errors import Error, PeerLostError
 
+Request = tuple[str, tuple[Any, ...], dict[str, Any]]
+Answer = tuple[Any, Exception | None]
+"""A result, or an error. Raised, an error would arrive wrapped in one of Ray's."""
+
 
 class _Session:
     """One remote handle's calls and producing() blocks, which end with its process."""
@@ -20,7 +24,23 @@ class _Session:
         self.producers: dict[int, Any] = {}
 
 
+class Express:
+    """Inserts and reads that need not wait. Ray answers a plain actor's calls in half the time of an async one's."""
+
+    def attach(self, pickled: bytes) -> None:
+        self._container = pickle.loads(pickled)
+
+    def call(self, request: Request) -> Answer:
+        method, args, kwargs = request
+        try:
+            return getattr(self._container, method)(*args, **kwargs | {"timeout": 0.0}), None
+        except (Error, TypeError) as error:
+            return None, error
+
+
 class Gateway:
+    """Every other call, as a coroutine."""
+
     def __init__(self) -> None:
         self._container: Any = None
         self._sessions: dict[str, _Session] = collections.defaultdict(_Session)
@@ -48,8 +68,8 @@ class Gateway:
     async def leave(self, session: str) -> None:
         self._sessions[session].over.set()
 
-    async def call(self, session: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """(result, error). Raised, an error would arrive wrapped in one of Ray's."""
+    async def call(self, session: str, request: Request) -> Answer:
+        method, args, kwargs = request
         state, task = self._sessions[session], asyncio.current_task()
         state.calls.add(task)
         try:

@@ -1,4 +1,4 @@
-"""Calls to a gateway. Each is sent once and waited for, so one element per caller is in flight."""
+"""Calls to a container's actors. Each is waited for, so one element per caller is in flight."""
 
 import asyncio
 import contextlib
@@ -6,14 +6,22 @@ import os
 import socket
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import ray
 
-from shmstage._errors import CancelledError, PeerLostError
+from shmstage._arguments import seconds
+from shmstage._errors import CancelledError, DeadlineExceededError, PeerLostError
 
 TIME_TO_CANCEL = 5.0
+CALLS_AFTER_A_WAIT = 16  # go straight to the gateway, as they will probably wait too
+_ALL_OR_NOTHING = frozenset(("put", "enqueue", "_give", "get", "dequeue", "_take"))
+
+
+class Actors(NamedTuple):
+    gateway: Any
+    express: Any
 
 
 def _writable(value: Any) -> Any:
@@ -32,18 +40,20 @@ def _leave(actor: Any, session: str) -> None:
 
 
 class Link:
-    def __init__(self, actor: Any, label: str) -> None:
-        self._actor, self._label, self._session = actor, label, os.urandom(16).hex()
+    def __init__(self, actors: Actors, label: str) -> None:
+        self._actors, self._label, self._session = actors, label, os.urandom(16).hex()
+        self._skip_express = 0
+        actor = actors.gateway
         self._lease = actor.lease.remote(self._session)
         actor.watch.remote(self._session, [self._lease], f"Process {os.getpid()} on {socket.gethostname()}")
         self.leave = weakref.finalize(self, _leave, actor, self._session)
         self.leave.atexit = False
 
     @contextlib.contextmanager
-    def _sent(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
+    def _sent(self, actor: Any, *arguments: Any) -> Iterator[Any]:
         if not self.leave.alive:
             raise self._detached()
-        reply = self._actor.call.remote(self._session, method, args, kwargs)
+        reply = actor.call.remote(*arguments)
         try:
             yield reply
         except ray.exceptions.RayError as error:
@@ -62,12 +72,21 @@ class Link:
         return CancelledError(f"{self._label}: this handle has been detached")
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        with self._sent(method, args, kwargs) as reply:
+        self._skip_express -= 1
+        if method in _ALL_OR_NOTHING and self._skip_express < 0:
+            if kwargs.get("timeout") is not None:
+                seconds("timeout", kwargs["timeout"])
+            with self._sent(self._actors.express, (method, args, kwargs)) as reply:
+                answer = ray.get(reply)
+            if not isinstance(answer[1], DeadlineExceededError):  # which changed nothing, so it may be sent again
+                return _result(*answer)
+            self._skip_express = CALLS_AFTER_A_WAIT
+        with self._sent(self._actors.gateway, self._session, (method, args, kwargs)) as reply:
             answer = ray.get(reply)
         return _result(*answer)
 
     async def acall(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        with self._sent(method, args, kwargs) as reply:
+        with self._sent(self._actors.gateway, self._session, (method, args, kwargs)) as reply:
             answer = await reply
         return _result(*answer)
 

@@ -22,59 +22,49 @@ SETTINGS = {
 }
 
 
-def _leave_the_network() -> None:
+def _leave_the_network() -> bool:
     """Where it is allowed. Threads and processes that are started from now on see only a loopback."""
-    if ctypes.CDLL(None).unshare(CLONE_NEWNET) == 0:
-        with socket.socket() as any_socket:
-            fcntl.ioctl(any_socket, SIOCSIFFLAGS, struct.pack("16sH14x", b"lo", IFF_UP))
+    if ctypes.CDLL(None).unshare(CLONE_NEWNET):
+        return False
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+    return True
+
+
+def _start_far_node(address: str) -> "subprocess.Popen[bytes]":
+    mount = 'mount -t tmpfs tmpfs /dev/shm && exec env -u SHMSTAGE_DIR RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1 "$@"'
+    apart = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", mount, "sh"]
+    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--address={address}", "--num-cpus=2"]
+    start += ["--node-ip-address=127.0.0.2", '--resources={"far": 100}', f"--object-store-memory={STORE_BYTES}"]
+    return subprocess.Popen([*apart, *start], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 
 @contextlib.contextmanager
-def head() -> Iterator[None]:
-    """Call it in a process of its own, before Ray is imported."""
-    _leave_the_network()
+def running(two_nodes: bool) -> Iterator["subprocess.Popen[bytes] | None"]:
+    """This node has the resource "near", and the second has "far". Killing what this yields kills the second.
+
+    Call it in a process of its own, before Ray is imported.
+    """
+    if not _leave_the_network() and two_nodes:
+        raise PermissionError("a second node needs the privilege to make namespaces")
     os.environ.update(SETTINGS, RAY_AUTH_TOKEN=os.urandom(16).hex())
     import ray
 
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as directory:
-        options = {"include_dashboard": False, "log_to_driver": False, "logging_level": "ERROR"}
+    far = None
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as directory:  # short, for sockets
+        quiet = {"include_dashboard": False, "log_to_driver": False, "logging_level": "ERROR"}
         ray.init(
-            "local",
-            num_cpus=2,
-            resources={"near": 100},
-            object_store_memory=STORE_BYTES,
-            _temp_dir=directory,
-            **options,
+            "local", num_cpus=2, resources={"near": 100}, object_store_memory=STORE_BYTES, _temp_dir=directory, **quiet
         )
         try:
-            yield
+            far = _start_far_node(ray.get_runtime_context().gcs_address) if two_nodes else None
+            while far and "far" not in ray.cluster_resources():
+                if far.poll() is not None:
+                    raise RuntimeError(f"the second node exited with code {far.returncode}")
+                time.sleep(0.1)
+            yield far
         finally:
             ray.shutdown()
-
-
-@contextlib.contextmanager
-def far_node() -> Iterator["subprocess.Popen[bytes]"]:
-    """A node with the resource "far". Killing the process that this yields kills the whole node."""
-    import ray
-
-    mount = 'mount -t tmpfs tmpfs /dev/shm && exec env -u SHMSTAGE_DIR RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1 "$@"'
-    apart = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", mount, "sh"]
-    start = [
-        sys.executable,
-        "-m",
-        "ray.scripts.scripts",
-        "start",
-        "--block",
-        "--num-cpus=2",
-        "--node-ip-address=127.0.0.2",
-    ]
-    start += [f"--address={ray.get_runtime_context().gcs_address}", '--resources={"far": 100}']
-    with subprocess.Popen([*apart, *start, f"--object-store-memory={STORE_BYTES}"], stdout=subprocess.DEVNULL) as node:
-        try:
-            while "far" not in ray.cluster_resources():
-                if node.poll() is not None:
-                    raise RuntimeError("the second node did not start. It needs the privilege to run unshare.")
-                time.sleep(0.1)
-            yield node
-        finally:
-            node.kill()
+            if far:
+                far.kill()
+                far.wait()

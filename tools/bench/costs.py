@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -115,7 +116,10 @@ def committed() -> Figures:
 
 def starting() -> Figures:
     code = "import time, numpy; t = time.perf_counter(); import shmstage; print(time.perf_counter() - t)"
-    imported = float(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
+    with tempfile.TemporaryDirectory() as bytecode:
+        for _ in ("compiling", "measured"):
+            cached = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode}
+            imported = float(subprocess.check_output([sys.executable, "-c", code], env=cached))
     name = f"bench-{os.getpid()}"
     with shmstage.StagingArea("int64", shared_name=name, temporary=True):
         attaching = each(lambda _: shmstage.attach(name).detach(), 500)["µs"]

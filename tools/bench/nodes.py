@@ -1,6 +1,5 @@
 """An exposed container beside Ray's own queue. A task produces, and the driver consumes."""
 
-import contextlib
 import os
 import time
 from functools import partial
@@ -14,7 +13,7 @@ import shmstage
 
 
 def stream(ours: bool, node: str, nbytes: int, depth: int) -> Figures:
-    with cluster.head(), cluster.far_node() if node == "far" else contextlib.nullcontext():
+    with cluster.running(two_nodes=node == "far"):
         import ray.util.queue
 
         @ray.remote(resources={node: 1})
