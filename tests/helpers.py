@@ -1,5 +1,6 @@
 """Real processes and threads for tests, and waiting on conditions."""
 
+import itertools
 import multiprocessing
 import os
 import signal
@@ -232,3 +233,26 @@ def number_of(found):
     number, payload = found
     assert (payload == number % 251).all(), "torn"
     return int(number)
+
+
+def stop_when(child, condition):
+    """Leaves the child stopped at a moment when the condition holds."""
+
+    def caught():
+        os.kill(child.pid, signal.SIGSTOP)
+        wait_until(lambda: psutil.Process(child.pid).status() == psutil.STATUS_STOPPED)
+        return condition() or os.kill(child.pid, signal.SIGCONT)
+
+    wait_until(caught)
+
+
+def churn(u, size):
+    for number in itertools.count(1):
+        u.put(number, size)
+        u.take()
+
+
+def stopped_lock_holder(u):
+    child = Child(churn, u, 9000)
+    stop_when(child, lambda: snapshot(u.container).lock_holder)
+    return child

@@ -137,13 +137,17 @@ def stuck_in_removal(label: str) -> DeadlineExceededError:
     return DeadlineExceededError(f"{label} is being removed by a process that has stopped. Resume or kill it.")
 
 
-def remove(fd: int, address: Address, patience: float = REMOVAL_PATIENCE) -> None:
+def remove(fd: int, address: Address) -> None:
     """Destroys this very segment, waking whoever is blocked in it."""
     if os.geteuid() not in (0, address.uid):
         raise InvalidArgumentError(f"{address.label} belongs to user {address.uid}, who alone may unlink it")
     with contextlib.suppress(ValueError):  # a damaged segment has only its name to lose
         _core.identify(fd)
         _core.Segment(fd, None, False).mark_unlinked()
+    _remove_name(fd, address, REMOVAL_PATIENCE)
+
+
+def _remove_name(fd: int, address: Address, patience: float) -> None:
     for _ in pauses(patience):
         with _exclusively(fd, _core.BYTE_REMOVING) as ours:
             if not is_named(fd, address.path):
@@ -161,8 +165,8 @@ def remove_if_abandoned(address: Address) -> bool:
             return False
         if Description.read(fd, address.label).temporary or _core.Segment(fd, None, False).unlinked:
             with _exclusively(fd, _core.BYTE_ATTACHED) as last:
-                if last:
-                    remove(fd, address, patience=0)
+                if last:  # waking nobody: an exiting process may still have daemon threads blocked in it
+                    _remove_name(fd, address, patience=0)
                 return last
     return False
 

@@ -22,7 +22,7 @@ SETTINGS = {
 }
 
 
-def _leave_the_network() -> bool:
+def leave_the_network() -> bool:
     """Where it is allowed. Threads and processes that are started from now on see only a loopback."""
     if ctypes.CDLL(None).unshare(CLONE_NEWNET):
         return False
@@ -45,7 +45,7 @@ def running(two_nodes: bool) -> Iterator["subprocess.Popen[bytes] | None"]:
 
     Call it in a process of its own, before Ray is imported.
     """
-    if not _leave_the_network() and two_nodes:
+    if not leave_the_network() and two_nodes:
         raise PermissionError("a second node needs the privilege to make namespaces")
     os.environ.update(SETTINGS, RAY_AUTH_TOKEN=os.urandom(16).hex())
     import ray

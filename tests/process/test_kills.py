@@ -1,0 +1,194 @@
+"""Real SIGKILL and SIGSTOP at the worst moments. tests/crash does the same at every step."""
+
+import contextlib
+import mmap
+import os
+import signal
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import shmstage
+from tests.helpers import (
+    ROOT,
+    Child,
+    Uniform,
+    assert_sound,
+    blocked,
+    churn,
+    die,
+    finish,
+    in_thread,
+    number_of,
+    snapshot,
+    start,
+    stop_when,
+    stopped_lock_holder,
+    wait_for_waiters,
+    wait_until,
+)
+
+MEGABYTE = 1 << 20
+
+
+def test_a_blocked_survivor_takes_over_from_a_killed_lock_holder(kind):
+    u = Uniform(kind)
+    child = stopped_lock_holder(u)
+    insert = in_thread(u.put, 2**40)
+    child.kill()
+    insert.result(10)
+    assert u.drain()[-1] == 2**40
+    assert_sound(u.container)
+
+
+def test_a_stopped_lock_holder_is_named_and_hangs_nothing(kind):
+    u = Uniform(kind)
+    u.put(0, MEGABYTE)
+    view = u.take()
+    child = stopped_lock_holder(u)
+    with pytest.raises(shmstage.DeadlineExceededError, match=f"lock, which process {child.pid} holds"):
+        u.put(0, timeout=0)
+    del view
+    assert u.container.size() <= 1
+    assert [peer.pid for peer in u.container.stats().peers if peer.holds_lock] == [child.pid]
+    child.kill()
+    assert snapshot(u.container).views == 0
+
+
+def test_a_writer_killed_in_mid_copy_leaves_nothing_and_its_bytes_come_back(kind):
+    u = Uniform(kind, memory_limit=33 * MEGABYTE)
+    child = Child(churn, u, 32 * MEGABYTE)
+    stop_when(child, lambda: (seen := snapshot(u.container)).tickets and not seen.lock_holder)
+    waiting = blocked(u.container, u.put, 0, 32 * MEGABYTE)
+    child.kill()
+    waiting.result(10)
+    assert u.drain() == [0]
+
+
+def test_a_killed_reader_that_was_first_in_line_holds_nobody_up(kind):
+    u = Uniform(kind)
+    first = Child(u.take)
+    wait_for_waiters(u.container)
+    second = blocked(u.container, u.get)
+    first.kill()
+    u.put(5)
+    assert second.result(10) == 5
+
+
+def test_a_killed_writer_that_was_first_in_line_holds_nobody_up(kind):
+    u = Uniform(kind, 1)
+    u.put(0)
+    first = Child(u.put, 1)
+    wait_for_waiters(u.container)
+    second = blocked(u.container, u.put, 2)
+    first.kill()
+    assert u.get() == 0
+    second.result(10)
+    assert u.drain() == [2]
+
+
+def test_the_views_of_the_dead_are_freed(kind):
+    u = Uniform(kind)
+    for number in range(4):
+        u.put(number, MEGABYTE)
+    assert Child(lambda: die([u.take() for _ in range(4)])).wait() == -signal.SIGKILL
+    seen = snapshot(u.container)
+    assert seen.views == 0 and seen.used_bytes < MEGABYTE
+
+
+def test_a_forked_child_keeps_its_views_when_the_parent_is_killed(kind):
+    u, report = Uniform(kind), shmstage.Queue()
+
+    def parent():
+        view = u.take()
+        if os.fork():
+            die()
+        u.take()
+        report.put(number_of(view))
+        os._exit(0)
+
+    u.put(7, MEGABYTE)
+    child = Child(parent)
+    wait_until(lambda: not child.process.is_alive() and len(u.container.stats().peers) == 2)
+    assert snapshot(u.container).views == 1
+    u.put(8, MEGABYTE)
+    assert report.get(timeout=10) == 7
+    wait_until(lambda: snapshot(u.container).views == 0)
+
+
+def test_a_forked_child_has_none_of_its_parents_reservations_or_producing_blocks():
+    area = shmstage.StagingArea("int64", (), producers=2)
+    with contextlib.ExitStack() as blocks:
+        blocks.enter_context(area.producing())
+        blocks.enter_context(area.reserve())[...] = 3
+        Child(blocks.close).result()
+        assert (area.size(), area.stats().producers_done) == (0, 0)
+    assert (area.get(), area.stats().producers_done) == (3, 1)
+
+
+def test_the_other_three_producers_go_on_when_one_is_killed(kind):
+    u = Uniform(kind, 4)
+
+    def produce(lane):
+        for number in range(lane, 400 if lane else 2**40, 4):
+            u.put(number, 100_000)
+
+    victim, *others = (Child(produce, lane) for lane in range(4))
+    numbers = [u.get(timeout=10) for _ in range(40)]
+    victim.kill()
+    while sum(number % 4 > 0 for number in numbers) < 300:
+        numbers.append(u.get(timeout=10))
+    numbers += u.drain()
+    for lane in range(4):
+        own = [number for number in numbers if number % 4 == lane]
+        assert own == list(range(lane, 4 * len(own), 4))
+    assert [other.result() for other in others] == [None] * 3
+    assert u.container.stats().nbytes == 0
+
+
+def test_idle_consumers_sleep_and_let_their_other_threads_run():
+    area = shmstage.StagingArea("int64")
+    ticks = np.frombuffer(mmap.mmap(-1, 64), np.int64)
+
+    def consume(number):
+        waiting = in_thread(area.get)
+        while not waiting.done():
+            ticks[number] += 1
+            time.sleep(0.001)
+
+    children = [Child(consume, number) for number in range(8)]
+    wait_for_waiters(area, 8)
+    waiters = [psutil.Process(thread.id) for child in children for thread in psutil.Process(child.pid).threads()[1:]]
+    before = ticks.copy()
+    wait_until(lambda: (ticks > before + 100).all() and all(w.status() == psutil.STATUS_SLEEPING for w in waiters))
+    assert len(waiters) == 8
+    for number in range(8):
+        area.put(number)
+    assert [child.result() for child in children] == [None] * 8
+
+
+@pytest.mark.parametrize("options", [[], ["--spare-readers"]])
+def test_a_short_stress_run_balances_its_books(options):
+    run = start(sys.executable, ROOT / "tools/stress", "--seconds=1", "--kills=30", "--max-stall=30", *options)
+    assert finish(run).split()[-1] == "passed"
+
+
+@pytest.mark.parametrize(
+    ("fault", "found"),
+    [
+        ("get(area, *a, **k); return get(area, *a, **k)", "lost"),
+        ("return area.peek(0, timeout=k['timeout']) if area.size() % 2 else get(area, *a, **k)", "doubled"),
+        ("x = get(area, *a, **k); x[1][-1:] += 1; return x", "torn"),
+    ],
+)
+def test_the_stress_tool_notices_a_faulty_container(fault, found):
+    code = "import runpy, shmstage\nget = shmstage.StagingArea.get\n"
+    code += f"def faulty(area, *a, **k): {fault}\nshmstage.StagingArea.get = faulty\n"
+    code += f"runpy.run_path({str(ROOT / 'tools/stress')!r}, run_name='__main__')"
+    options = ["--kind=StagingArea", "--seconds=0.5", "--spare-readers"]
+    run = start(sys.executable, "-c", code, *options)
+    lines = [line.split() for line in run.communicate(timeout=60)[0].splitlines()]
+    assert run.returncode == 1 and int(dict(line[-2:] for line in lines if len(line) == 2)[found]) > 0

@@ -1,0 +1,148 @@
+import itertools
+import multiprocessing
+import os
+import signal
+import sys
+
+import pytest
+
+import shmstage
+from tests.helpers import START_METHODS, Child, Uniform, die, finish, run_script, segments, start, wait_until
+
+
+def test_a_visitor_that_exits_takes_nothing_with_it():
+    run_script("shmstage.StagingArea('int64', shared_name='kept').put(1)")
+    run_script("visitor = shmstage.attach('kept')")
+    assert run_script("print(shmstage.attach('kept').get())") == "1\n"
+
+
+def test_a_producer_may_be_gone_before_its_consumer_starts(kind):
+    def produce():
+        u = Uniform(kind, shared_name="early")
+        for number in range(50):
+            u.put(number, 1000 * number)
+        u.container.close()
+
+    Child(produce).result()
+    assert list(Uniform(kind, shared_name="early")) == list(range(50))
+
+
+def test_racing_creators_all_get_the_same_container():
+    start_line = multiprocessing.Barrier(6)
+
+    def create(number):
+        won = 0
+        for name in map(str, range(30)):
+            start_line.wait()
+            try:
+                shmstage.StagingArea("int64", shared_name=name, if_exists="error" if number % 2 else "attach")
+                won += number % 2
+            except shmstage.AlreadyExistsError:
+                pass
+            shmstage.attach(name).put(number)
+        return won
+
+    assert sum(child.result() for child in [Child(create, number) for number in range(6)]) <= 30
+    assert [info.size for info in shmstage.list_containers()] == [6] * 30
+
+
+def test_racing_users_of_a_temporary_container_never_get_a_removed_one():
+    def use():
+        for _ in range(200):
+            with shmstage.StagingArea("int64", shared_name="passing", temporary=True) as area:
+                area.put(1)
+                shmstage.attach("passing").get(timeout=10)
+
+    assert [child.result() for child in [Child(use) for _ in range(4)]] == [None] * 4
+    shmstage.gc()
+    assert not segments()
+
+
+def test_a_creator_killed_at_any_line_leaves_the_name_usable():
+    def create(fatal_line):
+        lines = itertools.count()
+
+        def trace(frame, event, argument):
+            if frame.f_code.co_filename.endswith(("files.py", "handle.py")):
+                return die() if next(lines) == fatal_line else trace
+
+        sys.settrace(trace)
+        shmstage.StagingArea("int8", shared_name="contested", if_exists="replace")
+
+    for fatal_line in itertools.count():
+        shmstage.StagingArea("int8", shared_name="contested").detach()
+        survived = Child(create, fatal_line).wait() == 0
+        assert [(info.dtypes, info.size) for info in shmstage.list_containers()] in ([], [("int8", 0)])
+        area = shmstage.StagingArea("float32", shared_name="contested", if_exists="replace")
+        area.put(1.5)
+        assert shmstage.attach("contested").get() == 1.5
+        area.unlink()
+        if survived:
+            break
+    assert fatal_line > 50
+
+
+def test_killed_jobs_are_reclaimed_and_a_live_one_is_untouched():
+    def job(number):
+        os.setpgid(0, 0)
+        area = shmstage.StagingArea("int64", shared_name=f"job {number}", temporary=True)
+        if os.fork():
+            area.put(number)
+            os.killpg(0, signal.SIGKILL)
+        signal.pause()
+
+    live = shmstage.StagingArea("int64", shared_name="live", temporary=True)
+    live.put(1)
+    shmstage.StagingArea("int64", shared_name="persistent").put(2)
+    for number in range(50):
+        assert Child(job, number).wait() == -signal.SIGKILL
+        assert len(segments()) <= 4
+    wait_until(shmstage.gc)
+    assert [info.shared_name for info in shmstage.list_containers()] == ["live", "persistent"]
+    assert (live.get(), shmstage.attach("persistent").get()) == (1, 2)
+
+
+EXITING = """
+import multiprocessing, sys, threading, numpy as np, shmstage
+
+kept = []
+
+def child(area):
+    kept.extend([area.get(copy=False), shmstage.StagingArea(shared_name="own", temporary=True)])
+
+if __name__ == "__main__":
+    area = shmstage.StagingArea(shared_name="shared", temporary=True)
+    area.put(np.zeros(100_000)), area.put(np.zeros(100_000))
+    process = multiprocessing.get_context(sys.argv[1]).Process(target=child, args=(area,))
+    process.start(), process.join()
+    kept.append(area.get(copy=False))
+    threading.Thread(target=area.get, daemon=True).start()
+    while not area.stats().consumer_blocked_seconds:
+        pass
+    sys.exit(process.exitcode)
+"""
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_exiting_with_handles_arrays_and_waits_is_silent_and_leaves_nothing(method, tmp_path):
+    (tmp_path / "exiting.py").write_text(EXITING)
+    finish(start(sys.executable, tmp_path / "exiting.py", method))
+    assert not segments()
+
+
+def test_importing_loads_no_optional_package():
+    assert run_script("print({'torch', 'ray', 'click', 'rich', 'asyncio'} & set(sys.modules))") == "set()\n"
+
+
+@pytest.mark.parametrize("extra", ["torch", "ray"])
+def test_a_missing_extra_says_how_to_install_it(extra):
+    run_script(rf"""
+        sys.modules["{extra}"] = None
+        with pytest.raises(ModuleNotFoundError, match=r'pip install "shmstage\[{extra}\]"'):
+            shmstage.{extra}
+    """)
+
+
+def test_another_platform_gets_a_clear_message():
+    process = start(sys.executable, "-c", "import sys; sys.platform = 'darwin'; import shmstage")
+    assert "Linux" in process.communicate(timeout=60)[1].splitlines()[-1]
