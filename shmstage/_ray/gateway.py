@@ -9,8 +9,8 @@ from typing import Any
 import ray
 
 from shmstage._errors import Error, PeerLostError
+from shmstage._ray.parcel import unwrap
 
-Request = tuple[str, tuple[Any, ...], dict[str, Any]]
 Answer = tuple[Any, Exception | None]
 """A result, or an error. Raised, an error would arrive wrapped in one of Ray's."""
 
@@ -30,10 +30,11 @@ class Express:
     def attach(self, pickled: bytes) -> None:
         self._container = pickle.loads(pickled)
 
-    def call(self, request: Request) -> Answer:
-        method, args, kwargs = request
+    def call(self, *parcel: Any) -> Answer | None:
+        method, args, kwargs = unwrap(parcel)
         try:
-            return getattr(self._container, method)(*args, **kwargs | {"timeout": 0.0}), None
+            result = getattr(self._container, method)(*args, **kwargs | {"timeout": 0.0})
+            return None if result is None else (result, None)  # Ray sends a bare None fastest
         except (Error, TypeError) as error:
             return None, error
 
@@ -68,8 +69,8 @@ class Gateway:
     async def leave(self, session: str) -> None:
         self._sessions[session].over.set()
 
-    async def call(self, session: str, request: Request) -> Answer:
-        method, args, kwargs = request
+    async def call(self, session: str, *parcel: Any) -> Answer:
+        method, args, kwargs = unwrap(parcel)
         state, task = self._sessions[session], asyncio.current_task()
         state.calls.add(task)
         try:

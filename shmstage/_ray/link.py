@@ -13,6 +13,7 @@ import ray
 
 from shmstage._arguments import seconds
 from shmstage._errors import CancelledError, DeadlineExceededError, PeerLostError
+from shmstage._ray.parcel import wrap
 
 TIME_TO_CANCEL = 5.0
 CALLS_AFTER_A_WAIT = 16  # go straight to the gateway, as they will probably wait too
@@ -72,21 +73,22 @@ class Link:
         return CancelledError(f"{self._label}: this handle has been detached")
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        parcel = wrap((method, args, kwargs))
         self._skip_express -= 1
         if method in _ALL_OR_NOTHING and self._skip_express < 0:
             if kwargs.get("timeout") is not None:
                 seconds("timeout", kwargs["timeout"])
-            with self._sent(self._actors.express, (method, args, kwargs)) as reply:
-                answer = ray.get(reply)
+            with self._sent(self._actors.express, *parcel) as reply:
+                answer = ray.get(reply) or (None, None)
             if not isinstance(answer[1], DeadlineExceededError):  # which changed nothing, so it may be sent again
                 return _result(*answer)
             self._skip_express = CALLS_AFTER_A_WAIT
-        with self._sent(self._actors.gateway, self._session, (method, args, kwargs)) as reply:
+        with self._sent(self._actors.gateway, self._session, *parcel) as reply:
             answer = ray.get(reply)
         return _result(*answer)
 
     async def acall(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        with self._sent(self._actors.gateway, self._session, (method, args, kwargs)) as reply:
+        with self._sent(self._actors.gateway, self._session, *wrap((method, args, kwargs))) as reply:
             answer = await reply
         return _result(*answer)
 

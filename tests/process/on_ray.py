@@ -43,7 +43,7 @@ def every_element_arrives_once_in_order_and_capacity_pushes_back():
         assert type(handle._target).__name__ == "Remote"
         with handle.producing():
             for number in range(100):
-                handle.put((lane, np.full(200_000 if number % 10 == 0 else 1, number)))
+                handle.put((lane, np.full({0: 600_000, 5: 50_000}.get(number % 20, 1), number)))
 
     area = shmstage.StagingArea(["int64"] * 2, capacity=4, producers=2, shared_name="ordered")
     handle = exposed(area)
