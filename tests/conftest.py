@@ -20,6 +20,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["PYTHONPATH"] = str(helpers.ROOT)
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its threads slow every start and fork
 os.environ.pop("SHMSTAGE_CONTAINER", None)
 
 

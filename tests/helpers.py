@@ -252,7 +252,12 @@ def churn(u, size):
         u.take()
 
 
-def stopped_lock_holder(u):
-    child = Child(churn, u, 9000)
+def keep_checking(u, _):
+    while True:
+        u.container._segment.check()
+
+
+def stopped_lock_holder(u, work=churn):
+    child = Child(work, u, 9000)
     stop_when(child, lambda: snapshot(u.container).lock_holder)
     return child

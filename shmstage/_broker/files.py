@@ -69,7 +69,7 @@ def is_locked(fd: int, byte: int) -> bool:
 
 
 @contextlib.contextmanager
-def _exclusively(fd: int, byte: int) -> Iterator[bool]:
+def exclusively(fd: int, byte: int) -> Iterator[bool]:
     try:
         yield try_lock(fd, byte)
     finally:
@@ -149,7 +149,7 @@ def remove(fd: int, address: Address) -> None:
 
 def _remove_name(fd: int, address: Address, patience: float) -> None:
     for _ in pauses(patience):
-        with _exclusively(fd, _core.BYTE_REMOVING) as ours:
+        with exclusively(fd, _core.BYTE_REMOVING) as ours:
             if not is_named(fd, address.path):
                 return
             if ours:
@@ -164,7 +164,7 @@ def remove_if_abandoned(address: Address) -> bool:
         if fd is None or is_locked(fd, _core.BYTE_ATTACHED):
             return False
         if Description.read(fd, address.label).temporary or _core.Segment(fd, None, False).unlinked:
-            with _exclusively(fd, _core.BYTE_ATTACHED) as last:
+            with exclusively(fd, _core.BYTE_ATTACHED) as last:
                 if last:  # waking nobody: an exiting process may still have daemon threads blocked in it
                     _remove_name(fd, address, patience=0)
                 return last

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import threading
 import weakref
 from typing import NamedTuple
 
@@ -50,11 +51,20 @@ class _Temporaries(weakref.WeakSet["Handle"]):
         util.Finalize(None, self.release, exitpriority=-100)
 
     def release(self) -> None:
+        # In multiprocessing's children this hook comes before their threads are joined.
+        ending = threading.current_thread(), threading.main_thread()
+        if busy := [thread for thread in threading.enumerate() if not thread.daemon and thread not in ending]:
+            threading.Thread(target=self._release_after, args=busy[:1], daemon=False).start()
+            return
         # Not detach, which would make daemon threads that are blocked raise on the way out.
         for handle in list(self):
             if handle.address and handle.segment.fd >= 0:
                 files.try_lock(handle.segment.fd, _core.BYTE_ATTACHED, fcntl.F_UNLCK)
                 files.remove_if_abandoned(handle.address)
+
+    def _release_after(self, thread: threading.Thread) -> None:
+        thread.join()
+        self.release()
 
 
 _temporaries = _Temporaries()

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from shmstage._cli import containers, demo, device
-from shmstage._cli.terminal import printable
+from shmstage._cli.terminal import printable_lines
 from shmstage._errors import Error
 
 
@@ -14,8 +14,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(context)
         except Error as error:
-            lines = map(printable, f"{type(error).__name__}: {error}".split("\n"))
-            raise click.ClickException("\n".join(lines)) from None
+            raise click.ClickException(printable_lines(f"{type(error).__name__}: {error}")) from None
 
 
 main = _Commands(

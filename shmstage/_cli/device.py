@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from shmstage._cli.terminal import console, printable, utilisation
+from shmstage._cli.terminal import console, printable, printable_lines, utilisation
 from shmstage._device.emulator import DeviceEmulator
 from shmstage._device.server import Server
 
@@ -51,5 +51,5 @@ def device(program: str | None, devices: int, **options: Any) -> None:
     while not stop.wait(0.25):
         server.notice_deaths()
     if warning := server.finish(os.getpid(), emulator._shutdown_timeout):
-        click.echo(printable(warning), err=True)
+        click.echo(printable_lines(warning), err=True)
     console().print(utilisation(emulator.stats()))

@@ -21,6 +21,10 @@ def printable(value: object) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
 
 
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
     drawn = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
     drawn.show_header = any(column.header for column in drawn.columns)

@@ -69,6 +69,11 @@ class Pickler(pickle.Pickler):
                 return self.set_aside(value)
         elif is_plain_tensor(value) and not vars(value):
             return tensor_of, (tensor_bits(value), dtype_name(value), value.requires_grad)
+        elif type(value).__module__ in ("multiprocessing.connection", "socket"):  # a descriptor needs passing on
+            from multiprocessing.reduction import ForkingPickler
+
+            if reduce := ForkingPickler(io.BytesIO()).dispatch_table.get(type(value)):
+                return reduce(value)
         return NotImplemented
 
     def set_aside(self, array: Any) -> Any:

@@ -68,7 +68,9 @@ typedef struct {
     u64 patience, began;   /* the clock starts at the first delay */
     u64 lock_since, owner; /* `owner` tells a forked child that the place is not its own */
     Hold *bell;            /* an event loop's: the call returns ST_WAIT where it would sleep */
+    Ticket *written;       /* a put's reservation, until it commits or the call is withdrawn */
     u64 delay, rows_done;
+    bool outlasts_detach;
 } Wait;
 
 /* `_core.Waiter`: a Wait that outlasts one attempt. It is passed as the timeout. */
@@ -88,7 +90,7 @@ void let_go(Handle *self, Ticket *t);
 bool sweep(Handle *self, bool even_if_recent);
 void purge(Handle *self, u64 duration);
 void upkeep(Handle *self);
-void reclaim(Handle *self);
+bool reclaim(Handle *self);
 static inline Status usable(const Handle *self) {
     return self->state ? self->state : LOAD(self->s.h->unlinked) ? ST_UNLINKED : ST_OK;
 }

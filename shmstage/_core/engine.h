@@ -14,7 +14,8 @@
 
 #define STATUSES(X)                                                                                                    \
     X(OK)                                                                                                              \
-    X(WAIT) X(DEFER) X(REFUSED) X(RAISED) X(TIMEOUT) X(LOCK_TIMEOUT) X(END) X(LOST) X(CLOSED) X(UNLINKED) X(DETACHED)  \
+    X(WAIT)                                                                                                            \
+    X(DEFER) X(REFUSED) X(RAISED) X(TIMEOUT) X(LOCK_TIMEOUT) X(END) X(LOST) X(CLOSED) X(UNLINKED) X(DETACHED)          \
         X(NO_SLOT) X(TOO_LARGE) X(NO_SPACE) X(NO_RANGE) X(DUPLICATE) X(TAKEN) X(DAMAGED)
 #define AS_ENUM(name) ST_##name,
 typedef enum { STATUSES(AS_ENUM) } Status;
@@ -112,6 +113,7 @@ void pages_retire_idle(Segment *s, u64 now);
 void pages_purge_step(Segment *s);
 
 /* ticket.c */
+void ticket_count_slab(Segment *s);
 Status ticket_ensure(Segment *s);
 Ticket *ticket_new(Segment *s, TicketKind kind, u64 block);
 void ticket_become(Segment *s, Ticket *t, TicketKind kind);

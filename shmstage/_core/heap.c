@@ -1,6 +1,7 @@
 /* Allocation. It prefers, in order: a small block of the same size that was never merged, a warm
  * block, and only then cold pages. The first four words of a new block must be set through the
- * journal, as a rollback needs them; the rest is the caller's to write freely. */
+ * journal, as a rollback needs them. So must all past the first line of a block that may stay cold,
+ * which can span several free blocks. The rest is the caller's to write freely. */
 #include "engine.h"
 
 #define QUICK_BYTES (1 * MIB)
@@ -74,7 +75,8 @@ static Status alloc_cold(Segment *s, u64 size, void **block) {
     Block *b = find_run(s, size);
     if (!b)
         return ST_NO_RANGE;
-    if (size > os_free_bytes(s) + s->h->warm || !os_commit(s, OFFSET(s, b) + size, LINE))
+    if (size > os_free_bytes(s) + s->h->warm || !os_commit(s, OFFSET(s, b) + size, LINE) ||
+        !os_commit(s, OFFSET(s, b), sizeof(Record) + MASK_WORDS * sizeof(u64)))
         return ST_NO_SPACE;
     carve(s, b, size, BLOCK_COLD);
     count_use(s, size);

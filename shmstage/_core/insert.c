@@ -69,7 +69,7 @@ static Status new_record(Segment *s, const Insert *in, Record **record) {
     r->parts = 0;
     r->key = in->key;
     for (u64 i = 0; i < mask_words(s); i++)
-        record_mask(r)[i] = in->mask[i];
+        SET(s, record_mask(r)[i], in->mask[i]);
     return ST_OK;
 }
 

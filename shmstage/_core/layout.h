@@ -122,7 +122,7 @@ typedef struct {
 /* An owner is generation << 12 | PEER_LIVE | slot, and also the byte of the file that it locks. */
 enum { PEER_LIVE = PEER_LIMIT, PEER_GENERATION = 2 * PEER_LIMIT };
 enum { NOBODY = PEER_LIVE }; /* an owner of generation 0, which never lives */
-enum { BYTE_ATTACHED, BYTE_REMOVING, BYTE_ROLE };
+enum { BYTE_ATTACHED, BYTE_REMOVING, BYTE_ROLE, BYTE_TURN };
 typedef struct {
     _Atomic u64 owner;
     uint32_t pid, pid_namespace;

@@ -40,6 +40,7 @@ bool lock_recover(Segment *s) {
         lock_forfeit(s);
         return false;
     }
+    ticket_count_slab(s);
     peer_bury_dead(s);
     STORE(s->h->untidy, 1);
     return true;

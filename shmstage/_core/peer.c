@@ -18,7 +18,7 @@ static u64 claim_free_slot(Segment *s, int fd) {
                 break;
         CRASH_POINT();
         if (atomic_compare_exchange_strong(&peer->owner, &old, owner)) {
-            peer->pid = 0;
+            peer->pid = peer->has_missed = 0;
             return owner;
         }
         os_lock_byte(fd, owner, F_UNLCK);
@@ -66,7 +66,7 @@ void peer_bury_dead(Segment *s) {
         if (owner & PEER_LIVE && !peer_is_alive(s, owner)) {
             atomic_compare_exchange_strong(&peer->owner, &owner, owner & ~(u64)PEER_LIVE);
             CRASH_POINT();
-            STORE(s->h->untidy, 1);
+            atomic_exchange(&s->h->untidy, 1);
         }
     }
 }

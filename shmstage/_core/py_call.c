@@ -71,6 +71,7 @@ static Status sleep_in_line(Handle *self, Wait *w, u64 now) {
         return ST_WAIT;
     if (PyErr_CheckSignals())
         return ST_RAISED;
+    atomic_thread_fence(memory_order_seq_cst); /* see wait_ring_all */
     Status status = usable(self);
     if (status || w->owner != self->s.me)
         return status;
@@ -93,8 +94,7 @@ Status call_drive(Handle *self, Wait *w, Operation operation, void *argument) {
             upkeep(self);
         status = visit(self, w, operation, argument);
         if ((status == ST_NO_SPACE || status == ST_NO_RANGE) && !reclaimed) {
-            reclaim(self);
-            reclaimed = true;
+            reclaimed = reclaim(self);
             continue;
         }
         if ((status != ST_WAIT && status != ST_DEFER) || w->lock_since)
@@ -125,7 +125,9 @@ void call_withdraw(Handle *self, Wait *w) {
     }
     if (w->call.place && w->owner == self->s.me)
         let_go(self, w->call.place);
-    w->call.place = NULL;
+    if (w->written)
+        let_go(self, w->written);
+    w->call.place = w->written = NULL;
     w->want.kind = TICKET_FREE;
 }
 

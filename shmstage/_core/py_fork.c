@@ -58,6 +58,8 @@ static void before_fork(void) {
     /* Without the GIL it is a library's fork, whose child runs no Python. */
     prepared = Py_IsInitialized() && PyGILState_Check();
     for (Handle *self = prepared ? handles : NULL; self; self = self->next) {
+        if (self->s.me) /* or a parent that only forks would pile up its dead children's tickets */
+            sweep(self, true);
         self->child_fd = os_reopen(self->s.fd);
         self->child = self->child_fd < 0 ? 0 : peer_claim(&self->s, self->child_fd);
         if (self->child && !self->state)

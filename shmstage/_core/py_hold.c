@@ -49,7 +49,7 @@ static Status begin(Segment *s, Call *call, void *hold) { return producer_begin(
 METHOD(handle_produce) {
     Hold *hold = self->state ? (Hold *)raise_status(self, self->state, NULL) : hold_new(self);
     if (hold)
-        sweep(self, true); /* so that it takes the place of one who has only just died */
+        peer_bury_dead(&self->s); /* so that it takes the place of one who has only just died */
     PyObject *done = hold ? call_simply(self, Py_None, begin, hold) : NULL;
     if (!done)
         Py_CLEAR(hold);
@@ -75,7 +75,7 @@ static Status end(Segment *s, Call *call, void *argument) {
 
 /* A producer's end is recorded even after its handle has detached. */
 static PyObject *hold_finish(Hold *hold, PyObject *traceback) {
-    Wait w = {.patience = FOREVER};
+    Wait w = {.patience = FOREVER, .outlasts_detach = true};
     if (hold->ticket && visit(hold->handle, &w, end, &(Ending){hold, traceback}) == ST_RAISED)
         return NULL;
     Py_RETURN_NONE;

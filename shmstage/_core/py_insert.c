@@ -98,7 +98,11 @@ static Status reserve_block(Handle *self, Wait *w, Element *e, Insert *in) {
 }
 
 static Status commit_own(Segment *s, Call *call, void *insert) {
-    return ((Insert *)insert)->reservation->owner == s->me ? insert_commit(s, call, insert) : ST_DETACHED;
+    const Ticket *t = ((Insert *)insert)->reservation;
+    if (t->owner != s->me)
+        return ST_DETACHED;
+    /* Another thread may have aborted or committed it while this one waited for the lock. */
+    return t->kind == TICKET_RESERVATION ? insert_commit(s, call, insert) : ST_OK;
 }
 
 static Status refuse_hopeless(Handle *self, Wait *w, const Insert *in) {
@@ -117,13 +121,15 @@ static Status insert_row(Handle *self, Wait *w, Element *e, i64 key, u64 rows_le
     Insert in = {.rows_left = rows_left, .key = key, .mask = e->mask, .fill = write_small, .source = e};
     bool small = lay_out(e, &in);
     Status status = refuse_hopeless(self, w, &in);
-    if (status || small)
+    if (status || (small && !w->written))
         return status ? status : call_drive(self, w, insert_small, &in);
-    if ((status = reserve_block(self, w, e, &in)))
-        return status;
-    if ((status = write_large(AT(&self->s, in.reservation->block), e)) ||
-        (status = call_drive(self, w, commit_own, &in)))
-        let_go(self, in.reservation);
+    if (!(in.reservation = w->written)) {
+        if ((status = reserve_block(self, w, e, &in)))
+            return status;
+        status = write_large(AT(&self->s, (w->written = in.reservation)->block), e);
+    }
+    if (!status && !(status = call_drive(self, w, commit_own, &in)))
+        w->written = NULL;
     return status;
 }
 

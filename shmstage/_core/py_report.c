@@ -99,7 +99,9 @@ static PyObject *check_frozen(const Segment *s) {
     if (copy.h == MAP_FAILED)
         return PyErr_SetFromErrno(PyExc_OSError);
     copy.h->extent = size;
-    const char *problem = journal_roll_back(&copy) ? check_all(&copy, size) : "journal: an entry is damaged";
+    bool rolled_back = journal_roll_back(&copy);
+    ticket_count_slab(&copy);
+    const char *problem = rolled_back ? check_all(&copy, size) : "journal: an entry is damaged";
     munmap(copy.h, size);
     return Py_BuildValue("z", problem);
 }

@@ -30,7 +30,7 @@ static Status wait_for_lock(Handle *self, Wait *w) {
             os_sleep(w->bell ? 50 * MICROSECOND : w->delay);
         PyEval_RestoreThread(thread);
         Status status = PyErr_CheckSignals() ? ST_RAISED : usable(self);
-        if (status)
+        if (status && !(status == ST_DETACHED && w->outlasts_detach))
             return status;
         if (lock_try(s, LOCK_SPINS))
             break;
@@ -131,14 +131,15 @@ void upkeep(Handle *self) {
     purge(self, 20 * MILLISECOND);
 }
 
-/* Gives back every page that is not in use. */
-void reclaim(Handle *self) {
+/* Gives back every page that is not in use. Returns false if a busy lock cut that short. */
+bool reclaim(Handle *self) {
     Segment *s = &self->s;
     sweep(self, true);
     if (!visit_if_free(self))
-        return;
+        return false;
     heap_flush_quick(s);
     pages_keep_at_most(s, 0);
     lock_release(s);
     purge(self, FOREVER);
+    return !s->h->purging;
 }

@@ -3,6 +3,14 @@
 
 #include <string.h>
 
+/* Only after its commit, since those who read without the lock must never meet a slab that is
+ * rolled back. So this follows every rollback too. */
+void ticket_count_slab(Segment *s) {
+    Header *h = s->h;
+    if (h->slab_count < SLAB_LIMIT && h->slabs[h->slab_count])
+        __atomic_store_n(&h->slab_count, h->slab_count + 1, __ATOMIC_RELEASE);
+}
+
 static Status add_slab(Segment *s) {
     Header *h = s->h;
     if (h->slab_count == SLAB_LIMIT)
@@ -21,8 +29,8 @@ static Status add_slab(Segment *s) {
     SET(s, h->lists[TICKET_FREE].first, OFFSET(s, tickets));
     ADD(s, h->free_tickets, count);
     SET(s, h->slabs[h->slab_count], OFFSET(s, slab));
-    ADD(s, h->slab_count, 1);
     journal_commit(s);
+    ticket_count_slab(s);
     return ST_OK;
 }
 
@@ -79,7 +87,7 @@ Ticket *ticket_new(Segment *s, TicketKind kind, u64 block) {
 void ticket_decide(Segment *s, Ticket *t, u64 fate) {
     STORE(t->fate, LOAD(t->fate) | fate);
     CRASH_POINT();
-    STORE(s->h->untidy, 1);
+    atomic_exchange(&s->h->untidy, 1);
 }
 
 bool ticket_is_orphan(const Segment *s, const Ticket *t) {

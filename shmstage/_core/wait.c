@@ -35,7 +35,8 @@ static bool lists_key(const Segment *s, TicketKind kind, i64 key) {
 
 static bool is_awaited(const Segment *s, i64 key) {
     for (const Peer *peer = s->h->peers; peer < s->h->peers + s->h->peers_used; peer++)
-        if (peer->has_missed && peer->missed_key == key)
+        if (__atomic_load_n(&peer->has_missed, __ATOMIC_ACQUIRE) && peer->missed_key == key &&
+            LOAD(peer->owner) & PEER_LIVE && !peer->detached)
             return true;
     return lists_key(s, TICKET_WATCHER, key);
 }
@@ -243,6 +244,8 @@ void wait_settle(Segment *s) {
 
 void wait_ring_all(Segment *s, u64 owner) {
     Ticket *t;
+    /* With the sleeper's fence: we see its ticket, or it sees why we ring. */
+    atomic_thread_fence(memory_order_seq_cst);
     FOR_TICKETS(s, t)
         if (t->kind != TICKET_FREE && (t->kind <= TICKET_WATCHER || t->kind == TICKET_BELL) &&
             (!owner || t->owner == owner)) {

@@ -39,7 +39,7 @@ class Device:
         self._row = row
         self._infeed, self._outfeed = self.rings.infeed._segment, self.rings.outfeed._segment
         self._taken = self._sent = self._sent_at_mark = 0
-        self._usual_outputs = 0  # of the last step that sent any
+        self._usual_outputs = self.rings.outputs_per_step() or 1  # of the last step that sent any
         self._due = 0.0  # the total of busy time at which this step may end
 
     def run(self) -> None:
@@ -89,8 +89,7 @@ class Device:
     def _mark(self) -> None:
         self._usual_outputs = self._sent - self._sent_at_mark or self._usual_outputs
         self._sent_at_mark = self._sent
-        self._infeed.note = mark(self._taken, self._sent, self._usual_outputs or 1)
-        self._taken_at_mark = self._taken
+        self._infeed.note = mark(self._taken, self._sent, self._usual_outputs)
 
     def _use_up_step_time(self) -> None:
         if self.settings.step_time:
@@ -104,7 +103,6 @@ class Device:
             time.sleep(nbytes / self.settings.bandwidth)
 
     def _echo(self) -> None:
-        self._usual_outputs = 1
         arrays = self.take(None, None)
         self.send(arrays if type(arrays) is tuple else (arrays,), None)
 
@@ -130,8 +128,6 @@ class Device:
         finally:
             meter.switch(self._row, meter.BUSY)
         self._sent += 1
-        if not self._usual_outputs:  # nothing says yet that this was the step's last output
-            self._infeed.note = mark(self._taken_at_mark, self._sent_at_mark, self._sent - self._sent_at_mark + 1)
 
 
 current: contextvars.ContextVar[Device | None] = contextvars.ContextVar("device", default=None)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import signal
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -92,7 +94,9 @@ class DeviceEmulator:
         with theirs, open(os.memfd_create("shmstage-meter"), "rb") as table:
             self._table = meter.Table(self._settings.num_devices, table.fileno())
             fds = theirs.fileno(), table.fileno()
-            self._process = start_module("shmstage._device.server", os.getpid(), *fds, pass_fds=fds)
+            self._process = start_module(
+                "shmstage._device.server", os.getpid(), *fds, pass_fds=fds, start_new_session=True
+            )
         self.pid = self._process.pid
         try:
             self._channel.send(self._settings)
@@ -131,7 +135,8 @@ class DeviceEmulator:
 
     def _reap(self) -> int:
         """Ends the process. Returns how many elements a kill has left behind."""
-        self._process.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         self._channel.close()
         self._table.stop()
@@ -144,6 +149,7 @@ class DeviceEmulator:
 
     def stats(self) -> list[meter.DeviceStats]:
         """Per ordinal: steps, bytes, and the time spent busy, starved and blocked. It works after leaving too."""
-        if self._owner == os.getpid() and self._process.poll() is not None:
+        # Not reaped here, so that its id still names its group.
+        if self._owner == os.getpid() and os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             self._table.stop()
         return self._table.report()

@@ -38,12 +38,15 @@ class Rings(NamedTuple):
     infeed: StagingArea
     outfeed: StagingArea
 
+    def outputs_per_step(self) -> int:
+        return self.infeed._segment.note % _WRAP
+
     def interrupted_step(self) -> tuple[int, int] | None:
         """The inputs taken and the outputs sent by a step that did not finish."""
         taken, sent = self.infeed.stats().total_out, self.outfeed.stats().total_in
         marked = self.infeed._segment.note
         inputs, outputs = (taken - marked // _WRAP**2) % _WRAP, (sent - marked // _WRAP) % _WRAP
-        return (inputs, outputs) if inputs and outputs < marked % _WRAP else None
+        return (inputs, outputs) if inputs and outputs < self.outputs_per_step() else None
 
     def unread(self) -> int:
         return self.infeed.stats().size + self.outfeed.stats().size + bool(self.interrupted_step())

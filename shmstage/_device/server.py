@@ -111,25 +111,31 @@ class Server:
             if not unread or (not strangers and time.monotonic() - last_read > READER_PATIENCE):
                 return
 
-    def finish(self, owner: int, timeout: float) -> str | None:
-        """Runs what was fed, and removes everything. Returns a warning if that loses data."""
+    def finish(self, owner: int, timeout: float) -> str:
+        """Runs what was fed, and removes everything. Returns a warning if a program failed or data is lost."""
         end = time.monotonic() + timeout
         for pair in self._rings:
             pair.infeed.close()
         for runner in self._runners:
             runner.join(min(max(end - time.monotonic(), 0), threading.TIMEOUT_MAX, 1e6))
         self._wait_for_readers(owner, end)
+        container = self._settings.container
+        warnings = [
+            str(host.device_lost(container, ordinal, pair.outfeed))
+            for ordinal, pair in enumerate(self._rings)
+            if pair.outfeed.stats().producers_lost
+        ]
         self._kill_devices()
         fed = sum(pair.infeed.size() + bool(pair.interrupted_step()) for pair in self._rings)
         sent = sum(pair.outfeed.size() for pair in self._rings)
         rings.remove(self._rings)
         self._control.unlink()
-        if not fed and not sent:
-            return None
-        return (
-            f"{rings.label(self._settings.container)} has stopped, and discards {fed} unfinished infeed and {sent} "
-            "unread outfeed elements. Dequeue every result before leaving, or raise shutdown_timeout."
-        )
+        if fed or sent:
+            warnings.append(
+                f"{rings.label(container)} has stopped, and discards {fed} unfinished infeed and {sent} "
+                "unread outfeed elements. Dequeue every result before leaving, or raise shutdown_timeout."
+            )
+        return "\n".join(warnings)
 
     def abandon(self) -> None:
         """Stops as a kill would, but leaves nothing behind unless there is something to resume."""
@@ -139,7 +145,6 @@ class Server:
 
 def main(owner: str, channel_fd: str, table_fd: str) -> None:
     """Serves a DeviceEmulator: it sends the settings, and later the shutdown timeout."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the owner gets it too, and decides
     channel = Connection(int(channel_fd))
     settings = channel.recv()
     try:
@@ -163,4 +168,5 @@ def main(owner: str, channel_fd: str, table_fd: str) -> None:
             sys.stdout.flush()  # what the program printed; the owner ends us once it has the answer
         with contextlib.suppress(ConnectionError):
             channel.send(warning)
-    os._exit(0)  # device threads may be anywhere, and cannot be joined
+    # Device threads may be anywhere, and cannot be joined. The group is ours and our programs' children.
+    os.killpg(os.getpid(), signal.SIGKILL)

@@ -1,14 +1,18 @@
 """One batch over all devices. Each op first waits for every device, so a timeout leaves them in step."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shmstage import _core
 from shmstage._arguments import Deadline, integer, refuse
+from shmstage._broker import files
 from shmstage._broker.names import resolve_container
 from shmstage._device import host
-from shmstage._errors import InvalidArgumentError, PeerLostError
+from shmstage._errors import DeadlineExceededError, InvalidArgumentError, PeerLostError
 from shmstage._schema import elements
 from shmstage._schema.schema import Schema, Shape
 from shmstage._schema.values import to_array
@@ -41,6 +45,18 @@ def _feeds(container: str, side: str, deadline: Deadline) -> list[host.Feed]:
     return [host.connect(container, side, ordinal, deadline.left())[0] for ordinal in range(count)]
 
 
+@contextlib.contextmanager
+def _turn(feeds: list[host.Feed], deadline: Deadline) -> Iterator[None]:
+    """One sharded op at a time on each side, or their batches would mix. A dead process loses its turn."""
+    with open(f"/proc/self/fd/{feeds[0]._segment.fd}", "r+b", buffering=0) as own:
+        for _ in files.pauses(deadline.left()):
+            with files.exclusively(own.fileno(), _core.BYTE_TURN) as ours:
+                if ours:
+                    yield
+                    return
+    raise DeadlineExceededError("timed out behind another sharded op, which is waiting for a device")
+
+
 def infeed_enqueue_sharded(values: Any, axis: Any = 0, *, container: str = "", timeout: float | None = None) -> None:
     """Split an array, or each of a list of them, into equal slices, and feed slice i to device i."""
     deadline, arrays = Deadline(timeout), []
@@ -58,16 +74,17 @@ def infeed_enqueue_sharded(values: Any, axis: Any = 0, *, container: str = "", t
     byte = elements.listed_schema(["uint8"])
     elements.expectation(byte.dtypes)  # makes the dtype known to the core
     places = []
-    try:
-        for feed, shard in zip(feeds, shards, strict=True):
-            room = elements.reserved_parts(byte, [(elements.cost(shard),)])
-            places.append(feed.insert(feed._segment.reserve, room, deadline.left(), 0)[0])
-        for feed, shard in zip(feeds, shards, strict=True):
-            places.pop(0).abort()
-            feed.insert(feed._segment.put, shard, None)
-    finally:
-        for place in places:
-            place.abort()
+    with _turn(feeds, deadline):
+        try:
+            for feed, shard in zip(feeds, shards, strict=True):
+                room = elements.reserved_parts(byte, [(elements.cost(shard),)])
+                places.append(feed.insert(feed._segment.reserve, room, deadline.left(), 0)[0])
+            for feed, shard in zip(feeds, shards, strict=True):
+                places.pop(0).abort()
+                feed.insert(feed._segment.put, shard, None)
+        finally:
+            for place in places:
+                place.abort()
 
 
 def outfeed_dequeue_sharded(
@@ -85,6 +102,11 @@ def outfeed_dequeue_sharded(
     axes = _axes(axis, whole)
     feeds = _feeds(container, "outfeed", deadline)
     expected = elements.expectation(dtypes, [_shard_shape(i, whole[i], axes[i], len(feeds)) for i in range(len(axes))])
+    with _turn(feeds, deadline):
+        return _gather(feeds, expected, axes, deadline)
+
+
+def _gather(feeds: list[host.Feed], expected: elements.Expected, axes: list[int], deadline: Deadline) -> list[Any]:
     shards = [feed.read(expected, deadline.left(), peek=True) for feed in feeds]
     lost = [shard for shard in shards if type(shard) is PeerLostError]
     try:

@@ -81,7 +81,7 @@ class Collator:
         if isinstance(first, np.ndarray) or _is_tensor(first):
             return self._stack(column, where, fills)
         if isinstance(first, _NUMBERS):
-            return self._numbers(column), self._shapes([()] * len(column))
+            return self._numbers(column, where), self._shapes([()] * len(column))
         if isinstance(first, str | bytes):
             return column, None
         if self.pad and all(map(_holds_numbers, column)):
@@ -113,10 +113,14 @@ class Collator:
             "Convert it in the dataset, or pass a collate_fn."
         )
 
-    def _numbers(self, column: Sequence[Any]) -> Any:
-        if self.tensors and len(set(map(type, column))) > 1:
-            return self._other(column, "")
-        return self._wrapped(np.array(column, np.int64 if set(map(type, column)) == {int} else None))
+    def _numbers(self, column: Sequence[Any], where: str) -> Any:
+        kinds = set(map(type, column))
+        if self.tensors and len(kinds) > 1:
+            return self._other(column, where)
+        if not all(issubclass(kind, _NUMBERS) for kind in kinds):
+            names = sorted(kind.__name__ for kind in kinds)
+            raise TypeError(f"{where} mixes numbers with other things: {names}. Make the dataset's samples alike.")
+        return self._wrapped(np.array(column, np.int64 if kinds == {int} else None))
 
     def _wrapped(self, array: Any) -> Any:
         return sys.modules["torch"].from_numpy(array) if self.tensors else array

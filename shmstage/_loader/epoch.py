@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from shmstage._errors import CancelledError
 from shmstage._loader import randomness, records
-from shmstage._loader.failures import TimedOut, WorkerLost
+from shmstage._loader.failures import Failure, TimedOut, WorkerLost
 from shmstage._loader.fetch import Exhausted, Fetcher, Task
 from shmstage._loader.pool import Pool
 from shmstage._loader.records import Outcome
@@ -86,9 +86,9 @@ class Epoch:
         except StopIteration as error:
             raise RuntimeError("the dataset raised StopIteration for a sample") from error
         except Exception:
-            self._position.deliver(task.number)
+            self._position.deliver(task.number, task.indices)
             raise
-        self._position.deliver(task.number)
+        self._position.deliver(task.number, task.indices)
         return batch
 
     def end(self, reason: Exception) -> None:
@@ -108,10 +108,10 @@ class ParallelEpoch(Epoch):
     def __del__(self) -> None:
         self.end(StopIteration())
 
-    def end(self, reason: Exception, keep_workers: bool = True) -> None:
+    def end(self, reason: Exception) -> None:
         if not self._ended:
             super().end(reason)
-            if keep_workers and self._loader.persistent_workers:
+            if self._loader.persistent_workers:
                 self._pool.forget_epoch()
             else:
                 self._pool.stop()
@@ -129,14 +129,18 @@ class ParallelEpoch(Epoch):
                 task, lane, record = self._await_record()
             except (KeyboardInterrupt, WorkerLost) as error:
                 cause = CancelledError(f"this epoch was ended by {type(error).__name__}. Iterate the loader anew.")
-                self.end(cause, keep_workers=False)
+                self._pool.kill()
+                self.end(cause)
                 raise
-            outcome, value = records.read(record)
+            try:
+                outcome, value = records.read(record)
+            except Exception as error:
+                outcome, value = Outcome.FAILURE, Failure.of(error, "unpickling a batch")
             if outcome == Outcome.EXHAUSTED:
                 self._dry_lanes.add(lane)
             self._submit(lane)
         if not self._fetcher.iterable:
-            self._position.deliver(task.number)
+            self._position.deliver(task.number, task.indices)
         if outcome == Outcome.FAILURE:
             raise value.error()
         return value

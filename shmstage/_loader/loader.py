@@ -103,7 +103,7 @@ class Loader(Generic[T_co]):
         self.timeout = seconds("timeout", timeout)
         self.persistent_workers = flag("persistent_workers", persistent_workers)
         self.in_order = flag("in_order", in_order)
-        self.pin_memory, self.pin_memory_device = flag("pin_memory", pin_memory), pin_memory_device
+        self.pin_memory, self.pin_memory_device = flag("pin_memory", pin_memory or False), pin_memory_device
         self.max_restarts = integer("max_restarts", max_restarts)
         self.collate_fn, self.worker_init_fn, self.generator = collate_fn, worker_init_fn, generator
         self.multiprocessing_context = multiprocessing_context and _context(multiprocessing_context)
@@ -149,6 +149,11 @@ class Loader(Generic[T_co]):
             )
         if self._iterable:
             _forbid("an iterable dataset", shuffle=shuffle, sampler=sampler, batch_sampler=batch_sampler, shard=shard)
+        if self.num_workers > 1 and isinstance(self.dataset, getattr(_torch_data(), "IterDataPipe", ())):
+            raise InvalidArgumentError(
+                "each worker would yield all of an IterDataPipe. Use one worker, or an IterableDataset that "
+                "shards by get_worker_info()."
+            )
         if sampler:
             _forbid("sampler", shuffle=shuffle, batch_sampler=batch_sampler, shard=shard)
         if batch_sampler:

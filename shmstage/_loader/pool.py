@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import threading
 import time
 import weakref
 from typing import Any
@@ -16,8 +17,6 @@ from shmstage._errors import DeadlineExceededError
 from shmstage._loader import worker
 from shmstage._loader.fetch import Task
 
-TIME_TO_EXIT = 0.25
-
 
 def _stop(owner: int, processes: list[Any], containers: list[Any], producing: contextlib.ExitStack) -> None:
     if owner != os.getpid():
@@ -25,7 +24,7 @@ def _stop(owner: int, processes: list[Any], containers: list[Any], producing: co
     producing.close()
     for container in containers:
         container.unlink()
-    end = time.monotonic() + TIME_TO_EXIT
+    end = time.monotonic() + worker.TIME_TO_EXIT
     for process in processes:
         process.join(max(end - time.monotonic(), 0))
         process.kill()
@@ -56,8 +55,12 @@ class Pool:
             self.processes.append(self._start(number))
 
     def _start(self, number: int) -> Any:
-        self._board[1 + number] = worker.NO_TASK
-        arguments = self.job, number, self._tasks[number % len(self._tasks)], self._results, self._board
+        channels = worker.Channels(self._tasks[number % len(self._tasks)], self._results)
+        # The kernel can end a worker with us only if our main thread is its parent.
+        direct = (
+            threading.current_thread() is threading.main_thread() and self._context.get_start_method() != "forkserver"
+        )
+        arguments = self.job, number, channels, self._board, self._owner if direct else None
         process = self._context.Process(target=worker.run, args=arguments, daemon=True)
         process.start()
         return process
@@ -86,6 +89,12 @@ class Pool:
         """A forked child has a copy of the pool, but none of its workers."""
         return self.stop.alive and self._owner == os.getpid()
 
+    def kill(self) -> None:
+        if self.is_running():
+            for process in self.processes:
+                process.kill()
+        self.stop()
+
     def forget_epoch(self) -> None:
         if not self.is_running():
             return
@@ -112,10 +121,12 @@ class Pool:
 
     def replace(self, number: int) -> None:
         """It may have died between taking a task and saying so. So all that nobody has is queued anew, in order."""
-        dead, self.processes[number] = self.processes[number], self._start(number)
-        dead.close()
+        self._board[1 + number] = worker.NO_TASK
         self._tasks[0].clear()
         begun = set(self._board[1:])
         for key in self.pending:
             if key not in begun and not self._is_done(key):
                 self._send(key)
+        # Only now, or it might take a later task, and wait for room that only the lost one can make.
+        dead, self.processes[number] = self.processes[number], self._start(number)
+        dead.close()

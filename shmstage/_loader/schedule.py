@@ -2,14 +2,13 @@
 
 import contextlib
 import itertools
-import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shmstage._errors import InvalidArgumentError
 from shmstage._loader import randomness
 from shmstage._loader.sampling import Indices
-from shmstage._loader.state import Position
+from shmstage._loader.state import Position, checksum
 
 
 class Schedule:
@@ -49,7 +48,7 @@ class Schedule:
     def begin(self, position: Position) -> Iterator[tuple[int, Any]]:
         """The batches not yet delivered, numbered. A new epoch records in `position` how to draw it again.
 
-        Samplers make their draws from the global generators as they yield their first index.
+        Most samplers make their draws from the global generators as they yield their first index.
         """
         resumed = position.first_batch is not None
         innermost = self._samplers[-1]
@@ -67,22 +66,36 @@ class Schedule:
         with contextlib.nullcontext() if start is None else randomness.borrowed(start):
             batches = iter(self._source)
             first = list(itertools.islice(batches, 1))
-        checksum = _checksum(first)
-        if resumed and position.rank == self.rank and position.first_batch != checksum:
+        witnesses: list[Any] = (
+            [[0, position.first_batch], position.last_batch] if resumed and position.rank == self.rank else []
+        )
+        if position.rank != self.rank:
+            position.last_batch = None
+        position.rank, position.first_batch = self.rank, checksum(first[0] if first else None)
+        if self._seed is not None and not isinstance(innermost, Indices):
+            batches = _each_seeded(batches, start)
+        expected = {witness[0]: witness[-1] for witness in witnesses if witness}
+        return _undelivered(itertools.chain(first, batches), position.delivered, set(position.also_delivered), expected)
+
+
+def _each_seeded(batches: Iterator[Any], seed: int) -> Iterator[Any]:
+    """A sampler that is not ours may draw from the global generators at any time."""
+    for number in itertools.count(1):
+        with randomness.borrowed(randomness.mixed(seed, number)):
+            drawn = list(itertools.islice(batches, 1))
+        if not drawn:
+            return
+        yield drawn[0]
+
+
+def _undelivered(
+    batches: Iterable[Any], delivered: int, also_delivered: set[int], checksums: dict[int, int]
+) -> Iterator[tuple[int, Any]]:
+    for number, indices in enumerate(batches):
+        if number in checksums and checksums[number] != checksum(indices):
             raise InvalidArgumentError(
                 "the sampler gives another order than when the state was saved, so the epoch cannot be resumed. "
-                "Build it as it was, with its own seed or generator."
+                "Build it as it was, with its own generator, or give the loader a seed."
             )
-        position.rank, position.first_batch = self.rank, checksum
-        skipped = set(position.also_delivered)
-        remaining = itertools.islice(enumerate(itertools.chain(first, batches)), position.delivered, None)
-        return (pair for pair in remaining if pair[0] not in skipped)
-
-
-def _checksum(indices: Any) -> int:
-    """Of the numbers and strings among them. Other objects need not look the same in another process."""
-    if hasattr(indices, "tolist"):
-        indices = indices.tolist()
-    if isinstance(indices, list | tuple):
-        return zlib.crc32(repr([_checksum(index) for index in indices]).encode())
-    return zlib.crc32(ascii(indices).encode()) if isinstance(indices, int | str) else 0
+        if number >= delivered and number not in also_delivered:
+            yield number, indices

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,15 @@ from shmstage._arguments import integer, refuse
 from shmstage._errors import InvalidArgumentError
 
 VERSION = 1
+
+
+def checksum(indices: Any) -> int:
+    """Of the numbers and strings among them. Other objects need not look the same in another process."""
+    if hasattr(indices, "tolist"):
+        indices = indices.tolist()
+    if isinstance(indices, list | tuple):
+        return zlib.crc32(repr([index if type(index) is int else checksum(index) for index in indices]).encode())
+    return zlib.crc32(ascii(indices).encode()) if isinstance(indices, int | str) else 0
 
 
 @dataclasses.dataclass
@@ -26,8 +36,10 @@ class Position:
     sampler_epoch: int | None = None
     rank: int = 0
     first_batch: int | None = None  # a checksum of that rank's first indices; None until the epoch has begun
+    last_batch: list[int] | None = None  # the number and checksum of its latest
 
-    def deliver(self, number: int) -> None:
+    def deliver(self, number: int, indices: Any) -> None:
+        self.last_batch = [number, checksum(indices)]
         self.also_delivered.append(number)
         while self.delivered in self.also_delivered:
             self.also_delivered.remove(self.delivered)
@@ -51,7 +63,7 @@ class Position:
                     f"the state is of a loader with {name} {stored.get(name)!r}, and this one has {value!r}. "
                     "Build the loader as it was, or start the epoch afresh."
                 )
-        kinds = {"also_delivered": list, "global_random": dict, "generators": list}
+        kinds = {"also_delivered": list, "global_random": dict, "generators": list, "last_batch": list}
         for name in fields:
             value, optional = state[name], getattr(cls, name, ...) is None
             if name not in kinds and not (optional and value is None):

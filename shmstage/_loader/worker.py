@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -14,13 +15,15 @@ from typing import Any
 from shmstage._containers.map import MapStagingArea
 from shmstage._containers.objects import Queue
 from shmstage._containers.reservation import Reservation
-from shmstage._errors import DeadlineExceededError, Error, InvalidArgumentError
+from shmstage._errors import DeadlineExceededError, Error, InvalidArgumentError, NotFoundError
 from shmstage._loader import randomness, records
 from shmstage._loader.failures import Failure
 from shmstage._loader.fetch import Exhausted, Fetcher
 from shmstage._loader.records import Outcome
+from shmstage._process import die_with
 
 PARENT_CHECK_SECONDS = 0.3
+TIME_TO_EXIT = 5.0  # to finish the batch in hand, as in torch
 NO_TASK = -1
 
 
@@ -51,11 +54,31 @@ class Job:
     with_torch: bool
 
 
+@dataclasses.dataclass(frozen=True)
+class Channels:
+    """They unpickle as None in a worker that is spawned too late to find them."""
+
+    tasks: Queue
+    results: MapStagingArea
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_channels, (pickle.dumps((self.tasks, self.results)),)
+
+
+def _load_channels(pickled: bytes) -> Channels | None:
+    try:
+        return Channels(*pickle.loads(pickled))
+    except NotFoundError:
+        return None
+
+
 def _end_with_parent(tasks: Queue) -> None:
     """The parent is the producer of tasks. A worker that is stuck in its dataset must notice its death too."""
-    with contextlib.suppress(Error):
+    try:
         while not tasks.stats().producers_lost:
             time.sleep(PARENT_CHECK_SECONDS)
+    except Error:  # the loader is stopping
+        time.sleep(TIME_TO_EXIT)
     os._exit(1)
 
 
@@ -119,12 +142,16 @@ class _Worker:
                 self._results.get(key, timeout=0)
 
 
-def run(job: Job, number: int, tasks: Queue, results: MapStagingArea, board: Any) -> None:
+def run(job: Job, number: int, channels: Channels | None, board: Any, parent: int | None) -> None:
     """`board` holds the least key that is still wanted, and then the key of each worker's latest task."""
+    if channels is None:
+        return
+    if parent:
+        die_with(parent)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_end_with_parent, args=(tasks,), daemon=True).start()
-    worker = _Worker(job, number, results, board)
+    threading.Thread(target=_end_with_parent, args=(channels.tasks,), daemon=True).start()
+    worker = _Worker(job, number, channels.results, board)
     with contextlib.suppress(Error):  # the loader is stopping, or has died
         while True:
-            worker.serve(*tasks.get())
+            worker.serve(*channels.tasks.get())

@@ -12,7 +12,7 @@ from shmstage import _core
 from tests.crash.scenarios import LARGE, SCENARIOS
 from tests.helpers import Uniform, assert_sound, segments, snapshot
 
-MEMORY_LIMIT = 7 * LARGE - 100_000
+MEMORY_LIMIT = 6 * LARGE + 100_000
 
 
 class Faults(ctypes.Structure):

@@ -10,9 +10,9 @@ from collections.abc import Callable
 import numpy as np
 
 import shmstage
-from tests.helpers import KINDS, blocked, die, element, in_thread, wait_for_waiters
+from tests.helpers import KINDS, blocked, die, element, in_thread, snapshot, wait_for_waiters
 
-LARGE = 300_000
+LARGE, FIRST_HEAP = 140_000, 48 << 10
 QUEUES, MAP = ["FIFOQueue", "PaddingFIFOQueue"], ["MapStagingArea"]
 RESERVING = [kind for kind in KINDS if kind != "Queue"]
 
@@ -316,3 +316,17 @@ def put_that_appends_to_the_index(u):
 @scenario(*[range(n, 30) for n in range(31)], filled=30, kinds=MAP)
 def gets_that_shrink_the_index(u):
     u.drain()
+
+
+def leave_one_free_line(u):
+    """A large block is then carved from that line and from the block behind it."""
+    u.put(0, 20_000)
+    spare = FIRST_HEAP - snapshot(u.container).used_bytes
+    u.take()
+    u.put(0, 20_000 + spare - 64)
+    assert FIRST_HEAP - snapshot(u.container).used_bytes == 64
+
+
+@scenario([0], [0, 1], filled=0, kinds=["StagingArea", *MAP], setup=leave_one_free_line)
+def put_across_a_tiny_fragment(u):
+    u.put(1, LARGE)

@@ -34,9 +34,7 @@ class Cursed(Noisy):
 
     def __getitem__(self, index):
         if index == 9 and (not self.folder or any(file.unlink() or True for file in self.folder.iterdir())):
-            {"kill": die, "segfault": segfault, "hang": threading.Event().wait, "raise": lambda: {}["label"]}[
-                self.curse
-            ]()
+            CURSES[self.curse]()
         return super().__getitem__(index)
 
 
@@ -47,6 +45,15 @@ def segfault():
     faulthandler.disable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     ctypes.string_at(0)
+
+
+CURSES = {
+    "kill": die,
+    "segfault": segfault,
+    "hang": lambda: threading.Event().wait(),
+    "hog": lambda: ctypes.PyDLL(None).sleep(100),  # with the GIL
+    "raise": lambda: {}["label"],
+}
 
 
 class Counting:

@@ -5,6 +5,7 @@ import gc
 import itertools
 import json
 import os
+import random
 import signal
 import threading
 import time
@@ -15,8 +16,15 @@ import pytest
 
 import shmstage
 from shmstage import Loader
-from tests.helpers import START_METHODS, Child, die, is_gone, kill, run_script, start_script, wait_until
+from shmstage._loader import pool, worker
+from tests.helpers import START_METHODS, is_gone, kill, run_script, start_script, wait_until
 from tests.loader.datasets import Counting, Cursed, Noisy, Pids, plain
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """For tests that leave a worker hanging."""
+    monkeypatch.setattr(worker, "TIME_TO_EXIT", 0.1)
 
 
 def seeded(dataset=None, **options):
@@ -63,7 +71,7 @@ def test_prefetch_is_bounded_in_bytes():
     assert 3000 < results.stats().nbytes <= 5000 and len(list(epoch)) == 50
 
 
-def test_other_workers_pass_a_slow_batch():
+def test_other_workers_pass_a_slow_batch(impatient):
     loader = Loader(Cursed("hang"), num_workers=2, in_order=False, timeout=60)
     assert {index.item() for index, _ in itertools.islice(loader, 23)} == set(range(24)) - {9}
 
@@ -121,7 +129,7 @@ def test_a_datasets_exception_keeps_its_type_and_traceback():
     assert next(epoch)[0][0] == 16
 
 
-def test_a_timeout_says_what_each_worker_is_loading():
+def test_a_timeout_says_what_each_worker_is_loading(impatient):
     with pytest.raises(TimeoutError, match=r"loading samples \[9\]"):
         list(Loader(Cursed("hang"), sampler=[9], num_workers=1, timeout=1))
 
@@ -155,16 +163,16 @@ def test_ctrl_c_leaves_no_worker():
     assert all(map(is_gone, pids))
 
 
-def test_a_killed_parent_leaves_no_worker_even_a_stuck_one():
-    report = shmstage.Queue()
-
-    def parent():
-        epoch = iter(Loader(Cursed("hang"), num_workers=2))
-        list(itertools.islice(epoch, 9))
-        die(report.put([process.pid for process in epoch._pool.processes]))
-
-    Child(parent)
-    pids = report.get(timeout=60)
+@pytest.mark.parametrize(("curse", "method"), [("hog", "fork"), ("hang", "forkserver")])
+def test_a_killed_parent_leaves_no_worker_even_a_stuck_one(curse, method):
+    code = f"""
+        from tests.loader.datasets import Cursed, die
+        epoch = iter(shmstage.Loader(Cursed({curse!r}), num_workers=2, multiprocessing_context={method!r}))
+        [next(epoch) for _ in range(9)], time.sleep(0.1)
+        die(print(*[process.pid for process in epoch._pool.processes], flush=True))
+    """
+    pids = list(map(int, start_script(code).stdout.readline().split()))
+    assert len(pids) == 2
     wait_until(lambda: all(map(is_gone, pids)))
 
 
@@ -207,3 +215,72 @@ def test_stats_say_whether_training_waited():
     slow_training = Loader(range(4))
     list(slow_data), [time.sleep(0.2) for _ in slow_training]
     assert slow_data.stats().waited_for_data and not slow_training.stats().waited_for_data
+
+
+def test_a_replacement_starts_only_once_the_lost_task_is_first_in_line(monkeypatch, tmp_path):
+    """Otherwise it may take a later one, and then every worker waits for room."""
+
+    def eager_start(self, number):
+        process = start(self, number)
+        time.sleep(0.3)
+        return process
+
+    start = pool.Pool._start
+    monkeypatch.setattr(pool.Pool, "_start", eager_start)
+    (tmp_path / "once").touch()
+    loader = Loader(Cursed("kill", tmp_path), num_workers=2, prefetch_factor=4, memory_limit=600, timeout=10)
+    with pytest.warns(RuntimeWarning, match="replaced"):
+        assert [index.item() for index, _ in loader] == list(range(24))
+
+
+class Buckets:
+    """A sampler that draws from the global generator as it goes."""
+
+    def __iter__(self):
+        for first in range(0, 64, 8):
+            yield from random.sample(range(first, first + 8), 8)
+
+
+def test_a_sampler_that_draws_late_resumes_with_a_seed_and_is_refused_without():
+    for seed in (1, None):
+        loader, resumed = (Loader(range(64), 4, sampler=Buckets(), seed=seed) for _ in range(2))
+        epoch = iter(loader)
+        list(itertools.islice(epoch, 7))
+        resumed.load_state_dict(loader.state_dict())
+        with contextlib.nullcontext() if seed else pytest.raises(shmstage.InvalidArgumentError, match="another order"):
+            assert plain(resumed) == plain(epoch)
+
+
+class Unloadable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def test_batches_that_cannot_be_unpickled_do_not_shorten_the_epoch():
+    epoch = iter(Loader([Unloadable()] * 3 + [1, 2], None, num_workers=1, collate_fn=lambda x: x))
+    for _ in range(3):
+        with pytest.raises(ValueError, match="not a number"):
+            next(epoch)
+    assert list(epoch) == [1, 2]
+
+
+def test_workers_that_start_after_the_epoch_has_ended_are_silent():
+    run_script("iter(shmstage.Loader(range(4), num_workers=2, multiprocessing_context='spawn'))")
+
+
+def test_breaking_out_lets_a_worker_finish_its_sample(tmp_path):
+    def caching(batch):
+        with (tmp_path / str(batch[0])).open("w") as file:
+            time.sleep(0.7)
+            file.write("whole")
+
+    epoch = iter(Loader(range(2), num_workers=1, collate_fn=caching))
+    next(epoch), wait_until((tmp_path / "1").exists)
+    del epoch
+    assert (tmp_path / "1").read_text() == "whole"
+
+
+@pytest.mark.parametrize("samples", [[1, "a"], [1.5, None]])
+def test_numbers_mixed_with_other_things_are_refused(samples):
+    with pytest.raises(TypeError, match="mixes numbers"):
+        list(Loader(samples, 2))

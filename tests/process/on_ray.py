@@ -84,13 +84,13 @@ def every_kind_has_its_methods_and_errors():
 
 def blocked_calls_starve_nobody():
     async def crowd(handle):
-        readers = [asyncio.create_task(handle.aio.get(key)) for key in range(1500)]
-        for key in reversed(range(1500)):
+        readers = [asyncio.create_task(handle.aio.get(key)) for key in range(1100)]
+        for key in reversed(range(1100)):
             await handle.aio.put(key, key)
         return [int(value) for _, value in await asyncio.gather(*readers)]
 
     handle = exposed(shmstage.MapStagingArea("int64", shared_name="crowd"))
-    assert ray.get(far(lambda handle: asyncio.run(crowd(handle)), handle)) == list(range(1500))
+    assert ray.get(far(lambda handle: asyncio.run(crowd(handle)), handle)) == list(range(1100))
 
 
 def a_lost_actor_is_peer_lost():

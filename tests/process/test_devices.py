@@ -1,5 +1,6 @@
 import itertools
 import os
+import subprocess
 import threading
 import time
 
@@ -280,3 +281,53 @@ def test_the_report_says_where_the_time_went():
 def test_bad_options_start_nothing(options):
     with pytest.raises(InvalidArgumentError):
         DeviceEmulator(**options)
+
+
+def test_sharded_batches_stay_whole_among_several_feeders_and_readers():
+    def feed_batches(first):
+        for number in range(first, first + 150):
+            ops.infeed_enqueue_sharded(np.full(2, number), timeout=30)
+
+    def read_batches():
+        return [ops.outfeed_dequeue_sharded(["int64"], [(2,)], timeout=30)[0].tolist() for _ in range(150)]
+
+    with DeviceEmulator(num_devices=2, capacity=1):
+        feeders = [Child(feed_batches, first) for first in (0, 150)]
+        readers = [in_thread(read_batches) for _ in range(2)]
+        assert sorted(batch for reader in readers for batch in reader.result()) == [[n, n] for n in range(300)]
+        assert [feeder.result() for feeder in feeders] == [None, None]
+
+
+@pytest.mark.filterwarnings("ignore:.*resume=True")
+def test_a_first_step_that_had_answered_is_not_reported_as_interrupted():
+    def lingering():
+        moody()
+        threading.Event().wait()
+
+    with DeviceEmulator(lingering) as emulator:
+        feed(1), feed(2)
+        assert result() == 2
+        kill(emulator.pid)
+    with DeviceEmulator(moody, resume=True):
+        assert result() == 4
+
+
+def test_leaving_tells_of_a_failure_that_no_call_met():
+    def step():
+        moody()
+        raise OSError("the checkpoint failed")
+
+    with pytest.warns(RuntimeWarning, match="OSError: the checkpoint failed"), DeviceEmulator(step):
+        feed(1)
+        assert result() == 2
+
+
+def test_processes_that_a_program_starts_end_with_the_emulator():
+    def step():
+        ops.infeed_dequeue("int64", ())
+        ops.outfeed_enqueue(subprocess.Popen(["sleep", "100"]).pid)
+
+    with DeviceEmulator(step):
+        feed(1)
+        pid = result()
+    wait_until(lambda: is_gone(pid))

@@ -1,10 +1,13 @@
 """Real SIGKILL and SIGSTOP at the worst moments. tests/crash does the same at every step."""
 
+import asyncio
 import contextlib
 import mmap
 import os
+import pickle
 import signal
 import sys
+import threading
 import time
 
 import numpy as np
@@ -20,8 +23,10 @@ from tests.helpers import (
     blocked,
     churn,
     die,
+    element,
     finish,
     in_thread,
+    keep_checking,
     number_of,
     snapshot,
     start,
@@ -192,3 +197,58 @@ def test_the_stress_tool_notices_a_faulty_container(fault, found):
     run = start(sys.executable, "-c", code, *options)
     lines = [line.split() for line in run.communicate(timeout=60)[0].splitlines()]
     assert run.returncode == 1 and int(dict(line[-2:] for line in lines if len(line) == 2)[found]) > 0
+
+
+def test_an_abort_wins_over_a_commit_that_waits_for_the_lock():
+    u = Uniform("StagingArea", 1)
+    reservation = u.container.reserve([(), (8,)])
+    holder = stopped_lock_holder(u, keep_checking)
+    with reservation:
+        threading.Timer(0.1, lambda: (reservation.abort(), holder.kill())).start()
+    assert_sound(u.container)
+    assert u.container.size() == 0
+
+
+def test_a_producer_that_detached_still_ends_cleanly_behind_a_busy_lock():
+    u = Uniform("StagingArea", producers=1)
+    own = pickle.loads(pickle.dumps(u.container))
+    with own.producing(), own:
+        threading.Timer(0.1, stopped_lock_holder(u, keep_checking).kill).start()
+    assert list(u) == []
+
+
+def test_a_quick_replacement_takes_a_dead_producers_place_in_a_crowd():
+    area = shmstage.StagingArea("int64", producers=1)
+    crowd = [pickle.loads(pickle.dumps(area)) for _ in range(500)]
+    area.stats()
+    Child(lambda: die(block := area.producing(), block.__enter__())).wait()
+    with area.producing(), pytest.raises(TimeoutError):
+        crowd[0].get(timeout=0.5)
+
+
+def test_short_lived_forks_beside_many_views_do_not_add_up():
+    area = shmstage.StagingArea("int64")
+    views = [area.put(number) or area.get(copy=False) for number in range(500)]
+    for _ in range(50):
+        Child(len, views).result()
+    assert area.stats().committed_bytes < MEGABYTE
+
+
+def test_an_awaited_put_that_is_under_way_outlasts_a_close_and_a_busy_lock():
+    u = Uniform("StagingArea")
+
+    async def put_until_closed():
+        for number in itertools.count():
+            await u.container.aio.put(element(number, 32 * MEGABYTE))
+            u.take()
+
+    writer = Child(lambda: asyncio.run(put_until_closed()))
+    stop_when(writer, lambda: (seen := snapshot(u.container)).tickets and not seen.lock_holder)
+    u.container.close()
+    before, holder = u.container.stats().total_in, stopped_lock_holder(u, keep_checking)
+    os.kill(writer.pid, signal.SIGCONT)
+    time.sleep(0.5)  # for its commit to meet the lock
+    holder.kill()
+    with pytest.raises(shmstage.CancelledError):
+        writer.result()
+    assert u.container.stats().total_in == before + 1

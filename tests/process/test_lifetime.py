@@ -3,6 +3,8 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
+import time
 
 import pytest
 
@@ -146,3 +148,16 @@ def test_a_missing_extra_says_how_to_install_it(extra):
 def test_another_platform_gets_a_clear_message():
     process = start(sys.executable, "-c", "import sys; sys.platform = 'darwin'; import shmstage")
     assert "Linux" in process.communicate(timeout=60)[1].splitlines()[-1]
+
+
+def test_a_temporary_name_lasts_as_long_as_its_creators_threads():
+    def create():
+        area = shmstage.StagingArea("int64", shared_name="served", temporary=True)
+        threading.Thread(target=lambda: (time.sleep(0.2), area.get())).start()
+
+    creator = Child(create)
+    wait_until(lambda: [info for info in shmstage.list_containers() if info.consumer_blocked_seconds])
+    with shmstage.attach("served") as area:
+        area.put(1)
+    creator.result()
+    assert not segments()

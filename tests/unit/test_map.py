@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from shmstage import DeadlineExceededError, InvalidArgumentError, MapStagingArea, OutOfRangeError
+from shmstage import DeadlineExceededError, InvalidArgumentError, MapStagingArea, OutOfRangeError, attach
 from tests.helpers import Child, assert_sound, blocked, wait_for_waiters, waiters
 
 
@@ -99,3 +99,12 @@ def test_a_bad_key_is_refused(key):
     for call in (area.get, area.peek, area.reserve, lambda key: area.put(key, 0)):
         with pytest.raises(InvalidArgumentError, match="key"):
             call(key)
+
+
+def test_the_key_that_a_departed_reader_missed_is_not_admitted():
+    table = MapStagingArea("int64", capacity=1, shared_name="missed")
+    with attach("missed") as reader, pytest.raises(TimeoutError):
+        reader.get(5, timeout=0)
+    table.put(0, 0)
+    with pytest.raises(TimeoutError):
+        table.put(5, 5, timeout=0)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import shmstage
-from tests.helpers import Child, assert_same
+from tests.helpers import Child, assert_same, run_script
 
 
 def test_it_has_the_interface_of_multiprocessings():
@@ -63,3 +63,15 @@ def test_a_pickling_error_reaches_the_caller_and_uses_no_room():
     with pytest.raises(TypeError, match="pickle"):
         q.put([np.ones(9), threading.Lock()])
     assert q.stats().nbytes == 0
+
+
+def test_a_connection_crosses_as_it_does_in_multiprocessing():
+    code = """
+        import multiprocessing
+        queue = shmstage.Queue()
+        multiprocessing.get_context("fork").Process(target=lambda: queue.get().send("hello")).start()
+        ours, theirs = multiprocessing.Pipe()
+        queue.put(theirs)
+        assert ours.poll(30) and ours.recv() == "hello"
+    """
+    run_script(code)

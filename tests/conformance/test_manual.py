@@ -1,0 +1,54 @@
+"""Every Python block of the manual is a program that must succeed."""
+
+import re
+import sys
+
+import pytest
+
+from tests.helpers import ROOT, finish, segments, start
+
+ON_A_CLUSTER = """
+import runpy, sys
+from tools.bench import cluster
+with cluster.running(two_nodes=False):
+    runpy.run_path(sys.argv[1], run_name="__main__")
+"""
+
+
+def examples():
+    """Blocks that begin with a file name run at the same time as the others of their page that do."""
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+        blocks = re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text())
+        if together := [block for block in blocks if re.match(r"# \w+\.py", block)]:
+            yield pytest.param(together, id=f"{page.stem}-programs")
+        for number, block in enumerate(blocks):
+            if block not in together:
+                yield pytest.param([block], id=f"{page.stem}-{number}")
+
+
+@pytest.mark.parametrize("programs", list(examples()))
+def test_example(programs, tmp_path):
+    runs = []
+    for number, program in enumerate(programs):
+        extras = [extra for extra in ("torch", "ray") if re.search(rf"\b{extra}\b", program)]
+        for extra in extras:
+            pytest.importorskip(extra)
+        (path := tmp_path / f"example{number}.py").write_text(program)
+        runs.append(start(sys.executable, *["-c", ON_A_CLUSTER] * ("ray" in extras), path, cwd=tmp_path))
+    for run in runs:
+        if ON_A_CLUSTER in run.args:  # which logs
+            assert run.communicate(timeout=110) and run.returncode == 0
+        else:
+            finish(run)
+    assert not segments()
+
+
+def test_the_example_of_two_programs_learns():
+    trainer, loader = (start(sys.executable, ROOT / "tools/examples/by_name.py", role) for role in ("train", "load"))
+    assert (finish(loader), finish(trainer)) == ("", "learnt [2.0, -3.0, 0.5]\n")
+
+
+def test_every_link_leads_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
