@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import mmap
 import os
 import pickle
