@@ -92,7 +92,7 @@ static Ahead ahead_of(const Segment *s, const Ticket *place, TicketKind kind) {
     Ahead ahead = {0};
     if (kind == TICKET_WATCHER || h->lists[kind].first == (place ? OFFSET(s, place) : 0))
         return ahead;
-    u64 now = os_now();
+    u64 now = os_coarse_now();
     FOR_LIST(s, t, kind) {
         if (t == place)
             return ahead;
@@ -216,7 +216,7 @@ static void wake_line(Segment *s, TicketKind kind) {
         Status status = verdict(s, &want, ahead);
         if (status == ST_WAIT && !look_further)
             return;
-        now = now ? now : os_now();
+        now = now ? now : os_coarse_now();
         if (status != ST_WAIT && !t->ready_since)
             t->ready_since = now;
         if (status != ST_WAIT && status != ST_DEFER)
