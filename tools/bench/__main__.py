@@ -53,13 +53,13 @@ def draw(path: Path, measured: dict[str, Results]) -> None:
         peers = {name: ratio for name, ratio in ratios(CASES[key], results).items() if name != "(memcpy)"}
         if peers and next(iter(results)).startswith("shmstage") and key not in nodes.CASES:
             best = min(peers, key=peers.__getitem__)
-            bars[CASES[key].title] = peers[best], f"{peers[best]:.1f}x {best}"
+            bars[CASES[key].title] = peers[best], f"{number(peers[best])}x {best}"
     figure = Figure(figsize=(8, 0.8 + 0.3 * len(bars)), layout="constrained")
     axes = figure.subplots()
     drawn = axes.barh(list(bars), [ratio for ratio, _ in bars.values()], color="#3572a5", log=True)
     axes.bar_label(drawn, [label for _, label in bars.values()], padding=4)
-    axes.axvline(1, color="grey")
-    axes.set(xlabel="times as fast as the best peer", xlim=(0.5, 10 * max(ratio for ratio, _ in bars.values())))
+    axes.axvline(1, color="lightgrey", zorder=0)
+    axes.set(xlabel="times as fast as the best peer", xlim=(0.5, 25 * max(ratio for ratio, _ in bars.values())))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.invert_yaxis()
     with rc_context({"svg.fonttype": "none"}):
