@@ -41,7 +41,7 @@ def moody():
 
 @both_modes
 def test_a_closure_keeps_state_per_device_and_leaving_leaves_nothing(processes):
-    steps = itertools.count()
+    steps = iter(range(10))
 
     def step():
         a, b = ops.infeed_dequeue_tuple(["float32", "int32"], [(-1,), ()])
