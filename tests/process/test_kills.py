@@ -177,7 +177,9 @@ def test_idle_consumers_sleep_and_let_their_other_threads_run():
 
 
 @pytest.mark.parametrize("options", [[], ["--spare-readers"]])
-def test_a_short_stress_run_balances_its_books(options):
+def test_a_short_stress_run_balances_its_books(options, monkeypatch):
+    # Under tools/sanitize, freed memory that is held in quarantine would look like a leak.
+    monkeypatch.setenv("ASAN_OPTIONS", os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=1")
     run = start(sys.executable, ROOT / "tools/stress", "--seconds=1", "--kills=30", "--max-stall=30", *options)
     assert finish(run).split()[-1] == "passed"
 
