@@ -66,15 +66,16 @@ class Schedule:
         with contextlib.nullcontext() if start is None else randomness.borrowed(start):
             batches = iter(self._source)
             first = list(itertools.islice(batches, 1))
-        witnesses: list[Any] = (
-            [[0, position.first_batch], position.last_batch] if resumed and position.rank == self.rank else []
-        )
-        if position.rank != self.rank:
+        expected: dict[int, int] = {}
+        if position.rank != self.rank:  # its checksums are of another rank's batches
             position.last_batch = None
+        elif position.first_batch is not None:
+            expected[0] = position.first_batch
+            if position.last_batch:
+                expected[position.last_batch[0]] = position.last_batch[-1]
         position.rank, position.first_batch = self.rank, checksum(first[0] if first else None)
         if self._seed is not None and not isinstance(innermost, Indices):
             batches = _each_seeded(batches, start)
-        expected = {witness[0]: witness[-1] for witness in witnesses if witness}
         return _undelivered(itertools.chain(first, batches), position.delivered, set(position.also_delivered), expected)
 
 
