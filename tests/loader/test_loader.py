@@ -17,7 +17,7 @@ import pytest
 import shmstage
 from shmstage import Loader
 from shmstage._loader import pool, worker
-from tests.helpers import START_METHODS, is_gone, kill, run_script, start_script, wait_until
+from tests.helpers import START_METHODS, is_gone, kill, run_script, start_script, wait_for_waiters, wait_until
 from tests.loader.datasets import Counting, Cursed, Noisy, Pids, plain
 
 
@@ -67,7 +67,7 @@ def test_batches_are_views_that_stay_valid():
 def test_prefetch_is_bounded_in_bytes():
     epoch = iter(Loader([np.zeros(1000, "u1")] * 50, num_workers=2, prefetch_factor=20, memory_limit=5000))
     results = epoch._pool._results
-    wait_until(lambda: sum(len(peer.waits) for peer in results.stats().peers) == 2)
+    wait_for_waiters(results, 2)
     assert 3000 < results.stats().nbytes <= 5000 and len(list(epoch)) == 50
 
 
@@ -177,8 +177,7 @@ def test_a_killed_parent_leaves_no_worker_even_a_stuck_one(curse, method):
 
 
 def test_exiting_in_mid_epoch_is_silent():
-    process = start_script("epoch = iter(shmstage.Loader(range(100), num_workers=2)); next(epoch)")
-    assert (process.communicate(timeout=60), process.returncode) == (("", ""), 0)
+    assert run_script("epoch = iter(shmstage.Loader(range(100), num_workers=2)); next(epoch)") == ""
 
 
 @pytest.mark.parametrize("consumed", [0, 2, 6])
