@@ -1,3 +1,5 @@
+import contextlib
+import ctypes
 import gc
 import multiprocessing.forkserver
 import multiprocessing.resource_tracker
@@ -5,6 +7,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 
 import psutil
 import pytest
@@ -14,6 +17,9 @@ import shmstage
 from shmstage._broker import listing
 from shmstage._broker.names import Address
 from tests import helpers
+
+PR_SET_CHILD_SUBREAPER = 36
+ORPHAN_SECONDS = 10  # for one to notice that its parent has gone
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -25,7 +31,9 @@ os.environ.pop("SHMSTAGE_CONTAINER", None)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _stop_multiprocessing_helpers():
+def _adopt_orphans():
+    """A grandchild whose parent dies becomes our child, so that no test can lose track of one."""
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
     yield
     multiprocessing.forkserver._forkserver._stop()
 
@@ -39,27 +47,53 @@ def _strays():
     return {child.pid for child in children if child.pid not in helpers_of_python and not helpers.is_gone(child.pid)}
 
 
+def _kill_family(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        head = psutil.Process(pid)
+        for member in [head, *head.children(recursive=True)]:
+            with contextlib.suppress(ProcessLookupError):
+                helpers.kill(member.pid)
+
+
+def _end_processes(earlier):
+    """Returns those that the test did not start through the helpers, and that did not end by themselves."""
+    while helpers.started:
+        process = helpers.started.pop()
+        if process.pid in _strays():
+            _kill_family(process.pid)
+        process.kill()
+        if isinstance(process, subprocess.Popen):
+            with process:
+                pass
+    end = time.monotonic() + ORPHAN_SECONDS
+    while (left := _strays() - earlier) and time.monotonic() < end:
+        gc.collect()
+    while stubborn := _strays() - earlier:
+        _kill_family(stubborn.pop())
+    return left
+
+
+def _check_and_unlink_containers():
+    for info in shmstage.list_containers():
+        try:
+            problem = listing.check(Address.of(info.container, info.shared_name))
+            assert problem is None
+            shmstage.unlink(info.shared_name, info.container)
+        except shmstage.NotFoundError:
+            assert info.temporary  # it went with its last handle, which may be collected at any moment
+
+
 @pytest.fixture(autouse=True)
 def _own_directory(monkeypatch):
     """Gives each test a directory of its own. Afterwards, what is left in it must be sound."""
-    directory, before = tempfile.mkdtemp(prefix="test-", dir="/dev/shm"), _strays()
+    directory, earlier = tempfile.mkdtemp(prefix="test-", dir="/dev/shm"), _strays()
     monkeypatch.setenv("SHMSTAGE_DIR", directory)
     yield
     try:
-        while helpers.started:
-            process = helpers.started.pop()
-            process.kill()
-            if isinstance(process, subprocess.Popen):
-                with process:
-                    pass
+        left = _end_processes(earlier)
         os.environ["SHMSTAGE_DIR"] = directory
-        for info in shmstage.list_containers():
-            problem = listing.check(Address.of(info.container, info.shared_name))
-            shmstage.unlink(info.shared_name, info.container)
-            assert problem is None
-        if _strays() - before:
-            gc.collect()
-            assert not _strays() - before, "the test left a process behind"
+        _check_and_unlink_containers()
+        assert not left, "the test left a process behind"
     finally:
         shutil.rmtree(directory)
 

@@ -118,8 +118,9 @@ def test_a_forked_child_keeps_its_views_when_the_parent_is_killed(kind):
 
     u.put(7, MEGABYTE)
     child = Child(parent)
-    wait_until(lambda: not child.process.is_alive() and len(u.container.stats().peers) == 2)
-    assert snapshot(u.container).views == 1
+    wait_until(lambda: not child.process.is_alive())
+    wait_for_waiters(u.container)  # until the grandchild runs, its inherited descriptor keeps its parent's slot alive
+    wait_until(lambda: snapshot(u.container).views == 1)
     u.put(8, MEGABYTE)
     assert report.get(timeout=10) == 7
     wait_until(lambda: snapshot(u.container).views == 0)
