@@ -26,6 +26,7 @@ from shmstage._errors import (
     InvalidArgumentError,
     ResourceExhaustedError,
 )
+from shmstage._memory_file import create_memory_file
 
 LARGEST_RANGE = 256 << 30
 SMALLEST_RANGE = 1 << 20
@@ -202,7 +203,7 @@ def formatted(description: Description, address: Address | None, mode: int) -> I
         if address:
             fd = os.open(os.path.dirname(address.path), os.O_TMPFILE | os.O_RDWR, 0o600)
         else:
-            fd = os.memfd_create(f"shmstage-{description.id}")
+            fd = create_memory_file(f"shmstage-{description.id}")
         try:
             os.fchmod(fd, mode)
             size, text = _address_range(fd), description.encode()

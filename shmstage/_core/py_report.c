@@ -79,11 +79,16 @@ METHOD(handle_snapshot) {
     if (!s->h || fstat(s->fd, &file))
         return raise_status(self, self->state, NULL);
     Header *h = s->h;
-    return Py_BuildValue("KKKKKKKKKKKKKKKKKKNN", LOAD(h->shown.size), LOAD(h->shown.incomplete), LOAD(h->shown.nbytes),
-                         LOAD(h->shown.total_in), LOAD(h->shown.total_out), h->bytes_in, h->bytes_out,
-                         LOAD(h->shown.closed), h->closed_by, h->closed_at, h->producers_done, h->writers_blocked,
-                         h->readers_blocked, (u64)file.st_blocks * 512, h->used, h->identity.range, LOAD(h->lock),
-                         count_views(s), live_peers(s), busy_tickets(s));
+    /* Any allocation may start a collection, whose finalizers or other threads may detach this handle. */
+    self->users++;
+    PyObject *snapshot =
+        Py_BuildValue("KKKKKKKKKKKKKKKKKKNN", LOAD(h->shown.size), LOAD(h->shown.incomplete), LOAD(h->shown.nbytes),
+                      LOAD(h->shown.total_in), LOAD(h->shown.total_out), h->bytes_in, h->bytes_out,
+                      LOAD(h->shown.closed), h->closed_by, h->closed_at, h->producers_done, h->writers_blocked,
+                      h->readers_blocked, (u64)file.st_blocks * 512, h->used, h->identity.range, LOAD(h->lock),
+                      count_views(s), live_peers(s), busy_tickets(s));
+    handle_unuse(self);
+    return snapshot;
 }
 
 static Status check_live(Segment *s, Call *call, void *problem) {

@@ -14,6 +14,7 @@ from shmstage._broker.names import resolve_container
 from shmstage._device import host, meter, rings
 from shmstage._device.device import Settings
 from shmstage._errors import InvalidArgumentError, PeerLostError
+from shmstage._memory_file import create_memory_file
 from shmstage._process import fate, start_module
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ class DeviceEmulator:
         if self._owner:
             raise InvalidArgumentError("this emulator is running already. Leave it before entering it again.")
         self._channel, theirs = multiprocessing.Pipe()
-        with theirs, open(os.memfd_create("shmstage-meter"), "rb") as table:
+        with theirs, open(create_memory_file("shmstage-meter"), "rb") as table:
             self._table = meter.Table(self._settings.num_devices, table.fileno())
             fds = theirs.fileno(), table.fileno()
             self._process = start_module(

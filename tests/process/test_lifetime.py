@@ -1,3 +1,4 @@
+import functools
 import itertools
 import multiprocessing
 import os
@@ -9,7 +10,7 @@ import time
 import pytest
 
 import shmstage
-from tests.helpers import START_METHODS, Child, Uniform, die, finish, run_script, segments, start, wait_until
+from tests.helpers import START_METHODS, Child, Uniform, die, finish, is_gone, run_script, segments, start, wait_until
 
 
 def test_a_visitor_that_exits_takes_nothing_with_it():
@@ -88,18 +89,20 @@ def test_killed_jobs_are_reclaimed_and_a_live_one_is_untouched():
     def job(number):
         os.setpgid(0, 0)
         area = shmstage.StagingArea("int64", shared_name=f"job {number}", temporary=True)
-        if os.fork():
-            area.put(number)
+        if grandchild := os.fork():
+            area.put(number), grandchildren.put(grandchild)
             os.killpg(0, signal.SIGKILL)
         signal.pause()
 
     live = shmstage.StagingArea("int64", shared_name="live", temporary=True)
     live.put(1)
     shmstage.StagingArea("int64", shared_name="persistent").put(2)
+    grandchildren = shmstage.Queue()
     for number in range(50):
         assert Child(job, number).wait() == -signal.SIGKILL
-        assert len(segments()) <= 4
-    wait_until(shmstage.gc)
+        wait_until(functools.partial(is_gone, grandchildren.get(timeout=0)))
+        assert len(segments()) == 3
+    assert shmstage.gc() == 1
     assert [info.shared_name for info in shmstage.list_containers()] == ["live", "persistent"]
     assert (live.get(), shmstage.attach("persistent").get()) == (1, 2)
 
@@ -161,3 +164,36 @@ def test_a_temporary_name_lasts_as_long_as_its_creators_threads():
         area.put(1)
     creator.result()
     assert not segments()
+
+
+def test_a_collection_may_detach_a_handle_in_the_middle_of_stats():
+    run_script("""
+        import contextlib, gc
+
+        def detach_at_the_chosen_collection(phase, info):
+            global collections_to_go
+            collections_to_go -= phase == "start"
+            if collections_to_go == 0:
+                area.detach()
+
+        kept = []
+        gc.freeze()
+        gc.set_threshold(1)
+        for chosen in range(1, 40):
+            area = shmstage.StagingArea("int64")
+            kept.append([[] for _ in range(200)])  # so that each new list is allocated, and may start a collection
+            collections_to_go = chosen
+            gc.callbacks.append(detach_at_the_chosen_collection)
+            with contextlib.suppress(shmstage.CancelledError):
+                area.stats()
+            gc.callbacks.clear()
+    """)
+
+
+def test_a_python_without_memfd_create_has_private_containers_workers_and_devices():
+    run_script("""
+        vars(os).pop("memfd_create", None)  # as in conda-forge's build
+        assert [batch.item() for batch in shmstage.Loader(range(2), num_workers=1)] == [0, 1]
+        with shmstage.DeviceEmulator() as emulator:
+            assert len(emulator.stats()) == 1
+    """)
