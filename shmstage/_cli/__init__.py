@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from shmstage._cli import containers, demo, device
+from shmstage._cli import containers, demo, device, run
 from shmstage._cli.terminal import printable_lines
 from shmstage._errors import Error
 
@@ -28,6 +28,7 @@ main = _Commands(
         containers.gc,
         demo.demo,
         device.device,
+        run.run,
     ],
-    help="Look into, check and remove shared-memory containers; run a device emulator or the demo.",
+    help="Look into, check and remove shared-memory containers; run a training program, a device emulator or the demo.",
 )

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shmstage import _torch_internals as torch_internals
 from shmstage._core import COMPONENT_LIMIT, RANK_LIMIT
 
 _BYTE = np.dtype(np.uint8)
@@ -31,13 +32,12 @@ def tensor_of(array: NDArray[Any], dtype: str, requires_grad: bool) -> Any:
 
 def is_plain_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
-    return (
-        torch is not None
-        and type(value) is torch.Tensor
-        and value.is_cpu
-        and value.layout is torch.strided
-        and not (value.is_quantized or value.is_nested)
-    )
+    return torch is not None and type(value) is torch.Tensor and _is_dense_in_memory(value)
+
+
+def _is_dense_in_memory(tensor: Any) -> bool:
+    is_strided = tensor.layout is sys.modules["torch"].strided
+    return bool(tensor.is_cpu and is_strided and not (tensor.is_quantized or tensor.is_nested))
 
 
 def dtype_name(tensor: Any) -> str:
@@ -67,14 +67,27 @@ class Pickler(pickle.Pickler):
             dtype = value.dtype
             if dtype.kind in "biufcSU" and dtype.isnative and dtype.isbuiltin != 2 and dtype.itemsize:
                 return self.set_aside(value)
-        elif is_plain_tensor(value) and not vars(value):
-            return tensor_of, (tensor_bits(value), dtype_name(value), value.requires_grad)
+        elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+            return self._reduce_any_tensor(value)
         elif type(value).__module__ in ("multiprocessing.connection", "socket"):  # a descriptor needs passing on
             from multiprocessing.reduction import ForkingPickler
 
             if reduce := ForkingPickler(io.BytesIO()).dispatch_table.get(type(value)):
                 return reduce(value)
         return NotImplemented
+
+    def _reduce_any_tensor(self, tensor: Any) -> Any:
+        """torch's own recipe for a view holds the whole storage that it views."""
+        torch = sys.modules["torch"]
+        is_bare = type(tensor) is torch.Tensor and not vars(tensor)
+        if is_bare and _is_dense_in_memory(tensor):
+            return self.reduce_tensor(tensor)
+        if is_bare and tensor.is_quantized:
+            return tensor.clone().__reduce_ex__(5)
+        return torch_internals.reduce_subclass(tensor, self.reduce_tensor) or NotImplemented
+
+    def reduce_tensor(self, tensor: Any) -> tuple[Any, ...]:
+        return tensor_of, (tensor_bits(tensor), dtype_name(tensor), tensor.requires_grad)
 
     def set_aside(self, array: Any) -> Any:
         if len(self.arrays) == self.most_arrays or array.ndim > self.most_axes:

@@ -3,12 +3,15 @@
 import copy
 import dataclasses
 import sys
+from collections import OrderedDict
 from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
 import numpy as np
 
+from shmstage import _torch_internals as torch_internals
 from shmstage._containers.pickling import is_plain_tensor
+from shmstage._loader.options import Options
 from shmstage._loader.stack import Stack, UnequalSamples
 from shmstage._schema.values import to_array
 
@@ -21,6 +24,11 @@ def _is_tensor(value: Any) -> bool:
 
 def _is_sequence(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def _is_plain_container(value: Any) -> bool:
+    kind = type(value)
+    return kind in (dict, list, tuple, OrderedDict) or (kind.__base__ is tuple and hasattr(kind, "_fields"))
 
 
 def _like(model: Any, children: Any) -> Any:
@@ -62,6 +70,10 @@ class Collator:
     return_shapes: bool = False
     deferred: bool = False
 
+    @classmethod
+    def of(cls, options: Options, *, tensors: bool, deferred: bool) -> "Collator":
+        return cls(tensors, options.pad, options.padding_values, options.return_shapes, deferred)
+
     def __call__(self, samples: Sequence[Any]) -> Any:
         batch, shapes = self._collate(samples, "the sample", self.padding_values)
         return (batch, shapes) if self.return_shapes else batch
@@ -78,6 +90,11 @@ class Collator:
 
     def _collate(self, column: Sequence[Any], where: str, fills: Any) -> tuple[Any, Any]:
         first = column[0]
+        if self.tensors and self._is_left_to_torch(first):
+            return self._other(column, where), None
+        if self.deferred and isinstance(first, Mapping | Sequence) and not _is_plain_container(first):
+            # Its own code would be handed fields that are not yet stacked.
+            return dataclasses.replace(self, deferred=False)._collate(column, where, fills)
         if isinstance(first, np.ndarray) or _is_tensor(first):
             return self._stack(column, where, fills)
         if isinstance(first, _NUMBERS):
@@ -91,8 +108,8 @@ class Collator:
         elif isinstance(first, Sequence):
             if len(lengths := set(map(len, column))) > 1:
                 raise UnequalSamples(
-                    f"{where} has lengths {sorted(lengths)} in one batch, and they should be of equal size. "
-                    "Pass pad=True for lists of numbers, or a collate_fn."
+                    f"{where} has lengths {sorted(lengths)}, and each element in list of batch should be of equal "
+                    "size. Pass pad=True for lists of numbers, or a collate_fn."
                 )
             fields = dict(enumerate(zip(*column, strict=True)))  # type: ignore[arg-type]
         else:
@@ -104,6 +121,14 @@ class Collator:
             return _like(first, children if isinstance(first, Mapping) else list(children.values()))
 
         return side(0), side(1) if self.return_shapes else None
+
+    def _is_left_to_torch(self, first: Any) -> bool:
+        """We collate only what we pad or can write straight into shared memory, and no type that was registered."""
+        torch, kind = sys.modules["torch"], type(first)
+        if not (self.pad or self.return_shapes or kind in (np.ndarray, torch.Tensor) or _is_plain_container(first)):
+            return True
+        stacked_as_tensors = kind is np.ndarray and torch_internals.has_custom_collation(torch.Tensor)
+        return stacked_as_tensors or torch_internals.has_custom_collation(kind)
 
     def _other(self, column: Sequence[Any], where: str) -> Any:
         if self.tensors:  # users may have taught torch more types
@@ -137,10 +162,22 @@ class Collator:
             rows = [to_array(row, None) for row in rows]
             common = np.result_type(*{row.dtype for row in rows})
             rows = [row.astype(common, copy=False) for row in rows]
-        if isinstance(rows[0], np.ndarray) and (rows[0].dtype.kind not in "biufc" or rows[0].dtype.isbuiltin == 2):
+        if isinstance(rows[0], np.ndarray) and not _is_ordinary(rows[0].dtype):
             return self._other(rows, where) if self.tensors else np.stack(rows), self._shapes([r.shape for r in rows])
         stack = Stack(rows, where, self.tensors, (0 if fill is None else fill) if self.pad else None)
-        return stack if self.deferred else stack.built(), self._shapes(stack.row_shapes)
+        if self.deferred:
+            return stack, self._shapes(stack.row_shapes)
+        # Outside a worker, torch stacks rows whose channels are last in memory into a batch that is so too.
+        strided = self.tensors and not self.pad and type(rows[0]) is np.ndarray and _is_permuted(rows[0])
+        return self._other(rows, where) if strided else stack.built(), self._shapes(stack.row_shapes)
+
+
+def _is_ordinary(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufc" and dtype.isbuiltin != 2 and dtype.char not in "gG"
+
+
+def _is_permuted(row: Any) -> bool:
+    return row.ndim > 2 and row.dtype.isnative and min(row.strides) > 0 and not row.flags.c_contiguous
 
 
 def _arrays_of(lists: Sequence[Any], where: str) -> list[Any]:

@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import reprlib
+import itertools
 import time
 import warnings
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shmstage._errors import CancelledError
-from shmstage._loader import randomness, records
-from shmstage._loader.failures import Failure, TimedOut, WorkerLost
-from shmstage._loader.fetch import Exhausted, Fetcher, Task
-from shmstage._loader.pool import Pool
-from shmstage._loader.records import Outcome
+from shmstage._loader import frameworks, randomness
+from shmstage._loader.failures import TimedOut, WorkerLost
+from shmstage._loader.fetch import Exhausted, Task, show_indices
+from shmstage._loader.pool import Assignment, Pool
+from shmstage._loader.receiver import Result
+from shmstage._loader.schedule import Schedule
+from shmstage._loader.settings import Settings
 from shmstage._loader.state import Position
-from shmstage._process import fate
-
-if TYPE_CHECKING:
-    from shmstage._loader.loader import Loader
+from shmstage._loader.stream import Stream
 
 WORKER_CHECK_SECONDS = 0.1
 NOTICEABLE_SHARE = 0.1
+SHARED_GENERATOR = (
+    "the iterable dataset draws from a global random generator that the program also draws from, so those draws "
+    "cannot be repeated. If they choose its samples, the resumed epoch repeats or misses some. Use workers, or give "
+    "the dataset a generator of its own."
+)
 
 
 @dataclasses.dataclass
@@ -43,10 +46,12 @@ class LoaderStats:
 
 
 class Epoch:
-    """Loads in the caller's process."""
+    """`schedule` is None for an iterable dataset, and `pool` where there are no workers."""
 
-    def __init__(self, loader: Loader[Any], position: Position, tasks: Iterator[Task], fetcher: Fetcher) -> None:
-        self._loader, self._position, self._tasks, self._fetcher = loader, position, tasks, fetcher
+    pool: Pool | None = None
+
+    def __init__(self, settings: Settings, position: Position, schedule: Schedule | None) -> None:
+        self._settings, self._position, self.schedule = settings, position, schedule
         self.stats = LoaderStats()
         self._returned_at = 0.0
         self._ended: Exception | None = None
@@ -55,16 +60,21 @@ class Epoch:
         return self
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return self._settings.length()
 
     def __next__(self) -> Any:
         if self._ended:
             raise type(self._ended)(*self._ended.args)
-        stats, called_at = self.stats, time.monotonic()
+        position, stats, called_at = self._position, self.stats, time.monotonic()
+        if not position.asked:
+            position.asked, position.read_ahead = True, frameworks.lightning_reads_ahead()
         try:
-            batch = self._loader._finished(self._next_batch())
+            while position.to_discard:
+                position.to_discard -= 1
+                self._next_batch()
+            batch = self._next_batch()
         except Exhausted:
-            self._loader._passed(self._position)
+            position.passed = True
             self.end(StopIteration())
             raise StopIteration from None
         now = time.monotonic()
@@ -78,32 +88,99 @@ class Epoch:
         return batch
 
     def _next_batch(self) -> Any:
-        if (task := next(self._tasks, None)) is None:
-            raise Exhausted
-        try:
-            with contextlib.nullcontext() if task.seed is None else randomness.borrowed(task.seed):
-                batch = self._fetcher.fetch(task.indices)
-        except StopIteration as error:
-            raise RuntimeError("the dataset raised StopIteration for a sample") from error
-        except Exception:
-            self._position.deliver(task.number, task.indices)
-            raise
-        self._position.deliver(task.number, task.indices)
-        return batch
+        raise NotImplementedError
 
     def end(self, reason: Exception) -> None:
         """From now on, next() raises `reason`."""
         self._ended = self._ended or reason
 
 
+class _InProcessEpoch(Epoch):
+    def _next_batch(self) -> Any:
+        try:
+            batch = self._load()
+        except StopIteration as error:  # it would end the caller's loop without a word
+            raise RuntimeError("the dataset or collate_fn raised StopIteration for a sample") from error
+        return self._settings.pinning.pin(batch) if self._settings.pinning else batch
+
+    def _load(self) -> Any:
+        raise NotImplementedError
+
+
+class IndexedEpoch(_InProcessEpoch):
+    """Of a map-style dataset, with no workers."""
+
+    schedule: Schedule
+
+    def __init__(self, settings: Settings, position: Position, schedule: Schedule) -> None:
+        super().__init__(settings, position, schedule)
+        self._fetcher = settings.fetcher()
+
+    def _load(self) -> Any:
+        if (task := self.schedule.next_task()) is None:
+            raise Exhausted
+        seed = task.seed
+        try:
+            with contextlib.nullcontext() if seed is None else randomness.borrowed(randomness.seed_for_dataset, seed):
+                batch = self._fetcher.fetch(task.indices)
+        except Exception:
+            self._position.deliver(task)
+            raise
+        self._position.deliver(task)
+        return batch
+
+
+class StreamedEpoch(_InProcessEpoch):
+    """Of an iterable dataset, with no workers. It shares the global generators with the program."""
+
+    def __init__(self, settings: Settings, position: Position, *, resumed: bool, resumable: bool) -> None:
+        super().__init__(settings, position, None)
+        self._stream = Stream(settings.fetcher(), resumable=resumable, in_worker=False)
+        (place,) = position.places
+        if not position.delivered:
+            position.global_random = randomness.global_states() if resumable else None
+            self._stream.begin(place if resumed else None)
+            return
+        with randomness.borrowed(randomness.restore_globals, position.global_random or {}):
+            start = randomness.global_states()
+            self._stream.begin(place)
+            end = randomness.global_states()
+        counted, at_save = place and not place.saved, position.random_now or {}
+        if counted and any(end[name] != at_save.get(name) for name in randomness.changed(start, end)):
+            warnings.warn(SHARED_GENERATOR, RuntimeWarning, stacklevel=4)
+        elif self._stream.warning:
+            warnings.warn(self._stream.warning, RuntimeWarning, stacklevel=4)
+
+    def _load(self) -> Any:
+        try:
+            batch = self._stream.fetch()
+        except Exhausted:
+            self._position.next_places[0] = self._stream.place
+            raise
+        except Exception:
+            self._position.deliver_from_stream(0, self._stream.place)
+            raise
+        self._position.deliver_from_stream(0, self._stream.place)
+        return batch
+
+
 class ParallelEpoch(Epoch):
-    def __init__(self, loader: Loader[Any], position: Position, tasks: Iterator[Task], pool: Pool) -> None:
-        super().__init__(loader, position, tasks, pool.job.fetcher)
-        self._pool = pool
+    """As in torch, each batch that is delivered makes room for one more task, which its sampler draws just then."""
+
+    pool: Pool
+
+    def __init__(self, settings: Settings, position: Position, schedule: Schedule | None, pool: Pool) -> None:
+        super().__init__(settings, position, schedule)
+        self.pool, num_workers = pool, pool.job.num_workers
         self._next_check = 0.0
-        self._dry_lanes: set[int] = set()
-        for slot in range((loader.prefetch_factor or 1) * loader.num_workers):
-            self._submit(slot % loader.num_workers)
+        self._dry_workers: set[int] = set()
+        self._turns = itertools.cycle(range(num_workers))
+        try:
+            for slot in range(settings.prefetch_factor * num_workers):
+                self._submit((position.next_worker + slot) % num_workers)
+        except BaseException:
+            self.end(StopIteration())
+            raise
 
     def __del__(self) -> None:
         self.end(StopIteration())
@@ -111,70 +188,79 @@ class ParallelEpoch(Epoch):
     def end(self, reason: Exception) -> None:
         if not self._ended:
             super().end(reason)
-            if self._loader.persistent_workers:
-                self._pool.forget_epoch()
+            if self._settings.persistent_workers:
+                self.pool.forget_epoch()
             else:
-                self._pool.stop()
+                self.pool.stop()
 
-    def _submit(self, lane: int) -> None:
-        if lane not in self._dry_lanes and (task := next(self._tasks, None)):
-            self._pool.submit(task, lane)
+    def _submit(self, stream_worker: int) -> None:
+        if self.schedule:
+            if task := self.schedule.next_task():
+                self.pool.submit(task, next(self._turns))
+        elif stream_worker not in self._dry_workers:
+            self.pool.submit(Task(0), stream_worker)
 
     def _next_batch(self) -> Any:
-        outcome = Outcome.EXHAUSTED.value
-        while outcome == Outcome.EXHAUSTED:
-            if not self._pool.pending:
+        while True:
+            if not self.pool.pending:
                 raise Exhausted
             try:
-                task, lane, record = self._await_record()
+                (task, lane), (_, batch, note, _) = self._await_result()
             except (KeyboardInterrupt, WorkerLost) as error:
                 cause = CancelledError(f"this epoch was ended by {type(error).__name__}. Iterate the loader anew.")
-                self._pool.kill()
+                self.pool.kill()
                 self.end(cause)
                 raise
-            try:
-                outcome, value = records.read(record)
-            except Exception as error:
-                outcome, value = Outcome.FAILURE, Failure.of(error, "unpickling a batch")
-            if outcome == Outcome.EXHAUSTED:
-                self._dry_lanes.add(lane)
-            self._submit(lane)
-        if not self._fetcher.iterable:
-            self._position.deliver(task.number, task.indices)
-        if outcome == Outcome.FAILURE:
-            raise value.error()
-        return value
+            if note.warning:
+                warnings.warn(note.warning, RuntimeWarning, stacklevel=3)
+            if not note.exhausted:
+                break
+            if lane not in self._dry_workers and note.place:
+                self._position.next_places[lane] = note.place
+            self._dry_workers.add(lane)
+        self._submit(lane)
+        if self.schedule:
+            self._position.deliver(task)
+        else:
+            self._position.deliver_from_stream(lane, note.place)
+        if note.failure:
+            raise note.failure.error()
+        return batch
 
-    def _await_record(self) -> tuple[Task, int, Any]:
-        loader, now = self._loader, time.monotonic()
-        end = now + (loader.timeout or float("inf"))
+    def _await_result(self) -> tuple[Assignment, Result]:
+        settings, now = self._settings, time.monotonic()
+        end = now + (settings.timeout or float("inf"))
         while True:
             if now >= self._next_check:
-                for number in self._pool.dead():
+                for number in self.pool.dead():
                     self._recover(number)
                 self._next_check = now + WORKER_CHECK_SECONDS
-            if found := self._pool.take(loader.in_order, min(WORKER_CHECK_SECONDS, end - now)):
+            if found := self.pool.take(settings.in_order, float(min(WORKER_CHECK_SECONDS, end - now))):
                 return found
             if (now := time.monotonic()) >= end:
-                doing = ", ".join(map(self._describe, range(loader.num_workers)))
-                raise TimedOut(f"the loader timed out after {loader.timeout:g} seconds. It has {doing}.")
+                doing = ", ".join(map(self._describe, range(self.pool.job.num_workers)))
+                raise TimedOut(f"DataLoader timed out after {settings.timeout:g} seconds. It has {doing}.")
 
     def _describe(self, number: int) -> str:
-        task = self._pool.task_of(number)
-        shown = reprlib.Repr()
-        shown.maxlist = shown.maxtuple = 1024
-        loading = f" loading samples {shown.repr(task.indices)}" if task and not self._fetcher.iterable else ""
-        return f"worker {number} (pid {self._pool.processes[number].pid}){loading}"
+        task = self.pool.task_of(number)
+        loading = f" loading samples {show_indices(task.indices)}" if task and self.schedule else ""
+        return f"worker {number} (pid {self.pool.children[number].pid}){loading}"
 
     def _recover(self, number: int) -> None:
-        process, limit = self._pool.processes[number], self._loader.max_restarts
-        death = f"loader {self._describe(number)} {fate(process.exitcode)}"
-        if self._fetcher.iterable:
-            if number in self._dry_lanes:
+        child, limit = self.pool.children[number], self._settings.options.max_restarts
+        death = f"loader {self._describe(number)} {child.fate()}"
+        if not self.pool.has_started(number) and child.process.exitcode == 1:
+            raise WorkerLost(
+                f"{death} as it started, and printed why. Under spawn and forkserver it imports the main module, "
+                'whose work must stand under `if __name__ == "__main__":`.',
+                child.pid,
+            )
+        if not self.schedule:
+            if number in self._dry_workers:
                 return
-            raise WorkerLost(f"{death}. Its place in an iterable dataset is lost with it.", process.pid)
+            raise WorkerLost(f"{death}. Its place in an iterable dataset is lost with it.", child.pid)
         if self.stats.restarts >= limit:
-            raise WorkerLost(f"{death}, and max_restarts={limit} is used up. Try it with num_workers=0.", process.pid)
+            raise WorkerLost(f"{death}, and max_restarts={limit} is used up. Try it with num_workers=0.", child.pid)
         self.stats.restarts += 1
-        self._pool.replace(number)
+        self.pool.replace(number)
         warnings.warn(f"{death}. It has been replaced, and its batch is redone.", RuntimeWarning, stacklevel=5)

@@ -2,9 +2,13 @@
 
 import contextlib
 import dataclasses
+import fcntl
+import os
 import pickle
+import stat
 import traceback
 from collections.abc import Iterator
+from typing import Any
 
 from shmstage._errors import DeadlineExceededError, PeerLostError
 
@@ -38,30 +42,61 @@ def _descendants(kind: type[BaseException]) -> Iterator[type[BaseException]]:
         yield from _descendants(child)
 
 
+def _pickled(value: Any) -> bytes:
+    """Empty if it cannot be pickled."""
+    with contextlib.suppress(Exception):
+        return pickle.dumps(value)
+    return b""
+
+
+def shared_offset_hint(parent: int) -> str:
+    """In a forked worker: a word on the files that it reads at an offset which it shares with the others."""
+    paths = []
+    with contextlib.suppress(OSError):
+        for fd in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):
+                file, is_read = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+                is_plain = fd > 2 and is_read and stat.S_ISREG(file.st_mode) and file.st_nlink
+                if is_plain and os.path.samestat(file, os.stat(f"/proc/{parent}/fd/{fd}")):
+                    paths.append(os.readlink(f"/proc/self/fd/{fd}"))
+    if not paths:
+        return ""
+    return (
+        f"Hint: {', '.join(map(repr, paths[:8]))} was opened before the workers were forked, so they "
+        "all share one file offset. If the dataset reads it, open it anew in each worker, as in worker_init_fn."
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Failure:
     text: str
     ancestry: list[str]
-    pickled: bytes
+    pickled: bytes  # the whole error
+    attributes: dict[str, bytes]  # each by itself, for an error that does not unpickle
 
     @classmethod
-    def of(cls, error: Exception, where: str) -> "Failure":
-        text = f"Caught {type(error).__name__} in {where}.\nOriginal {''.join(traceback.format_exception(error))}"
+    def of(cls, error: Exception, where: str, hint: str = "") -> "Failure":
+        original = "".join(traceback.format_exception(error))
+        unshown = "".join(f"{note}\n" for note in vars(error).get("__notes__", []) if note not in original)
+        text = f"Caught {type(error).__name__} in {where}.\nOriginal {original}{unshown}{hint}"
         if isinstance(error, StopIteration):  # it would end the caller's loop without a word
             error = RuntimeError()
-        pickled = b""
-        with contextlib.suppress(Exception):
-            pickled = pickle.dumps(error)
-        return cls(text, [_name(kind) for kind in type(error).__mro__], pickled)
+        attributes = {name: _pickled(value) for name, value in vars(error).items()}
+        return cls(text, [_name(kind) for kind in type(error).__mro__], _pickled(error), attributes)
 
     def _rebuilt(self) -> BaseException:
         with contextlib.suppress(Exception):
             error: BaseException = pickle.loads(self.pickled)
-            return error
+            if _name(type(error)) == self.ancestry[0]:
+                return error
         known = {_name(kind): kind for kind in reversed(list(_descendants(Exception)))}
         for name in self.ancestry:
             with contextlib.suppress(Exception):
                 error = known[name].__new__(known[name])
+                for attribute, value in self.attributes.items():
+                    vars(error)[attribute] = None
+                    with contextlib.suppress(Exception):
+                        vars(error)[attribute] = pickle.loads(value)
                 str(error)
                 return error
         return RuntimeError()
@@ -71,6 +106,7 @@ class Failure:
         arguments, error.args = error.args, (_Verbatim(self.text),)
         with contextlib.suppress(Exception):
             if self.text in str(error):
+                vars(error).pop("__notes__", None)  # the text has them
                 return error
         # This type words its own message.
         error.args, error.__cause__ = arguments, WorkerTraceback(self.text)

@@ -1,4 +1,4 @@
-"""Loader: its arguments, and its life from epoch to epoch."""
+"""Loader: its arguments and public methods."""
 
 from __future__ import annotations
 
@@ -6,51 +6,42 @@ import dataclasses
 import itertools
 import sys
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from shmstage._arguments import byte_count, flag, integer, refuse, seconds
-from shmstage._errors import CancelledError, InvalidArgumentError
-from shmstage._loader import randomness, sampling
-from shmstage._loader.collate import Collator
-from shmstage._loader.epoch import Epoch, LoaderStats, ParallelEpoch
-from shmstage._loader.fetch import Fetcher, Task
+from shmstage._arguments import flag, integer, refuse, seconds
+from shmstage._errors import InvalidArgumentError
+from shmstage._loader import sampling
+from shmstage._loader.driver import Driver
+from shmstage._loader.epoch import LoaderStats
+from shmstage._loader.options import Options, forbid
 from shmstage._loader.pool import Pool
-from shmstage._loader.schedule import Schedule
-from shmstage._loader.state import Position
-from shmstage._loader.worker import Job
+from shmstage._loader.settings import MOST_WORKERS, Settings, is_stream, uses_torch_generator
 
 T_co = TypeVar("T_co", covariant=True)
 
-
-def _torch_data() -> Any:
-    return sys.modules.get("torch.utils.data")
-
-
-def _is_iterable(dataset: Any) -> bool:
-    if (data := _torch_data()) and isinstance(dataset, data.IterableDataset):
-        return True
-    if not any(hasattr(dataset, method) for method in ("__getitem__", "__getitems__", "__iter__")):
-        raise refuse("dataset", dataset, "one with __getitem__ and __len__, or with __iter__")
-    return not hasattr(dataset, "__getitem__") and not hasattr(dataset, "__getitems__")
+_FIXED_AS_IN_TORCH = frozenset(("batch_size", "batch_sampler", "sampler", "drop_last", "dataset", "persistent_workers"))
+_ONLY_ARGUMENTS = frozenset(("seed", "memory_limit", "pad", "padding_values", "return_shapes", "shard"))
 
 
 def _context(given: Any) -> Any:
     import multiprocessing
 
-    if isinstance(given, multiprocessing.context.BaseContext):
+    if given is None or isinstance(given, multiprocessing.context.BaseContext):
         return given
-    if given not in (None, *multiprocessing.get_all_start_methods()):
+    if given not in multiprocessing.get_all_start_methods():
         raise refuse("multiprocessing_context", given, '"fork", "spawn", "forkserver" or a context')
-    return multiprocessing.get_context(given) if given else multiprocessing
+    return multiprocessing.get_context(given)
 
 
-def _forbid(cause: str, **given: object) -> None:
-    if names := [name for name, is_given in given.items() if is_given]:
-        raise InvalidArgumentError(f"{cause} excludes {' and '.join(names)}. Leave one of them out.")
+def check_shared_arguments(*, collate_fn: Any, worker_init_fn: Any, generator: Any) -> None:
+    for name, function in (("collate_fn", collate_fn), ("worker_init_fn", worker_init_fn)):
+        if function is not None and not callable(function):
+            raise refuse(name, function, "a function")
+    if not (generator is None or isinstance(generator, np.random.Generator) or hasattr(generator, "manual_seed")):
+        raise refuse("generator", generator, "a torch.Generator or a numpy.random.Generator")
 
 
 class Loader(Generic[T_co]):
@@ -65,8 +56,6 @@ class Loader(Generic[T_co]):
         max_restarts: How many dead workers are replaced in one epoch.
         shard: Load only this rank's share: True under torchrun, or (rank, world_size).
     """
-
-    _yields_tensors: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -96,212 +85,153 @@ class Loader(Generic[T_co]):
         max_restarts: int = 3,
         shard: bool | tuple[int, int] = False,
     ) -> None:
-        self.dataset, self._iterable = dataset, _is_iterable(dataset)
+        stream = is_stream(dataset, has_sampler=sampler is not None or batch_sampler is not None)
+        self.dataset, self.collate_fn, self.worker_init_fn, self.generator = (
+            dataset,
+            collate_fn,
+            worker_init_fn,
+            generator,
+        )
         self.batch_size = None if batch_size is None else integer("batch_size", batch_size, least=1)
         self.drop_last = flag("drop_last", drop_last)
-        self.num_workers = integer("num_workers", num_workers, most=1024)
+        self.num_workers = integer("num_workers", num_workers, most=MOST_WORKERS)
         self.timeout = seconds("timeout", timeout)
         self.persistent_workers = flag("persistent_workers", persistent_workers)
         self.in_order = flag("in_order", in_order)
         self.pin_memory, self.pin_memory_device = flag("pin_memory", pin_memory or False), pin_memory_device
-        self.max_restarts = integer("max_restarts", max_restarts)
-        self.collate_fn, self.worker_init_fn, self.generator = collate_fn, worker_init_fn, generator
-        self.multiprocessing_context = multiprocessing_context and _context(multiprocessing_context)
+        self.multiprocessing_context = multiprocessing_context or None
         self.prefetch_factor = (2 if num_workers else None) if prefetch_factor is None else prefetch_factor
-        self._memory_limit = None if memory_limit is None else byte_count("memory_limit", memory_limit)
-        self._rank, self._world = sampling.rank_and_world(shard)
-        # Ranks must shuffle alike.
-        self._seed = integer("seed", seed) if seed is not None else 0 if shard else None
-        self._collator = Collator(
-            self._yields_tensors, flag("pad", pad), padding_values, flag("return_shapes", return_shapes)
+        rank, world = sampling.rank_and_world(shard)
+        self._options = Options.checked(
+            seed=0 if shard and seed is None else seed,  # ranks must shuffle alike
+            memory_limit=memory_limit,
+            pad=pad,
+            padding_values=padding_values,
+            return_shapes=return_shapes,
+            max_restarts=max_restarts,
         )
         shuffle = shuffle is not None and flag("shuffle", shuffle)
-        self._check_combination(shuffle, sampler is not None, batch_sampler is not None, bool(shard))
+        check_shared_arguments(collate_fn=collate_fn, worker_init_fn=worker_init_fn, generator=generator)
+        self._check_combination(stream, shuffle, sampler is not None, batch_sampler is not None, bool(shard))
 
-        self.sampler: Any = self._default_sampler(shuffle) if sampler is None else sampler
+        seeded = sampling.seeded_in(sampler if batch_sampler is None else batch_sampler)
+        counter = sampling.EpochCounter() if seeded is None else seeded.counter
+        if stream:
+            sampler = itertools.repeat(None)
+        elif sampler is None and self._options.seed is not None:
+            sampler = sampling.SeededIndices(dataset, shuffle, self._options.seed, counter, rank, world)
+        elif sampler is None and shuffle and uses_torch_generator(generator, tensors=False):
+            sampler = sys.modules["torch"].utils.data.RandomSampler(dataset, generator=generator)
+        self.sampler: Any = sampling.Indices(dataset, shuffle, generator) if sampler is None else sampler
         self.batch_sampler: Any = batch_sampler
         if batch_sampler is not None:
             self.batch_size = None
         elif self.batch_size:
             self.batch_sampler = sampling.Batches(self.sampler, self.batch_size, self.drop_last)
-        source = self.sampler if self.batch_sampler is None else self.batch_sampler
-        self._schedule = Schedule(source, generator, self._seed)
-        self._position = Position()
-        self._resuming = False
+        self._stream = stream
         self._pool: Pool | None = None
-        self._running: Callable[[], Epoch | None] | None = None
-        self._stats = LoaderStats()
+        self._shmstage = Driver(counter, resumable=True)
 
-    def _check_combination(self, shuffle: bool, sampler: bool, batch_sampler: bool, shard: bool) -> None:
-        for name in ("collate_fn", "worker_init_fn"):
-            if getattr(self, name) is not None and not callable(getattr(self, name)):
-                raise refuse(name, getattr(self, name), "a function")
-        if not (self.generator is None or isinstance(self.generator, np.random.Generator) or self._torch_generator):
-            raise refuse("generator", self.generator, "a torch.Generator or a numpy.random.Generator")
+    def _check_combination(self, stream: bool, shuffle: bool, sampler: bool, batch_sampler: bool, shard: bool) -> None:
         if self.num_workers:
             integer("prefetch_factor", self.prefetch_factor, 1, 1 << 20)
         else:
-            _forbid(
+            forbid(
                 "num_workers=0",
                 prefetch_factor=self.prefetch_factor is not None,
                 persistent_workers=self.persistent_workers,
                 multiprocessing_context=self.multiprocessing_context,
             )
-        if self._iterable:
-            _forbid("an iterable dataset", shuffle=shuffle, sampler=sampler, batch_sampler=batch_sampler, shard=shard)
-        if self.num_workers > 1 and isinstance(self.dataset, getattr(_torch_data(), "IterDataPipe", ())):
-            raise InvalidArgumentError(
-                "each worker would yield all of an IterDataPipe. Use one worker, or an IterableDataset that "
-                "shards by get_worker_info()."
-            )
+        if stream:
+            forbid("an iterable dataset", shuffle=shuffle, sampler=sampler, batch_sampler=batch_sampler, shard=shard)
         if sampler:
-            _forbid("sampler", shuffle=shuffle, batch_sampler=batch_sampler, shard=shard)
+            forbid("sampler", shuffle=shuffle, batch_sampler=batch_sampler, shard=shard)
         if batch_sampler:
             sized = self.batch_size != 1
-            _forbid("batch_sampler", batch_size=sized, shuffle=shuffle, drop_last=self.drop_last, shard=shard)
-        padding = {"pad": self._collator.pad, "return_shapes": self._collator.return_shapes}
+            forbid("batch_sampler", batch_size=sized, shuffle=shuffle, drop_last=self.drop_last, shard=shard)
         if self.batch_size is None:
-            _forbid("batch_size=None", drop_last=self.drop_last, **padding)
-        if not self._collates_by_default:
-            _forbid("collate_fn", **padding)
-        if not self._collator.pad:
-            _forbid("pad=False", padding_values=self._collator.padding_values is not None)
-
-    @property
-    def _torch_generator(self) -> bool:
-        return hasattr(self.generator, "manual_seed")
-
-    @property
-    def _draws_as_torch(self) -> bool:
-        return self._seed is None and (self._torch_generator or (self._yields_tensors and self.generator is None))
-
-    @property
-    def _collates_by_default(self) -> bool:
-        return self.collate_fn is None or (self._yields_tensors and self.collate_fn is _torch_data().default_collate)
-
-    def _default_sampler(self, shuffle: bool) -> Any:
-        if self._iterable:
-            return itertools.repeat(None)
-        if shuffle and self._draws_as_torch:
-            return _torch_data().RandomSampler(self.dataset, generator=self.generator)
-        generator = self.generator if self._seed is None else None
-        return sampling.Indices(self.dataset, shuffle, generator, self._rank, self._world)
-
-    def __len__(self) -> int:
-        if self._iterable:
-            return sampling.batch_count(len(self.dataset), self.batch_size or 1, self.drop_last)
-        return len(self.sampler if self.batch_sampler is None else self.batch_sampler)
-
-    def __iter__(self) -> Iterator[T_co]:
-        self._prepare_pinning()
-        if self.persistent_workers and (running := self._running and self._running()):
-            running.end(CancelledError("a newer iterator has taken over this loader's persistent workers"))
-        position = self._position = self._upcoming()
-        self._resuming = False
-        if position.base_seed is None:
-            position.base_seed = self._draw_base_seed()
-        tasks = self._tasks(position, position.base_seed)
-        if not self.num_workers:
-            epoch = Epoch(self, position, tasks, self._fetcher())
-        else:
-            epoch = ParallelEpoch(self, position, tasks, self._workers(position.base_seed))
-        self._running, self._stats = weakref.ref(epoch), epoch.stats
-        return epoch
-
-    def _upcoming(self) -> Position:
-        current = self._position
-        return current if self._resuming or current.first_batch is None else self._fresh(current.epoch + 1)
-
-    def _fresh(self, epoch: int) -> Position:
-        # Like torch's, persistent workers keep the seed that they started with.
-        kept = self.persistent_workers and self._seed is None
-        return Position(epoch, base_seed=self._position.base_seed if kept else None)
-
-    def _passed(self, position: Position) -> None:
-        if position is self._position:
-            self._position = self._fresh(position.epoch + 1)
-
-    def _draw_base_seed(self) -> int:
-        if self._seed is not None:
-            return randomness.mixed(self._seed, self._position.epoch, self._schedule.rank)
-        if self._draws_as_torch:
-            torch = sys.modules["torch"]
-            return int(torch.empty((), dtype=torch.int64).random_(generator=self.generator))
-        return int(self.generator.integers(2**63 - 1) if self.generator else np.random.randint(2**63 - 1))
-
-    def _tasks(self, position: Position, base_seed: int) -> Iterator[Task]:
-        if self._iterable:
-            position.first_batch = 0
-            return (Task(number, None, None) for number in itertools.count())
-        # Which worker takes a batch is up to chance, so its random numbers must not depend on that.
-        seeded, rank = self._seed is not None or self.num_workers > 1, self._schedule.rank
-        root = base_seed if self._seed is None else self._seed
-        return (
-            Task(number, indices, randomness.mixed(root, position.epoch, rank, number) if seeded else None)
-            for number, indices in self._schedule.begin(position)
+            forbid("batch_size=None", drop_last=self.drop_last)
+        self._options.require_default_collation(
+            batches=self.batch_size is not None, custom_collate=self.collate_fn is not None
         )
 
-    def _fetcher(self) -> Fetcher:
-        batches = self.batch_sampler is not None
-        collator = dataclasses.replace(self._collator, deferred=self.num_workers > 0)
-        collate = self.collate_fn or collator.convert
-        if batches and self._collates_by_default:
-            collate = collator
-        return Fetcher(self.dataset, self._iterable, batches, self.batch_size or 1, self.drop_last, collate)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_shmstage" in vars(self) and (name in _FIXED_AS_IN_TORCH or self._is_only_an_argument(name)):
+            if self._is_repeated_by_subclass(name, value):
+                return
+            raise self._cannot_be_set(name)
+        super().__setattr__(name, _context(value) if name == "multiprocessing_context" else value)
 
-    def _workers(self, base_seed: int) -> Pool:
-        if self._pool and self._pool.is_running() and not self._pool.dead():
-            return self._pool
-        job = Job(self._fetcher(), self.num_workers, base_seed, self.worker_init_fn, "torch" in sys.modules)
-        self._pool = None
-        pool = Pool(job, _context(self.multiprocessing_context), self._memory_limit)
-        self._pool = pool if self.persistent_workers else None
-        return pool
+    def _is_only_an_argument(self, name: str) -> bool:
+        """A subclass may well have attributes of its own with these names."""
+        return name in _ONLY_ARGUMENTS and type(self).__module__.startswith("shmstage.")
 
-    def _prepare_pinning(self) -> None:
-        if self.pin_memory:
-            warnings.warn("pin_memory has no effect on arrays. Use shmstage.torch.DataLoader.", stacklevel=3)
+    def _is_repeated_by_subclass(self, name: str, value: Any) -> bool:
+        """Such as `self.dataset = dataset` after `super().__init__(dataset)`, which changes nothing."""
+        if name not in _FIXED_AS_IN_TORCH or type(self).__module__.startswith("shmstage."):
+            return False
+        return value is (current := getattr(self, name)) or (type(value) is int and value == current)
 
-    def _finished(self, batch: Any) -> Any:
-        return batch
+    def _cannot_be_set(self, name: str) -> InvalidArgumentError:
+        return InvalidArgumentError(
+            f"{name} attribute should not be set after {type(self).__name__} is initialized. Make a new loader."
+        )
+
+    @property
+    def max_restarts(self) -> int:
+        """How many dead workers are replaced in one epoch."""
+        return self._settings().options.max_restarts
+
+    @max_restarts.setter
+    def max_restarts(self, count: int) -> None:
+        self._set_options(dataclasses.replace(self._settings().options, max_restarts=integer("max_restarts", count)))
+
+    def _set_options(self, options: Options) -> None:
+        self._options = options
+
+    def _settings(self) -> Settings:
+        return Settings.read(
+            self, stream=self._stream, tensors=False, options=self._options, collate_fn=self.collate_fn
+        )
+
+    def __len__(self) -> int:
+        return self._settings().length()
+
+    def __iter__(self) -> Iterator[T_co]:
+        if self.pin_memory or self.pin_memory_device:
+            warnings.warn("pin_memory has no effect on arrays. Use shmstage.torch.DataLoader.", stacklevel=2)
+        epoch = self._shmstage.begin(self, self._settings(), self._pool)
+        self._pool = epoch.pool if self.persistent_workers else None
+        return epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Say which epoch comes next, here and to the sampler. Otherwise epochs count up from 0."""
-        self._schedule.set_epoch(epoch := integer("epoch", epoch))
-        if not (self._resuming and epoch == self._position.epoch):
-            self._position, self._resuming = self._fresh(epoch), False
+        """Say which epoch comes next: here, to the sampler, and to the dataset in every worker.
 
-    def _settings(self) -> dict[str, Any]:
-        if self._iterable:
-            raise InvalidArgumentError("an iterable dataset has no position to save. Use a map-style one.")
-        return {
-            "dataset length": len(self.dataset) if hasattr(self.dataset, "__len__") else None,
-            "batch_size": self.batch_size,
-            "drop_last": self.drop_last,
-            "seed": self._seed,
-            "world size": self._world,
-        }
+        Otherwise the loader counts up from 0, and tells neither.
+        """
+        self._shmstage.set_epoch(self._settings(), integer("epoch", epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that was yielded, as plain data that JSON can hold."""
-        position = self._position
-        if position.first_batch is None:
-            position = dataclasses.replace(position, generators=self._schedule.generator_states())
-        return position.to_state(self._settings())
+        """The position after the last batch that was yielded.
+
+        It is plain data that JSON can hold, as long as an iterable dataset's own state is.
+        """
+        return self._shmstage.state_dict(self, self._settings())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next iteration go on from a saved position. What was consumed is not loaded again.
+        """Make the next iteration go on from a saved position.
+
+        What was consumed is not loaded again, except by an iterable dataset that has no state of its own.
 
         Raises:
             InvalidArgumentError: The state is damaged, or is of a loader with other settings.
         """
-        position = Position.from_state(state, self._settings())
-        self._schedule.restore_generators(position.generators or [])
-        self._position, self._resuming = position, True
+        self._shmstage.load_state_dict(self._settings(), state)
 
     def stats(self) -> LoaderStats:
         """For the latest epoch: how long training waited for data, and how many workers were replaced."""
-        return dataclasses.replace(self._stats)
+        return dataclasses.replace(self._shmstage.stats)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pool": None, "_running": None}
+        """A copy has no workers."""
+        return vars(self) | {name: None for name in ("_pool", "_iterator") if name in vars(self)}

@@ -1,89 +1,128 @@
 """The workers as the caller's process sees them: handing out tasks, and replacing the dead."""
 
 import contextlib
-import itertools
+import dataclasses
 import os
 import threading
 import time
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
+from shmstage._containers import pickling
 from shmstage._containers.map import MapStagingArea
 from shmstage._containers.objects import Queue
-from shmstage._errors import DeadlineExceededError
-from shmstage._loader import worker
+from shmstage._loader import randomness, records, worker
+from shmstage._loader.board import NOT_STARTED, Board
+from shmstage._loader.child import Child
 from shmstage._loader.fetch import Task
+from shmstage._loader.receiver import PinningReceiver, Receiver, Result
+from shmstage._loader.settings import Settings
+from shmstage._memory_file import create_memory_file
+
+_INTEGERS = frozenset([int])
 
 
-def _stop(owner: int, processes: list[Any], containers: list[Any], producing: contextlib.ExitStack) -> None:
-    if owner != os.getpid():
-        return
-    producing.close()
-    for container in containers:
-        container.unlink()
-    end = time.monotonic() + worker.TIME_TO_EXIT
-    for process in processes:
-        process.join(max(end - time.monotonic(), 0))
-        process.kill()
-        process.join()
-        process.close()
+class Assignment(NamedTuple):
+    task: Task
+    lane: int  # the queue that it was sent to: its worker's, or 0 where all share one
+
+
+def _private_copy(indices: Any) -> Any:
+    """A sampler may refill the list that it has yielded, and a task may have to be sent again."""
+    if indices is None or type(indices) is int:
+        return indices
+    if type(indices) is list and _INTEGERS.issuperset(map(type, indices)):
+        return indices.copy()
+    return pickling.unpack([array.copy() for array in pickling.pack(indices)])
+
+
+def _stop(owner: int, children: list[Child], cleanup: contextlib.ExitStack) -> None:
+    if owner == os.getpid():
+        cleanup.close()
+        deadline = time.monotonic() + worker.TIME_TO_EXIT
+        for child in children:
+            child.end(deadline)
 
 
 class Pool:
     """Tasks and results are keyed by a number that only grows, so none is taken for a later epoch's."""
 
-    def __init__(self, job: worker.Job, context: Any, memory_limit: int | None) -> None:
-        self.job, self._context = job, context
-        # Each copy of an iterable dataset has its own stream; otherwise any free worker takes the next task.
-        self._tasks = [Queue() for _ in range(job.num_workers if job.fetcher.iterable else 1)]
-        self._results = MapStagingArea("uint8", (-1,), ordered=True, memory_limit=memory_limit)
-        self._board = context.RawArray("q", [0] + [worker.NO_TASK] * job.num_workers)
-        self._owner = os.getpid()
-        self._keys = itertools.count()
-        self._epoch = 0
-        self.pending: dict[int, tuple[Task, int]] = {}
-        """By key, in order: the task, and its queue."""
-        self.processes: list[Any] = []
-        producing = contextlib.ExitStack()
+    def __init__(self, job: worker.Job, settings: Settings) -> None:
+        import multiprocessing
+
+        self.job, self._context = job, settings.multiprocessing_context or multiprocessing
+        self._owner, self._takes_turns = os.getpid(), settings.workers_take_turns
+        self._next_key = self._replaced = 0
+        self._round: worker.Round = (0, job.dataset_epoch, None)
+        self._tensor_file: Any = None
+        self.pending: dict[int, Assignment] = {}  # by key, in order
+        self.children: list[Child] = []
+
+        limit = settings.options.memory_limit
+        self._results = MapStagingArea("uint8", (-1,), ordered=True, memory_limit=limit and max(limit, records.WORD))
+        self._notes = MapStagingArea("uint8", (-1,))
+        self._tasks = [Queue() for _ in range(job.num_workers if self._takes_turns else 1)]
+        self._board = Board.create(job.num_workers)
+        self._receiver = Receiver(self._results, self._notes, self._board)
+
+        cleanup = contextlib.ExitStack()  # which runs from the last line below to the first
+        after_unlinking = cleanup.enter_context(contextlib.ExitStack())
+        for container in (*self._tasks, self._results, self._notes):
+            cleanup.callback(container.unlink)
         for tasks in self._tasks:
-            producing.enter_context(tasks.producing())
-        self.stop = weakref.finalize(self, _stop, self._owner, self.processes, [*self._tasks, self._results], producing)
-        for number in range(job.num_workers):
-            self.processes.append(self._start(number))
+            cleanup.enter_context(tasks.producing())
+        self.stop = weakref.finalize(self, _stop, self._owner, self.children, cleanup)
+        try:
+            for number in range(job.num_workers):
+                self.children.append(self._start(number, job))
+        except BaseException:
+            self.kill()
+            raise
+        if settings.pinning:  # after the forks, which are safer with no thread
+            self._receiver = PinningReceiver(self._results, self._notes, self._board, settings.pinning, limit)
+            after_unlinking.callback(self._receiver.join)
 
-    def _start(self, number: int) -> Any:
-        channels = worker.Channels(self._tasks[number % len(self._tasks)], self._results)
+    def _start(self, number: int, job: worker.Job) -> Child:
+        channels = worker.Channels(self._tasks[number % len(self._tasks)], self._results, self._notes)
+        method = self._context.get_start_method()
         # The kernel can end a worker with us only if our main thread is its parent.
-        direct = (
-            threading.current_thread() is threading.main_thread() and self._context.get_start_method() != "forkserver"
-        )
-        arguments = self.job, number, channels, self._board, self._owner if direct else None
-        process = self._context.Process(target=worker.run, args=arguments, daemon=True)
-        process.start()
-        return process
+        is_child = threading.current_thread() is threading.main_thread() and method != "forkserver"
+        arguments = number, channels, self._board, self._owner, is_child
+        self._board.latest[number] = NOT_STARTED
+        if method == "fork":
+            return Child(self._context, worker.run, (lambda: job, *arguments))
+        from shmstage._loader.parcel import Parcel, TensorFile
 
-    def submit(self, task: Task, lane: int) -> None:
-        key = next(self._keys)
-        self.pending[key] = task, lane % len(self._tasks)
+        if not self._tensor_file or self._tensor_file.is_outdated():
+            self._tensor_file = TensorFile()
+        with open(create_memory_file("shmstage-dataset"), "w+b") as file:
+            return Child(self._context, worker.run, (Parcel(job, file, self._tensor_file), *arguments))
+
+    def has_outdated_tensors(self) -> bool:
+        return bool(self._tensor_file and self._tensor_file.is_outdated())
+
+    def begin_round(self, dataset_epoch: int | None, pipe_seed: int | None) -> None:
+        """For each epoch after the first."""
+        self._round = self._round[0] + 1, dataset_epoch, pipe_seed
+
+    def submit(self, task: Task, worker_number: int) -> None:
+        """`worker_number` is whose turn it is, where workers take turns."""
+        key, self._next_key = self._next_key, self._next_key + 1
+        task = Task(task.number, _private_copy(task.indices), task.checksum, task.seed)
+        self.pending[key] = Assignment(task, worker_number % len(self._tasks))
         self._send(key)
 
     def _send(self, key: int) -> None:
         task, lane = self.pending[key]
-        self._tasks[lane].put((key, self._epoch, task.indices, task.seed))
+        self._tasks[lane].put((key, self._round, task.indices, task.seed))
 
-    def take(self, in_order: bool, timeout: float) -> tuple[Task, int, NDArray[np.uint8]] | None:
-        """A finished task, its queue and its record."""
-        try:
-            key, record = self._results.get(next(iter(self.pending)) if in_order else None, timeout=timeout)
-        except DeadlineExceededError:
+    def take(self, in_order: bool, timeout: float) -> tuple[Assignment, Result] | None:
+        result = self._receiver.take(next(iter(self.pending)) if in_order else None, timeout)
+        if not result or result.key not in self.pending:  # done twice, or for an earlier epoch
             return None
-        if (entry := self.pending.pop(key, None)) is None:  # done twice, or for an earlier epoch
-            return None
-        self._board[0] = next(iter(self.pending), key + 1)
-        return *entry, record
+        assignment = self.pending.pop(result.key)
+        self._board.least_wanted = next(iter(self.pending), self._next_key)
+        return assignment, result
 
     def is_running(self) -> bool:
         """A forked child has a copy of the pool, but none of its workers."""
@@ -91,42 +130,43 @@ class Pool:
 
     def kill(self) -> None:
         if self.is_running():
-            for process in self.processes:
-                process.kill()
+            for child in self.children:
+                child.kill()
         self.stop()
 
     def forget_epoch(self) -> None:
         if not self.is_running():
             return
         self.pending.clear()
-        self._epoch += 1
-        self._board[0] = next(self._keys)
-        for container in (*self._tasks, self._results):
-            container.clear()
+        self._board.least_wanted = self._next_key
+        if not self._takes_turns:  # otherwise they load what they were sent, as torch's do
+            self._tasks[0].clear()
+        self._receiver.drop_unwanted()
 
     def dead(self) -> list[int]:
-        return [number for number, process in enumerate(self.processes) if not process.is_alive()]
+        return [number for number, child in enumerate(self.children) if not child.is_alive()]
+
+    def has_started(self, number: int) -> bool:
+        return self._board.latest[number] != NOT_STARTED
 
     def task_of(self, number: int) -> Task | None:
         """What a worker had begun, and has not finished."""
-        key = self._board[1 + number]
-        return self.pending[key][0] if key in self.pending and not self._is_done(key) else None
-
-    def _is_done(self, key: int) -> bool:
-        try:
-            self._results.peek(key, timeout=0)
-        except DeadlineExceededError:
-            return False
-        return True
+        key = self._board.latest[number]
+        return self.pending[key].task if key in self.pending and not self._receiver.has(key) else None
 
     def replace(self, number: int) -> None:
-        """It may have died between taking a task and saying so. So all that nobody has is queued anew, in order."""
-        self._board[1 + number] = worker.NO_TASK
-        self._tasks[0].clear()
-        begun = set(self._board[1:])
-        for key in self.pending:
-            if key not in begun and not self._is_done(key):
+        """The dead one may have taken a task without saying so. So all of its queue that nobody has is sent anew."""
+        lane = number % len(self._tasks)
+        self._board.latest[number] = NOT_STARTED
+        self._tasks[lane].clear()
+        begun = set(self._board.latest)
+        for key, assignment in self.pending.items():
+            if assignment.lane == lane and key not in begun and not self._receiver.has(key):
                 self._send(key)
-        # Only now, or it might take a later task, and wait for room that only the lost one can make.
-        dead, self.processes[number] = self.processes[number], self._start(number)
-        dead.close()
+        self._replaced += 1
+        salt = None if self.job.seeded else randomness.mixed(self.job.salt or 0, self._replaced)
+        # Start the replacement after requeueing. Started earlier, it could take a later task and fill the
+        # memory limit while the lost batch, which the reader needs first, is still unassigned.
+        replacement = self._start(number, dataclasses.replace(self.job, salt=salt, places=[]))
+        dead, self.children[number] = self.children[number], replacement
+        dead.end(deadline=0)

@@ -1,59 +1,153 @@
 """The default samplers, and a rank's share of them."""
 
+import dataclasses
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmstage._arguments import flag, integer
 from shmstage._errors import InvalidArgumentError
+from shmstage._loader import frameworks, randomness
 
 _CHUNK = 1 << 16
+_DEEPEST = 8  # samplers within samplers
+
+
+def process_rank() -> tuple[int, int] | None:
+    """This process's rank and the world size, from torch's process group or from torchrun's environment."""
+    group = sys.modules.get("torch.distributed")
+    if group and group.is_available() and group.is_initialized():
+        return group.get_rank(), group.get_world_size()
+    rank, world = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
+    return (int(rank), int(world)) if rank.isdecimal() and world.isdecimal() else None
 
 
 def rank_and_world(shard: Any) -> tuple[int, int]:
     if not isinstance(shard, tuple | list) or len(shard) != 2:
         if not flag("shard", shard):
             return 0, 1
-        group = sys.modules.get("torch.distributed")
-        found = [os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE")]
-        if group and group.is_available() and group.is_initialized():
-            shard = group.get_rank(), group.get_world_size()
-        elif all(map(str.isdecimal, found)):
-            shard = tuple(map(int, found))
-        else:
+        if not (shard := process_rank()):
             raise InvalidArgumentError(
-                "shard=True finds no rank. Run under torchrun, or pass shard=(rank, world_size)."
+                "shard=True finds no rank. Run under torchrun, or pass shard=(rank, world_size). "
+                "Under Lightning or Accelerate leave it out: they shard by themselves."
             )
     world = integer("the world size", shard[1], least=1)
     return integer("the rank", shard[0], most=world - 1), world
 
 
-class Indices:
-    """Every rank gets equally many, so fewer than `world` samples of an epoch are left out."""
+@dataclasses.dataclass
+class EpochCounter:
+    """Shared by a loader, its seeded sampler and the loaders that frameworks rebuild from it."""
 
-    def __init__(self, dataset: Any, shuffle: bool, generator: Any, rank: int, world: int) -> None:
-        self.data_source, self.shuffle, self.generator, self.rank, self._world = (
-            dataset,
-            shuffle,
-            generator,
-            rank,
-            world,
-        )
+    upcoming: int = 0
+
+    def take(self) -> int:
+        self.upcoming += 1
+        return self.upcoming - 1
+
+
+def _as_integers(order: NDArray[Any]) -> Iterator[int]:
+    for start in range(0, len(order), _CHUNK):
+        yield from order[start : start + _CHUNK].tolist()
+
+
+class Indices:
+    """The default sampler where there is neither a seed nor a generator of torch's."""
+
+    def __init__(self, dataset: Any, shuffle: bool, generator: Any) -> None:
+        self.data_source, self.shuffle, self.generator = dataset, shuffle, generator
 
     def __len__(self) -> int:
-        return len(self.data_source) // self._world
+        return len(self.data_source)
 
     def __iter__(self) -> Iterator[int]:
-        share = slice(self.rank, len(self) * self._world, self._world)
         if not self.shuffle:
-            return iter(range(len(self.data_source))[share])
-        # NumPy's global generator keeps its stream from release to release, which stored states need.
-        order = (self.generator or np.random).permutation(len(self.data_source))[share]
-        return itertools.chain.from_iterable(order[at : at + _CHUNK].tolist() for at in range(0, len(order), _CHUNK))
+            return iter(range(len(self)))
+        return _as_integers((self.generator or np.random).permutation(len(self)))
+
+
+class Seeded:
+    """A sampler that holds the loader's seed and epoch, and so gives the same order whoever iterates it."""
+
+    seed: int | None
+    counter: EpochCounter
+
+    @property
+    def epoch(self) -> int:
+        return self.counter.upcoming
+
+    def set_epoch(self, epoch: int) -> None:
+        self.counter.upcoming = integer("epoch", epoch)
+
+
+class SeededIndices(Seeded):
+    """One rank's share. Every rank gets equally many, so fewer than `num_replicas` samples of an epoch are left out."""
+
+    seed: int
+
+    def __init__(self, dataset: Any, shuffle: bool, seed: int, counter: EpochCounter, rank: int, world: int) -> None:
+        self.data_source, self.shuffle, self.seed, self.counter = dataset, shuffle, seed, counter
+        self.rank, self.num_replicas = rank, world
+
+    def __len__(self) -> int:
+        return len(self.data_source) // self.num_replicas
+
+    def __iter__(self) -> Iterator[int]:
+        if self.num_replicas > 1 and (framework := frameworks.calling_sharder()):
+            raise InvalidArgumentError(
+                f"this loader has shard=, and {framework} would shard it again, which leaves samples out. "
+                f"Leave out shard=, and let {framework} do it."
+            )
+        epoch, length = self.counter.take(), len(self.data_source)
+        share = slice(self.rank, len(self) * self.num_replicas, self.num_replicas)
+        if not self.shuffle:
+            yield from range(length)[share]
+            return
+        # NumPy keeps RandomState's stream from release to release, which stored states need.
+        generator = np.random.RandomState(randomness.numpy_seed(randomness.mixed(self.seed, epoch)))
+        yield from _as_integers(generator.permutation(length)[share])
+
+
+def seeded_draws(source: Callable[[], Iterable[Any]], seed: int, epoch: int) -> Iterator[Any]:
+    """A sampler that is not ours may draw from the global generators at any time, so they are seeded for each batch."""
+    epoch_seed = randomness.mixed(seed, epoch)
+    with randomness.borrowed(randomness.seed_for_sampler, epoch_seed):
+        batches = iter(source())
+        drawn = list(itertools.islice(batches, 1))
+    number = 0
+    while drawn:
+        yield drawn[0]
+        number += 1
+        with randomness.borrowed(randomness.seed_for_sampler, randomness.mixed(epoch_seed, number)):
+            drawn = list(itertools.islice(batches, 1))
+
+
+def chain_of(source: Any) -> tuple[list[Any], list[Any]]:
+    """A sampler and those inside it: first along `.sampler`, and then the ones that frameworks' wrappers hold."""
+    direct = [source]
+    wrapped: list[Any] = []
+    while len(direct) < _DEEPEST and (inner := getattr(direct[-1], "sampler", None)) is not None:
+        direct.append(inner)
+    outer = direct[-1]
+    while len(wrapped) < _DEEPEST and (outer := _wrapped_by(outer)) is not None:
+        wrapped.append(outer)
+    return direct, wrapped
+
+
+def _wrapped_by(outer: Any) -> Any:
+    if type(outer).__name__.endswith("DistributedSamplerWrapper"):  # Lightning's
+        return getattr(getattr(outer, "dataset", None), "_sampler", None)
+    inner = getattr(outer, "sampler", None)
+    return getattr(outer, "batch_sampler", None) if inner is None else inner
+
+
+def seeded_in(source: Any) -> Seeded | None:
+    return next((sampler for sampler in itertools.chain(*chain_of(source)) if isinstance(sampler, Seeded)), None)
 
 
 def batch_count(samples: int, batch_size: int, drop_last: bool) -> int:

@@ -27,7 +27,10 @@ class Stack:
             other = next(tuple(found) for found in self.row_shapes if found != shape)
             if fill is None or len(set(map(len, different))) > 1:
                 remedy = "Pass pad=True, or a collate_fn." if fill is None else "Padding needs one rank."
-                raise UnequalSamples(f"{where} has shapes {shape} and {other} in one batch. {remedy}")
+                raise UnequalSamples(
+                    f"{where} has shapes {shape} and {other} in one batch, and stack expects each tensor to be equal "
+                    f"size. {remedy}"
+                )
             shape = tuple(map(max, zip(*different, strict=True)))
             self._fill = self._checked_fill(fill, where)
         self.shape = (len(rows), *shape)

@@ -6,25 +6,32 @@ import functools
 import os
 import pickle
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from shmstage import _torch_internals as torch_internals
 from shmstage._containers.map import MapStagingArea
 from shmstage._containers.objects import Queue
 from shmstage._containers.reservation import Reservation
-from shmstage._errors import DeadlineExceededError, Error, InvalidArgumentError, NotFoundError
-from shmstage._loader import randomness, records
-from shmstage._loader.failures import Failure
-from shmstage._loader.fetch import Exhausted, Fetcher
-from shmstage._loader.records import Outcome
+from shmstage._errors import DeadlineExceededError, Error, InvalidArgumentError, NotFoundError, ResourceExhaustedError
+from shmstage._loader import frameworks, pipes, randomness, records
+from shmstage._loader.board import NO_TASK, Board
+from shmstage._loader.failures import Failure, shared_offset_hint
+from shmstage._loader.fetch import Exhausted, Fetcher, add_note
+from shmstage._loader.records import NOTHING_TO_NOTE, Note
+from shmstage._loader.stream import Place, Stream
 from shmstage._process import die_with
 
 PARENT_CHECK_SECONDS = 0.3
 TIME_TO_EXIT = 5.0  # to finish the batch in hand, as in torch
-NO_TASK = -1
+
+Round = tuple[int, int | None, int | None]
+"""What all tasks of an epoch share: a count of this pool's epochs, the dataset's epoch, and a pipe's new seed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,10 +55,19 @@ class Job:
     """What every worker is given."""
 
     fetcher: Fetcher
-    num_workers: int
-    base_seed: int
     worker_init_fn: Callable[[int], object] | None
-    with_torch: bool
+    num_workers: int
+    stream: bool  # the dataset is iterable
+    resumable: bool  # the loader has a state_dict
+    tensors: bool
+    with_torch: bool  # the parent has imported torch
+    seeded: bool  # the loader has seed=
+    base_seed: int
+    salt: int | None  # set if workers have drawn from this base seed before, so that these must draw otherwise
+    dataset_epoch: int | None  # what the dataset has been told so far
+    pipe_seed: int | None
+    pipe_ranks: tuple[int, int] | None
+    places: list[Place | None]  # where each worker's stream resumes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,9 +76,10 @@ class Channels:
 
     tasks: Queue
     results: MapStagingArea
+    notes: MapStagingArea
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load_channels, (pickle.dumps((self.tasks, self.results)),)
+        return _load_channels, (pickle.dumps((self.tasks, self.results, self.notes)),)
 
 
 def _load_channels(pickled: bytes) -> Channels | None:
@@ -70,6 +87,142 @@ def _load_channels(pickled: bytes) -> Channels | None:
         return Channels(*pickle.loads(pickled))
     except NotFoundError:
         return None
+
+
+class _Work:
+    """The dataset's side of a worker. Making one prepares this process as torch prepares its workers."""
+
+    def __init__(self, job: Job, number: int) -> None:
+        global _info
+        self._round, self._dataset_epoch = -1, job.dataset_epoch
+        self._place = job.places[number] if job.places else None
+        # A resumed stream must be as it was, so only its global generators may change.
+        base_seed = job.base_seed if job.salt is None or job.stream else randomness.mixed(job.base_seed, job.salt)
+        dataset = job.fetcher.dataset
+        if job.with_torch or torch_internals.is_loaded():
+            torch_internals.become_worker(
+                number=number, num_workers=job.num_workers, seed=base_seed + number, dataset=dataset
+            )
+        if job.stream and not job.tensors:
+            os.environ.update(WORKER=str(number), NUM_WORKERS=str(job.num_workers))  # webdataset shards by these
+            dataset = frameworks.share_of_worker(dataset, number, job.num_workers)
+        _info = WorkerInfo(number, job.num_workers, base_seed + number, dataset)
+        if job.seeded:
+            randomness.seed_for_dataset(base_seed + number)
+        else:
+            randomness.seed_as_torch_worker(base_seed, number)
+        pipes.apply_seed(dataset, job.pipe_seed)
+        pipes.apply_sharding(dataset, job.pipe_ranks, number, job.num_workers)
+        if job.worker_init_fn:
+            job.worker_init_fn(number)
+        if job.salt is not None:
+            randomness.branch_off(randomness.mixed(job.salt, number))
+        self._fetcher = dataclasses.replace(job.fetcher, dataset=dataset)
+        self._stream = Stream(self._fetcher, resumable=job.resumable, in_worker=True) if job.stream else None
+
+    def load(self, of_round: Round, indices: Any, seed: int | None) -> Any:
+        if of_round[0] != self._round:
+            self._begin(of_round)
+        if seed is not None:
+            randomness.seed_for_dataset(seed)
+        return self._stream.fetch() if self._stream else self._fetcher.fetch(indices)
+
+    def _begin(self, of_round: Round) -> None:
+        self._round, dataset_epoch, pipe_seed = of_round
+        if dataset_epoch != self._dataset_epoch:
+            self._dataset_epoch = dataset_epoch
+            self._fetcher.dataset.set_epoch(dataset_epoch)
+        pipes.apply_seed(self._fetcher.dataset, pipe_seed)
+        if self._stream:
+            place, self._place = self._place, None
+            self._stream.begin(place)
+
+    def note(self) -> Note:
+        """On the latest batch."""
+        stream = self._stream
+        if not stream or not (stream.marked or stream.warning):
+            return NOTHING_TO_NOTE
+        warning, stream.warning = stream.warning, None
+        return Note(place=stream.place if stream.marked else None, warning=warning)
+
+
+class _Worker:
+    """The loader's side of a worker: every task gets one result, whatever goes wrong."""
+
+    def __init__(self, open_job: Callable[[], Job], number: int, channels: Channels, board: Board, owner: int) -> None:
+        self._number, self._channels, self._board, self._owner = number, channels, board, owner
+        self._work: _Work | Failure
+        try:
+            self._work = _Work(_opened(open_job), number)
+        except Exception as error:
+            self._work = self._failure(error)
+
+    def _failure(self, error: Exception) -> Failure:
+        where = f"loader worker process {self._number} (pid {os.getpid()})"
+        return Failure.of(error, where, hint=shared_offset_hint(self._owner))
+
+    def _reserve(self, key: int, shape: tuple[int]) -> Reservation:
+        """After a death two workers may have one task. The second stands by, in case the first dies too."""
+        while True:
+            try:
+                return self._channels.results.reserve(key, shape)
+            except InvalidArgumentError:
+                time.sleep(0.01)
+            except ResourceExhaustedError as error:
+                limit = self._channels.results.stats().memory_limit
+                if limit and shape[0] > limit:
+                    raise ResourceExhaustedError(
+                        f"a batch of {shape[0]} bytes can never fit the loader's memory_limit of {limit}. "
+                        "Raise that, or lower batch_size."
+                    ) from None
+                raise error
+
+    def _leave(self, note: Note) -> int:
+        if note is NOTHING_TO_NOTE:
+            return 0
+        key = 1 + (int.from_bytes(os.urandom(8), "little") >> 2)  # not the task's, which another worker may have too
+        self._channels.notes.put(key, np.frombuffer(pickle.dumps(note), np.uint8))
+        return key
+
+    def _load(self, of_round: Round, indices: Any, seed: int | None) -> tuple[Any, Note]:
+        if isinstance(work := self._work, Failure):
+            return None, Note(failure=work)
+        try:
+            return work.load(of_round, indices, seed), work.note()
+        except Exhausted:
+            return None, work.note()._replace(exhausted=True)
+        except Exception as error:
+            return None, work.note()._replace(failure=self._failure(error))
+
+    def serve(self, key: int, of_round: Round, indices: Any, seed: int | None) -> None:
+        self._board.latest[self._number] = key
+        # Even if its epoch has been given up: torch's workers load these too, and later draws depend on that.
+        batch, note = self._load(of_round, indices, seed)
+        if key < self._board.least_wanted:
+            return
+        reserve = functools.partial(self._reserve, key)
+        if not note.replaces_batch:
+            try:
+                records.write(reserve, self._leave(note), batch)
+            except Exception as error:
+                note = note._replace(failure=self._failure(error))
+        if note.replaces_batch:
+            records.write_without_batch(reserve, self._leave(note))
+        if key < self._board.least_wanted:
+            with contextlib.suppress(DeadlineExceededError):
+                self._channels.results.get(key, timeout=0)
+
+
+def _opened(open_job: Callable[[], Job]) -> Job:
+    try:
+        return open_job()
+    except Exception as error:
+        add_note(
+            error,
+            "The worker could not unpickle the dataset, collate_fn or worker_init_fn. Under spawn and forkserver they "
+            'must come from a module that it can import. Move them to one, or pass multiprocessing_context="fork".',
+        )
+        raise
 
 
 def _end_with_parent(tasks: Queue) -> None:
@@ -82,76 +235,30 @@ def _end_with_parent(tasks: Queue) -> None:
     os._exit(1)
 
 
-def _introduce_to_torch(info: WorkerInfo) -> None:
-    import torch
-    from torch.utils.data._utils import collate, worker
-
-    torch.set_num_threads(1)
-    worker._worker_info = worker.WorkerInfo(**vars(info))
-    # In a worker, torch's own stacks into /dev/shm, which a user's collate_fn would then need.
-    if collate.default_collate_fn_map[torch.Tensor] is collate.collate_tensor_fn:
-        collate.default_collate_fn_map[torch.Tensor] = lambda batch, collate_fn_map: torch.stack(batch)
-
-
-class _Worker:
-    def __init__(self, job: Job, number: int, results: MapStagingArea, board: Any) -> None:
-        global _info
-        self._fetcher, self._number, self._results, self._board = job.fetcher, number, results, board
-        self._epoch = -1
-        self._failed_start: Failure | None = None
-        _info = WorkerInfo(number, job.num_workers, job.base_seed + number, job.fetcher.dataset)
-        if job.with_torch or "torch" in sys.modules:
-            _introduce_to_torch(_info)
-        randomness.seed_globals(_info.seed)
-        try:
-            if job.worker_init_fn:
-                job.worker_init_fn(number)
-        except Exception as error:
-            self._failed_start = self._failure(error)
-
-    def _failure(self, error: Exception) -> Failure:
-        return Failure.of(error, f"loader worker process {self._number} (pid {os.getpid()})")
-
-    def _reserve(self, key: int, shape: tuple[int]) -> Reservation:
-        """After a death two workers may have one task. The second stands by, in case the first dies too."""
-        while True:
-            with contextlib.suppress(InvalidArgumentError):
-                return self._results.reserve(key, shape)
-            time.sleep(0.01)
-
-    def serve(self, key: int, epoch: int, indices: Any, seed: int | None) -> None:
-        self._board[1 + self._number] = key
-        if epoch != self._epoch:
-            self._epoch = epoch
-            self._fetcher.restart()
-        if seed is not None:
-            randomness.seed_globals(seed)
-        reserve = functools.partial(self._reserve, key)
-        outcome, value = Outcome.FAILURE, self._failed_start
-        try:
-            if not value:
-                records.write(reserve, Outcome.BATCH, self._fetcher.fetch(indices))
-        except Exhausted:
-            outcome, value = Outcome.EXHAUSTED, None
-        except Exception as error:
-            value = self._failure(error)
-        if value or outcome is Outcome.EXHAUSTED:
-            records.write(reserve, outcome, value)
-        if key < self._board[0]:  # nobody will come for it
-            with contextlib.suppress(DeadlineExceededError):
-                self._results.get(key, timeout=0)
+def _on_sigterm(owner: int, number: int, frame: object) -> None:
+    """A scheduler signals the whole job. If the trainer handles that, it needs its workers to finish its step."""
+    with contextlib.suppress(OSError):
+        caught = Path(f"/proc/{owner}/status").read_text().partition("SigCgt:")[2].split()[0]
+        if int(caught, 16) >> (number - 1) & 1:
+            return
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
 
 
-def run(job: Job, number: int, channels: Channels | None, board: Any, parent: int | None) -> None:
-    """`board` holds the least key that is still wanted, and then the key of each worker's latest task."""
+def run(
+    open_job: Callable[[], Job], number: int, channels: Channels | None, board: Board, owner: int, is_child: bool
+) -> None:
+    """`owner` is the loader's process, and `is_child` says whether its main thread has started this one."""
     if channels is None:
         return
-    if parent:
-        die_with(parent)
+    if is_child:
+        die_with(owner)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, functools.partial(_on_sigterm, owner))
+    signal.siginterrupt(signal.SIGTERM, False)
     threading.Thread(target=_end_with_parent, args=(channels.tasks,), daemon=True).start()
-    worker = _Worker(job, number, channels.results, board)
+    board.latest[number] = NO_TASK
+    worker = _Worker(open_job, number, channels, board, owner)
     with contextlib.suppress(Error):  # the loader is stopping, or has died
         while True:
             worker.serve(*channels.tasks.get())

@@ -183,8 +183,3 @@ def test_two_ranks_under_torchrun():
     quiet = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
     ranks = start_script(code, *options, ROOT / "tests/loader/ranks.py", env=os.environ | quiet)
     assert finish(ranks, patience=110).count("agreed") == 2
-
-
-def test_a_data_pipe_is_refused_rather_than_doubled():
-    with pytest.raises(ValueError, match="IterDataPipe"):
-        shmstage.torch.DataLoader(data.datapipes.iter.IterableWrapper(range(6)).sharding_filter(), num_workers=2)

@@ -66,7 +66,7 @@ def test_batches_are_views_that_stay_valid():
 
 def test_prefetch_is_bounded_in_bytes():
     epoch = iter(Loader([np.zeros(1000, "u1")] * 50, num_workers=2, prefetch_factor=20, memory_limit=5000))
-    results = epoch._pool._results
+    results = epoch.pool._results
     wait_for_waiters(results, 2)
     assert 3000 < results.stats().nbytes <= 5000 and len(list(epoch)) == 50
 
@@ -106,7 +106,7 @@ def test_workers_may_be_killed_at_any_moment():
     for number, batch in enumerate(epoch):
         found.append(batch)
         if number % 40 == 0:
-            kill(epoch._pool.processes[number % 3].pid)
+            kill(epoch.pool.children[number % 3].pid)
     assert plain(found) == expected
 
 
@@ -155,7 +155,7 @@ def test_persistent_workers_survive_a_broken_epoch():
 
 def test_ctrl_c_leaves_no_worker():
     epoch = iter(Loader(Cursed("hang"), num_workers=2, persistent_workers=True))
-    pids = [process.pid for process in epoch._pool.processes]
+    pids = [process.pid for process in epoch.pool.children]
     list(itertools.islice(epoch, 9))
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -169,7 +169,7 @@ def test_a_killed_parent_leaves_no_worker_even_a_stuck_one(curse, method):
         from tests.loader.datasets import Cursed, die
         epoch = iter(shmstage.Loader(Cursed({curse!r}), num_workers=2, multiprocessing_context={method!r}))
         [next(epoch) for _ in range(9)], time.sleep(0.1)
-        die(print(*[process.pid for process in epoch._pool.processes], flush=True))
+        die(print(*[process.pid for process in epoch.pool.children], flush=True))
     """
     pids = list(map(int, start_script(code).stdout.readline().split()))
     assert len(pids) == 2
@@ -203,7 +203,7 @@ def test_an_unseeded_shuffle_resumes_too():
 
 def test_a_foreign_or_damaged_state_is_refused():
     good = seeded().state_dict()
-    bad = [None, {}, good | {"version": 2}, good | {"delivered": -1}, Loader(Noisy(), 5).state_dict()]
+    bad = [None, {}, good | {"version": 3}, good | {"delivered": -1}, Loader(Noisy(), 5).state_dict()]
     for state in bad:
         with pytest.raises(shmstage.InvalidArgumentError, match="state"):
             seeded().load_state_dict(state)
@@ -219,8 +219,8 @@ def test_stats_say_whether_training_waited():
 def test_a_replacement_starts_only_once_the_lost_task_is_first_in_line(monkeypatch, tmp_path):
     """Otherwise it may take a later one, and then every worker waits for room."""
 
-    def eager_start(self, number):
-        process = start(self, number)
+    def eager_start(self, *arguments):
+        process = start(self, *arguments)
         time.sleep(0.3)
         return process
 

@@ -1,6 +1,8 @@
 """shmstage beside its peers, in one run. The peers come with `pip install '.[bench]'`."""
 
+import dataclasses
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +11,15 @@ import costs
 import devices
 import loaders
 import nodes
+import release
 import streams
-from harness import Case, measure
+from harness import Case, isolated, measure
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 CASES = streams.CASES | costs.CASES | devices.CASES | loaders.CASES | nodes.CASES
+RELEASED = "(released)"
 Results = dict[str, dict[str, Any]]
 
 
@@ -50,7 +54,9 @@ def draw(path: Path, measured: dict[str, Results]) -> None:
 
     bars = {}
     for key, results in measured.items():
-        peers = {name: ratio for name, ratio in ratios(CASES[key], results).items() if name != "(memcpy)"}
+        peers = {
+            name: ratio for name, ratio in ratios(CASES[key], results).items() if name not in ("(memcpy)", RELEASED)
+        }
         if peers and next(iter(results)).startswith("shmstage") and key not in nodes.CASES:
             best = min(peers, key=peers.__getitem__)
             bars[CASES[key].title] = peers[best], f"{number(peers[best])}x {best}"
@@ -71,12 +77,27 @@ def draw(path: Path, measured: dict[str, Results]) -> None:
 @click.option("--repeats", type=click.IntRange(1), default=5, show_default=True)
 @click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Also save every figure.")
 @click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="Also draw the ratios.")
-def main(names: tuple[str, ...], repeats: int, json_path: Path | None, chart: Path | None) -> None:
+@click.option("--release", "revision", metavar="COMMIT", help="Also measure this commit of shmstage.")
+@click.option("--one-trial", is_flag=True, hidden=True)
+def main(
+    names: tuple[str, ...],
+    repeats: int,
+    json_path: Path | None,
+    chart: Path | None,
+    revision: str | None,
+    one_trial: bool,
+) -> None:
+    if one_trial:
+        click.echo(json.dumps(isolated(next(iter(CASES[names[0]].contenders.values())))))
+        return
     if unknown := [name for name in names if not any(key.startswith(name) for key in CASES)]:
         raise click.BadParameter(f"no case starts with {unknown[0]!r}. --help lists them.")
-    console, measured = Console(), {}
+    console, measured, released = Console(), {}, revision and release.built(revision)
     for key, case in CASES.items():
         if key.startswith(names or ""):
+            if released:
+                earlier = {RELEASED: partial(release.trial, released, key)}
+                case = dataclasses.replace(case, contenders=case.contenders | earlier)
             measured[key] = measure(case, repeats)
             console.print(table(case, measured[key]), "")
     if json_path:

@@ -101,7 +101,7 @@ def passes(sides: Sequence[Callable[[], Callable[[int], object]]], unit: int) ->
             worker.stop()
 
 
-def _isolated(trial: Callable[[], Figures]) -> Figures:
+def isolated(trial: Callable[[], Figures]) -> Figures:
     worker = Worker(lambda: lambda _: trial())
     try:
         worker.answer()
@@ -119,7 +119,7 @@ def measure(case: Case, repeats: int) -> dict[str, dict[str, Any]]:
         for name, trial in case.contenders.items():
             try:
                 if name not in failures:
-                    trials[name].append(_isolated(trial))
+                    trials[name].append(isolated(trial))
             except RuntimeError as error:
                 failures[name] = str(error).strip().splitlines()[-1]
     return {name: {"failed": failures[name]} if name in failures else _summary(trials[name]) for name in trials}

@@ -1,0 +1,37 @@
+"""`shmstage run`: an unchanged program, and every Python below it, with shmstage.torch.enable() in force."""
+
+import os
+import shutil
+import sys
+import sysconfig
+
+import click
+
+from shmstage import _startup
+
+
+def _command(arguments: tuple[str, ...]) -> list[str]:
+    """Python's, unless the first argument is no script but a command, such as torchrun."""
+    name = arguments[0]
+    if not name.startswith("-") and not any(map(os.path.isfile, (name, os.path.join(name, "__main__.py")))):
+        folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+        if program := shutil.which(name, path=folders):
+            return [program, *arguments[1:]]
+    return [sys.executable, *arguments]
+
+
+@click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+@click.argument("arguments", nargs=-1, required=True, type=click.UNPROCESSED, metavar="SCRIPT | -m MODULE [ARGS]...")
+def run(arguments: tuple[str, ...]) -> None:
+    """Run a program as `python` would, with shmstage loading for every PyTorch DataLoader.
+
+    That reaches each Python of this environment that the program starts. SCRIPT may be a command, such as torchrun.
+    """
+    folder = os.path.dirname(os.path.realpath(_startup.__file__))
+    path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+    command = _command(arguments)
+    environment = os.environ | {"PYTHONPATH": path, "SHMSTAGE_RUN_PREFIX": os.path.realpath(sys.prefix)}
+    try:
+        os.execve(command[0], command, environment)
+    except OSError as error:
+        raise click.ClickException(f"{command[0]!r} cannot be run: {error.strerror}") from None

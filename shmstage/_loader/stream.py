@@ -1,0 +1,173 @@
+"""One pass over an iterable dataset in one process, and the places in it from which a pass can resume."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from shmstage._containers import pickling
+from shmstage._loader import frameworks, randomness
+from shmstage._loader.fetch import Exhausted, Fetcher
+from shmstage._loader.sampling import batched
+
+STATE_BYTES_PER_BATCH = 64 << 10  # a larger state of a dataset is taken less often
+OTHER_SAMPLES = (
+    "the iterable dataset began with other samples than when the state was saved, so skipping what was consumed may "
+    "repeat or miss some. Seed its shuffling, or give it state_dict() and load_state_dict()."
+)
+
+
+class Place(NamedTuple):
+    """To get here: restore what is saved, or else start afresh, and then load and drop `skip` batches."""
+
+    saved: bytes | None = None  # pickled: the states of the dataset and of its iterator
+    random: bytes | None = None  # pickled: a worker's global generators
+    skip: int = 0
+    fingerprint: int | None = None  # of the first samples after a fresh start
+    in_last_epoch: bool = False  # that epoch's end, where the dataset's state may say how the next one goes
+
+    def advanced(self) -> Place:
+        return self._replace(skip=self.skip + 1)
+
+    def to_plain(self) -> dict[str, Any]:
+        saved, random = (pickled and pickle.loads(pickled) for pickled in (self.saved, self.random))
+        return self._asdict() | {"saved": saved, "random": randomness.plain(random)}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Place:
+        place = cls(**plain)
+        saved, random = (None if value is None else pickle.dumps(value) for value in (place.saved, place.random))
+        return place._replace(saved=saved, random=random)
+
+
+def _is_stateful(value: Any) -> bool:
+    """By torchdata's protocol."""
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _fingerprint(samples: Any) -> int | None:
+    with contextlib.suppress(Exception):  # samples need not be picklable
+        checksum = 0
+        for array in pickling.pack(samples):
+            checksum = zlib.crc32(array.tobytes(), checksum)
+        return checksum
+    return None
+
+
+class Stream:
+    """`place` follows each fetch, and `marked` says whether that did more than add one to its `skip`.
+
+    Args:
+        resumable: If false, the dataset is never asked for its state.
+        in_worker: A worker's global generators are its stream's own, so they are part of its place.
+    """
+
+    def __init__(self, fetcher: Fetcher, *, resumable: bool, in_worker: bool) -> None:
+        self._fetcher, self._resumable, self._in_worker = fetcher, resumable, in_worker
+        self._iterator: Iterator[Any] = iter(())
+        self._batches: Iterator[Any] = iter(())
+        self._has_loaded_state = self._is_stateful = self._ran_out = False
+        self.place, self.marked = Place(), False
+        self.warning: str | None = None
+
+    def begin(self, place: Place | None) -> None:
+        if place:
+            self._resume(place)
+            if not place.in_last_epoch:
+                return
+            self._drop_batch()  # lets the dataset reach its end, as it did before the state was saved
+        self._forget_loaded_state()
+        self.place = Place(random=self._random())
+        self._open()
+
+    def _open(self) -> None:
+        self._batches, self._ran_out = iter(()), False  # what is left if iter() fails
+        self._iterator = iter(self._fetcher.dataset)
+        self._is_stateful = self._resumable and (_is_stateful(self._fetcher.dataset) or _is_stateful(self._iterator))
+        self._batches = self._iterator
+
+    def _resume(self, place: Place) -> None:
+        saved = pickle.loads(place.saved) if place.saved else {}
+        random = pickle.loads(place.random) if place.random else {}
+        randomness.restore_globals(random)
+        if "dataset" in saved:
+            self._fetcher.dataset.load_state_dict(saved["dataset"])
+            self._has_loaded_state = True
+        self._open()
+        if "iterator" in saved:
+            self._iterator.load_state_dict(saved["iterator"])  # type: ignore[attr-defined]
+        if saved:
+            randomness.restore_globals(random)  # again, because iter() may have drawn
+        for number in range(place.skip):
+            self._drop_batch(place.fingerprint if number == 0 else None)
+        self.place = place
+
+    def _drop_batch(self, fingerprint: int | None = None) -> None:
+        """It is collated too, because that may draw from the generators that the samples depend on."""
+        with contextlib.suppress(Exception):  # the program saw any error the first time
+            samples = self._next_samples()
+            if fingerprint is not None and fingerprint != _fingerprint(samples):
+                self.warning = OTHER_SAMPLES
+            self._fetcher.collate(samples)
+
+    def _forget_loaded_state(self) -> None:
+        if self._has_loaded_state:
+            frameworks.forget_loaded_state(self._fetcher.dataset)
+            self._has_loaded_state = False
+
+    def _next_samples(self) -> Any:
+        fetcher = self._fetcher
+        if not self._ran_out:
+            batches = (
+                batched(self._batches, fetcher.batch_size, fetcher.drop_last) if fetcher.batches else self._batches
+            )
+            for samples in batches:
+                self._ran_out = fetcher.batches and len(samples) < fetcher.batch_size
+                return samples
+        self._ran_out = True
+        raise Exhausted
+
+    def fetch(self) -> Any:
+        """The next batch. One that fails counts too, since a resume must pass over it."""
+        before = self.place
+        self.marked = not before.skip and not before.saved  # the first batch after a fresh start
+        self.place = before.advanced()
+        try:
+            samples = self._next_samples()
+        except Exhausted:
+            self._end(before)
+            raise
+        if self.marked and self._resumable and not self._is_stateful:
+            self.place = self.place._replace(fingerprint=_fingerprint(samples))
+        batch = self._fetcher.collate(samples)
+        # After its end, a dataset's state may already be that of its next pass.
+        due = self.place.skip * STATE_BYTES_PER_BATCH >= len(before.saved or b"")
+        if self._is_stateful and due and not self._ran_out:
+            self._mark()
+        return batch
+
+    def _mark(self) -> None:
+        owners = {"iterator": self._iterator, "dataset": self._fetcher.dataset}
+        if self._iterator is self._fetcher.dataset:
+            del owners["dataset"]
+        # Training must go on if a state cannot be taken. The older place still leads here.
+        with contextlib.suppress(Exception):
+            saved = {name: owner.state_dict() for name, owner in owners.items() if _is_stateful(owner)}
+            self.place, self.marked = Place(pickle.dumps(saved), self._random()), True
+
+    def _end(self, last: Place) -> None:
+        """Leaves in `place` where this process would begin its next epoch."""
+        self._forget_loaded_state()
+        self.place = last._replace(in_last_epoch=True) if last.saved else Place(random=self._random())
+        self.marked = True
+
+    def _random(self) -> bytes | None:
+        if not (self._resumable and self._in_worker):
+            return None
+        states = randomness.raw_global_states()
+        if "torch" in states:  # as an array it pickles ten times as fast
+            states["torch"] = states["torch"].numpy()
+        return pickle.dumps(states)

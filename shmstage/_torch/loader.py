@@ -1,0 +1,198 @@
+"""DataLoader: torch's class with our iterator, methods and options."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from torch.utils.data import default_collate
+from torch.utils.data.dataloader import DataLoader as TorchLoader
+
+from shmstage import _torch_internals as torch_internals
+from shmstage._arguments import integer, refuse, seconds
+from shmstage._errors import InvalidArgumentError
+from shmstage._loader import sampling
+from shmstage._loader.driver import Driver
+from shmstage._loader.loader import Loader, T_co, check_shared_arguments
+from shmstage._loader.options import Options, forbid
+from shmstage._loader.settings import MOST_WORKERS, Settings, is_stream
+from shmstage._torch.carriers import Carrier, SeededBatches, ShardSampler
+from shmstage._torch.iterator import DataLoaderIterator, settings_of
+
+
+class WrongType(InvalidArgumentError, TypeError):
+    """torch raises TypeError here."""
+
+
+class NoPrefetch(InvalidArgumentError, AssertionError):
+    """torch raises AssertionError here."""
+
+
+def _inherited(options: Options, collate_fn: Any, dataset: Any) -> Options:
+    """A rebuild of a loader gets all of its options. Another that borrows its `collate_fn` gets only the padding."""
+    if not isinstance(collate_fn, Carrier):
+        return options
+    carried = collate_fn.options.given()
+    if not collate_fn.was_made_for(dataset):
+        carried = {name: carried[name] for name in carried.keys() & {"pad", "padding_values", "return_shapes"}}
+    return Options(**carried | options.given())
+
+
+def _plain(value: Any) -> Any:
+    """torch refuses NumPy's scalars for some arguments."""
+    return value.item() if isinstance(value, np.generic) else value
+
+
+class DataLoader(Loader[T_co], TorchLoader):  # type: ignore[misc]
+    """A `torch.utils.data.DataLoader` that loads through shared memory, and a `shmstage.Loader` that yields tensors.
+
+    With torch's arguments alone, its epochs equal torch's bit for bit. `shmstage.Loader` describes the other arguments.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], object] | None = None,
+        multiprocessing_context: Any = None,
+        generator: Any = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int | None = None,
+        memory_limit: int | str | None = None,
+        pad: bool = False,
+        padding_values: Any = None,
+        return_shapes: bool = False,
+        max_restarts: int = 3,
+        shard: bool | tuple[int, int] = False,
+    ) -> None:
+        rank, world = sampling.rank_and_world(shard)
+        given = Options.checked(
+            seed=0 if shard and seed is None else seed,  # ranks must shuffle alike
+            memory_limit=memory_limit,
+            pad=pad,
+            padding_values=padding_values,
+            return_shapes=return_shapes,
+            max_restarts=max_restarts,
+        )
+        options = _inherited(given, collate_fn, dataset)
+        collate_fn = collate_fn.function if isinstance(collate_fn, Carrier) else collate_fn
+        check_shared_arguments(collate_fn=collate_fn, worker_init_fn=worker_init_fn, generator=generator)
+        options.require_default_collation(
+            batches=batch_size is not None, custom_collate=collate_fn not in (None, default_collate)
+        )
+        source = sampler if batch_sampler is None else batch_sampler
+        stream, seeded = is_stream(dataset, has_sampler=source is not None), sampling.seeded_in(source)
+        counter = sampling.EpochCounter() if seeded is None else seeded.counter
+        if stream:
+            shuffles_itself = torch_internals.is_instance(dataset, "IterDataPipe")
+            forbid(
+                "an iterable dataset", shuffle=shuffle and not shuffles_itself, sampler=source is not None, shard=shard
+            )
+        elif source is not None and not isinstance(seeded, sampling.SeededIndices):  # if it is, this is a rebuild
+            forbid("sampler" if batch_sampler is None else "batch_sampler", shard=shard)
+        elif source is None and options.seed is not None:
+            kind = ShardSampler if world > 1 else sampling.SeededIndices
+            sampler, shuffle = kind(dataset, bool(shuffle), options.seed, counter, rank, world), False
+        elif source is None and shuffle and isinstance(generator, np.random.Generator):
+            sampler, shuffle = sampling.Indices(dataset, True, generator), False
+
+        try:
+            super(Loader, self).__init__(
+                dataset,
+                batch_size=_plain(batch_size),
+                shuffle=shuffle,
+                sampler=sampler,
+                batch_sampler=batch_sampler,
+                num_workers=_plain(num_workers),
+                collate_fn=collate_fn,
+                pin_memory=pin_memory,
+                drop_last=bool(drop_last) if isinstance(drop_last, int | np.bool_) else drop_last,
+                timeout=timeout,
+                worker_init_fn=worker_init_fn,
+                multiprocessing_context=multiprocessing_context or None,
+                generator=generator,
+                prefetch_factor=prefetch_factor,
+                persistent_workers=persistent_workers,
+                pin_memory_device=pin_memory_device,
+                in_order=in_order,
+            )
+            self._check_numbers()
+        except (ValueError, TypeError) as error:
+            if type(error) not in (ValueError, TypeError):
+                raise
+            raise (InvalidArgumentError if type(error) is ValueError else WrongType)(*error.args) from error
+        if stream and not torch_internals.is_iterable(self):
+            torch_internals.make_iterable(self)
+        if options.seed is not None and source is not None and seeded is None and self.batch_size:
+            self.__dict__["batch_sampler"] = SeededBatches(
+                source, self.batch_size, self.drop_last, options.seed, counter
+            )
+        self._shmstage = Driver(counter, resumable=True)
+        self._set_options(options)
+
+    def _check_numbers(self) -> None:
+        """torch finds these faults only once it iterates."""
+        seconds("timeout", self.timeout + 0)
+        if integer("num_workers", self.num_workers + 0, most=MOST_WORKERS):
+            if not self.prefetch_factor:
+                raise NoPrefetch(*refuse("prefetch_factor", self.prefetch_factor, "1 or more").args)
+            integer("prefetch_factor", self.prefetch_factor, 1, 1 << 20)
+
+    def _settings(self) -> Settings:
+        return settings_of(self)
+
+    def _set_options(self, options: Options) -> None:
+        function = self.collate_fn.function if isinstance(self.collate_fn, Carrier) else self.collate_fn
+        assert function is not None
+        carrier = Carrier(function, options, self._shmstage.counter, self.dataset)
+        self.__dict__["collate_fn"] = carrier if options.given() else function
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_built = "_shmstage" in vars(self)
+        if is_built and self._is_only_an_argument(name):
+            raise self._cannot_be_set(name)
+        if is_built and self._is_repeated_by_subclass(name, value):
+            return
+        former = vars(self).get(name)
+        super(Loader, self).__setattr__(name, value)
+        if is_built and name == "collate_fn" and isinstance(former, Carrier) and not isinstance(value, Carrier):
+            self._keep_options(former.options)
+
+    def _keep_options(self, options: Options) -> None:
+        """After the program has assigned another `collate_fn`."""
+        self.__dict__["collate_fn"] = default_collate if self.collate_fn is None else self.collate_fn
+        if self.collate_fn is not default_collate and (options.pad or options.return_shapes):
+            warnings.warn(
+                "pad and return_shapes are done by the former collate_fn. They hold only if the new one calls it.",
+                stacklevel=3,
+            )
+            options = dataclasses.replace(options, pad=False, padding_values=None, return_shapes=False)
+        self._set_options(options)
+
+    def __len__(self) -> int:
+        return int(super(Loader, self).__len__())
+
+    def __iter__(self) -> Iterator[T_co]:
+        iterator: Iterator[T_co] = super(Loader, self).__iter__()
+        return iterator
+
+    def _get_iterator(self) -> DataLoaderIterator:
+        return DataLoaderIterator(self)
+
+
+DataLoader.__module__ = "shmstage.torch"
