@@ -26,7 +26,7 @@ class Child:
 
             with contextlib.suppress(psutil.Error):
                 self._direct = psutil.Process(self.pid)
-        # A worker may outlast SIGTERM, and multiprocessing waits at exit for each daemon that it has terminated.
+        # A worker may outlast SIGTERM, and programs terminate their children and then wait for them.
         process = weakref.proxy(self.process)
         self.process.terminate = lambda: process.kill()
 

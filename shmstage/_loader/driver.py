@@ -312,7 +312,9 @@ def _random_now(loader: Any, settings: Settings, position: Position) -> dict[str
 
 def _require_sound(position: Position, settings: Settings) -> None:
     try:
-        for states in (position.global_random, position.random_now, (position.first_draw or {"global": {}})["global"]):
+        if position.first_draw is not None and position.first_draw.keys() != {"global", "own"}:
+            raise ValueError("its first draw is incomplete")
+        for states in (position.global_random, position.random_now, (position.first_draw or {}).get("global")):
             with randomness.borrowed(randomness.restore_globals, states or {}):
                 pass
         if position.places and len(position.places) != max(settings.num_workers, 1):

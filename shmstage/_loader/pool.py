@@ -5,7 +5,6 @@ import dataclasses
 import os
 import threading
 import time
-import weakref
 from typing import Any, NamedTuple
 
 from shmstage._containers import pickling
@@ -36,19 +35,18 @@ def _private_copy(indices: Any) -> Any:
     return pickling.unpack([array.copy() for array in pickling.pack(indices)])
 
 
-def _stop(owner: int, children: list[Child], cleanup: contextlib.ExitStack) -> None:
-    if owner == os.getpid():
-        cleanup.close()
-        deadline = time.monotonic() + worker.TIME_TO_EXIT
-        for child in children:
-            child.end(deadline)
+def _stop(children: list[Child], cleanup: contextlib.ExitStack) -> None:
+    cleanup.close()
+    deadline = time.monotonic() + worker.TIME_TO_EXIT
+    for child in children:
+        child.end(deadline)
 
 
 class Pool:
     """Tasks and results are keyed by a number that only grows, so none is taken for a later epoch's."""
 
     def __init__(self, job: worker.Job, settings: Settings) -> None:
-        import multiprocessing
+        import multiprocessing.util
 
         self.job, self._context = job, settings.multiprocessing_context or multiprocessing
         self._owner, self._takes_turns = os.getpid(), settings.workers_take_turns
@@ -71,7 +69,8 @@ class Pool:
             cleanup.callback(container.unlink)
         for tasks in self._tasks:
             cleanup.enter_context(tasks.producing())
-        self.stop = weakref.finalize(self, _stop, self._owner, self.children, cleanup)
+        # At exit this runs before multiprocessing sends its daemons SIGTERM, which a worker may outlast, and waits.
+        self.stop = multiprocessing.util.Finalize(self, _stop, (self.children, cleanup), exitpriority=0)
         try:
             for number in range(job.num_workers):
                 self.children.append(self._start(number, job))
@@ -126,7 +125,7 @@ class Pool:
 
     def is_running(self) -> bool:
         """A forked child has a copy of the pool, but none of its workers."""
-        return self.stop.alive and self._owner == os.getpid()
+        return self.stop.still_active() and self._owner == os.getpid()
 
     def kill(self) -> None:
         if self.is_running():

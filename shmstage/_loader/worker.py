@@ -168,14 +168,14 @@ class _Worker:
                 return self._channels.results.reserve(key, shape)
             except InvalidArgumentError:
                 time.sleep(0.01)
-            except ResourceExhaustedError as error:
+            except ResourceExhaustedError:
                 limit = self._channels.results.stats().memory_limit
                 if limit and shape[0] > limit:
                     raise ResourceExhaustedError(
-                        f"a batch of {shape[0]} bytes can never fit the loader's memory_limit of {limit}. "
+                        f"a batch of {shape[0]} bytes can never fit the loader's memory_limit. "
                         "Raise that, or lower batch_size."
                     ) from None
-                raise error
+                raise
 
     def _leave(self, note: Note) -> int:
         if note is NOTHING_TO_NOTE:

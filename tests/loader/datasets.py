@@ -21,8 +21,7 @@ class Noisy:
 
     def __getitem__(self, index):
         self.loaded.append(index)
-        torch = sys.modules.get("torch")
-        return index, np.array([random.random(), np.random.random(), torch.rand(1).item() if torch else 0])
+        return index, draws()
 
 
 class Cursed(Noisy):
@@ -75,3 +74,80 @@ class Pids(Noisy):
 
 def plain(batches):
     return [[field.tolist() for field in batch] for batch in batches]
+
+
+def draws():
+    torch = sys.modules.get("torch")
+    return np.array([random.random(), np.random.random(), torch.rand(1).item() if torch else 0])
+
+
+class Buckets:
+    """A sampler that draws from the global generator as it goes."""
+
+    def __iter__(self):
+        for first in range(0, 64, 8):
+            yield from random.sample(range(first, first + 8), 8)
+
+
+def share(length):
+    """The numbers of this worker. Worker 0 has the most."""
+    info = shmstage.get_worker_info()
+    if not info:
+        return list(range(length))
+    return [number for number in range(length) if max(number % (info.num_workers + 1) - 1, 0) == info.id]
+
+
+class Shuffled:
+    """An iterable dataset with no state, whose order and samples come from the global generators."""
+
+    def __iter__(self):
+        numbers = share(23)
+        while numbers:
+            yield numbers.pop(random.randrange(len(numbers))), draws()
+
+
+class Stateful:
+    """An iterable dataset with torchdata's protocol. Each pass begins at another number, and it logs what it loads."""
+
+    def __init__(self, log=None):
+        self.done, self.passes, self.log = 0, 0, log
+
+    def __iter__(self):
+        numbers = share(23)
+        while self.done < len(numbers):
+            number = numbers[(self.done + self.passes) % len(numbers)]
+            self.done += 1
+            if self.log:
+                self.log.put(number)
+            yield number, draws()
+        self.done, self.passes = 0, self.passes + 1
+
+    def state_dict(self):
+        return {"done": self.done, "passes": self.passes}
+
+    def load_state_dict(self, state):
+        self.done, self.passes = state["done"], state["passes"]
+
+
+class Cursor:
+    def __init__(self):
+        self.left = share(23)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        return self.left.pop(0), draws()
+
+    def state_dict(self):
+        return {"left": self.left}
+
+    def load_state_dict(self, state):
+        self.left = state["left"]
+
+
+class WithStatefulIterator:
+    def __iter__(self):
+        return Cursor()

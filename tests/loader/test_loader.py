@@ -5,7 +5,6 @@ import gc
 import itertools
 import json
 import os
-import random
 import signal
 import threading
 import time
@@ -18,7 +17,7 @@ import shmstage
 from shmstage import Loader
 from shmstage._loader import pool, worker
 from tests.helpers import START_METHODS, is_gone, kill, run_script, start_script, wait_for_waiters, wait_until
-from tests.loader.datasets import Counting, Cursed, Noisy, Pids, plain
+from tests.loader.datasets import Buckets, Counting, Cursed, Noisy, Pids, plain
 
 
 @pytest.fixture
@@ -230,14 +229,6 @@ def test_a_replacement_starts_only_once_the_lost_task_is_first_in_line(monkeypat
     loader = Loader(Cursed("kill", tmp_path), num_workers=2, prefetch_factor=4, memory_limit=600, timeout=10)
     with pytest.warns(RuntimeWarning, match="replaced"):
         assert [index.item() for index, _ in loader] == list(range(24))
-
-
-class Buckets:
-    """A sampler that draws from the global generator as it goes."""
-
-    def __iter__(self):
-        for first in range(0, 64, 8):
-            yield from random.sample(range(first, first + 8), 8)
 
 
 def test_a_sampler_that_draws_late_resumes_with_a_seed_and_is_refused_without():
