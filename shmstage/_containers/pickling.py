@@ -27,7 +27,9 @@ def _component(index: int) -> NDArray[Any]:
 def tensor_of(array: NDArray[Any], dtype: str, requires_grad: bool) -> Any:
     import torch
 
-    return torch.from_numpy(array).view(getattr(torch, dtype)).requires_grad_(requires_grad)
+    tensor, wanted = torch.from_numpy(array), getattr(torch, dtype)
+    tensor = tensor if tensor.dtype is wanted else tensor.view(wanted)
+    return tensor.requires_grad_() if requires_grad else tensor
 
 
 def is_plain_tensor(value: Any) -> bool:

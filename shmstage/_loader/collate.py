@@ -12,7 +12,7 @@ import numpy as np
 from shmstage import _torch_internals as torch_internals
 from shmstage._containers.pickling import is_plain_tensor
 from shmstage._loader.options import Options
-from shmstage._loader.stack import Stack, UnequalSamples
+from shmstage._loader.stack import AsTensor, Stack, UnequalSamples, name_of
 from shmstage._schema.values import to_array
 
 _NUMBERS = (int, float, np.number, np.bool_)
@@ -92,9 +92,6 @@ class Collator:
         first = column[0]
         if self.tensors and self._is_left_to_torch(first):
             return self._other(column, where), None
-        if self.deferred and isinstance(first, Mapping | Sequence) and not _is_plain_container(first):
-            # Its own code would be handed fields that are not yet stacked.
-            return dataclasses.replace(self, deferred=False)._collate(column, where, fills)
         if isinstance(first, np.ndarray) or _is_tensor(first):
             return self._stack(column, where, fills)
         if isinstance(first, _NUMBERS):
@@ -103,6 +100,9 @@ class Collator:
             return column, None
         if self.pad and all(map(_holds_numbers, column)):
             return self._stack(_arrays_of(column, where), where, fills)
+        if self.deferred and not _is_plain_container(first):
+            # The container's own code would be handed fields that are not yet stacked.
+            return dataclasses.replace(self, deferred=False)._collate(column, where, fills)
         if isinstance(first, Mapping):
             fields = {key: [sample[key] for sample in column] for key in first}
         elif isinstance(first, Sequence):
@@ -125,7 +125,8 @@ class Collator:
     def _is_left_to_torch(self, first: Any) -> bool:
         """We collate only what we pad or can write straight into shared memory, and no type that was registered."""
         torch, kind = sys.modules["torch"], type(first)
-        if not (self.pad or self.return_shapes or kind in (np.ndarray, torch.Tensor) or _is_plain_container(first)):
+        is_quicker = kind in (np.ndarray, torch.Tensor, int, float) or _is_plain_container(first)
+        if not (is_quicker or self.pad or self.return_shapes):
             return True
         stacked_as_tensors = kind is np.ndarray and torch_internals.has_custom_collation(torch.Tensor)
         return stacked_as_tensors or torch_internals.has_custom_collation(kind)
@@ -148,6 +149,8 @@ class Collator:
         return self._wrapped(np.array(column, np.int64 if kinds == {int} else None))
 
     def _wrapped(self, array: Any) -> Any:
+        if self.tensors and self.deferred and _is_ordinary(array.dtype):
+            return AsTensor(array, name_of(array.dtype))
         return sys.modules["torch"].from_numpy(array) if self.tensors else array
 
     def _shapes(self, shapes: list[Any]) -> Any:
@@ -166,7 +169,7 @@ class Collator:
             return self._other(rows, where) if self.tensors else np.stack(rows), self._shapes([r.shape for r in rows])
         stack = Stack(rows, where, self.tensors, (0 if fill is None else fill) if self.pad else None)
         if self.deferred:
-            return stack, self._shapes(stack.row_shapes)
+            return AsTensor(stack, stack.tensor_dtype) if stack.tensor_dtype else stack, self._shapes(stack.row_shapes)
         # Outside a worker, torch stacks rows whose channels are last in memory into a batch that is so too.
         strided = self.tensors and not self.pad and type(rows[0]) is np.ndarray and _is_permuted(rows[0])
         return self._other(rows, where) if strided else stack.built(), self._shapes(stack.row_shapes)

@@ -255,7 +255,7 @@ class Driver:
         running = self._running()
         if running is not None and running.schedule and not position.begun and not self._waiting:
             running.schedule.draw_first()
-        trained = position.one_batch_earlier() if position.read_ahead else dataclasses.replace(position)
+        trained = position.as_trained_on()
         if trained.delivered and frameworks.lightning_epoch_is_over(loader):
             told = None if position.sampler_epoch is None else position.sampler_epoch + 1
             position = dataclasses.replace(self._successor(settings), epoch=position.epoch + 1, sampler_epoch=told)

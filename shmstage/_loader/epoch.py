@@ -122,7 +122,8 @@ class IndexedEpoch(_InProcessEpoch):
         seed = task.seed
         try:
             with contextlib.nullcontext() if seed is None else randomness.borrowed(randomness.seed_for_dataset, seed):
-                batch = self._fetcher.fetch(task.indices)
+                # A copy, lest a dataset that sorts its list change the checksum.
+                batch = self._fetcher.fetch(task.indices.copy() if task.checksum is None else task.indices)
         except Exception:
             self._position.deliver(task)
             raise

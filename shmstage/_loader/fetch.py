@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 class Task(NamedTuple):
     number: int  # of the batch, in its epoch
     indices: Any = None
-    checksum: int = 0  # of the indices
+    checksum: int | None = 0  # of the indices; None if they are our own list, so that it can wait for a state
     seed: int | None = None  # for this batch alone
 
 

@@ -18,21 +18,17 @@ from shmstage._loader.receiver import PinningReceiver, Receiver, Result
 from shmstage._loader.settings import Settings
 from shmstage._memory_file import create_memory_file
 
-_INTEGERS = frozenset([int])
-
 
 class Assignment(NamedTuple):
     task: Task
     lane: int  # the queue that it was sent to: its worker's, or 0 where all share one
 
 
-def _private_copy(indices: Any) -> Any:
-    """A sampler may refill the list that it has yielded, and a task may have to be sent again."""
-    if indices is None or type(indices) is int:
-        return indices
-    if type(indices) is list and _INTEGERS.issuperset(map(type, indices)):
-        return indices.copy()
-    return pickling.unpack([array.copy() for array in pickling.pack(indices)])
+def _with_own_indices(task: Task) -> Task:
+    """A sampler may change what it has yielded, and a task may have to be sent again."""
+    if task.checksum is None or task.indices is None or type(task.indices) is int:
+        return task
+    return task._replace(indices=pickling.unpack([array.copy() for array in pickling.pack(task.indices)]))
 
 
 def _stop(children: list[Child], cleanup: contextlib.ExitStack) -> None:
@@ -107,8 +103,7 @@ class Pool:
     def submit(self, task: Task, worker_number: int) -> None:
         """`worker_number` is whose turn it is, where workers take turns."""
         key, self._next_key = self._next_key, self._next_key + 1
-        task = Task(task.number, _private_copy(task.indices), task.checksum, task.seed)
-        self.pending[key] = Assignment(task, worker_number % len(self._tasks))
+        self.pending[key] = Assignment(_with_own_indices(task), worker_number % len(self._tasks))
         self._send(key)
 
     def _send(self, key: int) -> None:

@@ -4,7 +4,6 @@ All else that it has to say is a note, which travels apart so that `memory_limit
 A record begins with its note's key, or 0.
 """
 
-import copy
 import math
 import pickle
 import sys
@@ -49,13 +48,7 @@ class _Pickler(pickling.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and value.flags.fnc and value.ndim > 1:
             return np.transpose, (value.T,)
-        if type(value) is not Stack:
-            return super().reducer_override(value)
-        if not value.tensor_dtype:
-            return self.set_aside(value)
-        rows = copy.copy(value)
-        rows.tensor_dtype = None
-        return pickling.tensor_of, (rows, value.tensor_dtype, False)
+        return self.set_aside(value) if type(value) is Stack else super().reducer_override(value)
 
     def reduce_tensor(self, tensor: Any) -> tuple[Any, ...]:
         """Keeps the order of the axes in memory, such as channels_last, on which a model's arithmetic depends."""

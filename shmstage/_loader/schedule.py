@@ -11,6 +11,7 @@ from shmstage._loader.settings import Settings
 from shmstage._loader.state import Position, checksum
 
 STATE_ERRORS = (TypeError, ValueError, LookupError, OverflowError, RuntimeError)
+_INTEGERS = frozenset([int])
 
 
 class Samplers:
@@ -189,6 +190,10 @@ class Schedule:
                 if number >= delivered and number not in also_delivered:
                     place = position.epoch, samplers.rank, samplers.skipped + number
                     batch_seed = None if seed is None else randomness.mixed(seed, *place)
-                    yield Task(number, indices, checksum(indices) if resumable else 0, batch_seed)
+                    # A sampler may refill the list that it has yielded.
+                    if type(indices) is list and _INTEGERS.issuperset(map(type, indices)):
+                        yield Task(number, indices.copy(), None, batch_seed)
+                    else:
+                        yield Task(number, indices, checksum(indices) if resumable else 0, batch_seed)
 
         return tasks()

@@ -1,5 +1,6 @@
 """One field of a batch, whose rows are copied only once it is known where to."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,22 @@ from shmstage._errors import InvalidArgumentError
 from shmstage._schema.values import to_array
 
 
+@functools.lru_cache
+def name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy works it out anew each time, which shows in small batches."""
+    return dtype.name
+
+
+class AsTensor:
+    """An array or a Stack that becomes a tensor once it has reached the reader."""
+
+    def __init__(self, source: Any, dtype: str) -> None:
+        self._source, self._dtype = source, dtype
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tensor_of, (self._source, self._dtype, False)
+
+
 class Stack:
     """Rows of one dtype: all arrays, or all plain tensors. `fill` is None unless they may be padded."""
 
@@ -19,7 +36,7 @@ class Stack:
         first = rows[0]
         self._of_tensors = not isinstance(first, np.ndarray)
         self.dtype: np.dtype[Any] = (tensor_bits(first) if self._of_tensors else first).dtype.newbyteorder("=")
-        self.tensor_dtype = None if not as_tensor else dtype_name(first) if self._of_tensors else self.dtype.name
+        self.tensor_dtype = None if not as_tensor else dtype_name(first) if self._of_tensors else name_of(self.dtype)
         self.row_shapes = [row.shape for row in rows]
         self._rows, self._fill = rows, None
         shape = tuple(first.shape)

@@ -40,7 +40,7 @@ class Position:
     sampler_epoch: int | None = None
     rank: int = 0
     first_batch: int | None = None  # a checksum of that rank's first indices; None until the epoch has begun
-    last_batch: list[int] | None = None  # the number and checksum of its latest
+    last_batch: list[int] | None = None  # the number and checksum of its latest, when the state was saved
 
     first_draw: dict[str, Any] | None = None  # both kinds of generator at the first index, if iter() had drawn too
     finished: bool = False  # as many batches were delivered as the sampler's length
@@ -57,6 +57,7 @@ class Position:
         self.read_ahead = False  # whoever asked keeps one batch in hand, on which it has not trained
         self.passed = False  # the iterator has reported the end
         self.next_places: dict[int, Place] = {}  # where workers that have ended would begin the next epoch
+        self._latest: Task | None = None
         self._before_latest: dict[str, Any] = {}
 
     @property
@@ -64,8 +65,8 @@ class Position:
         return self.first_batch is not None
 
     def deliver(self, task: Task) -> None:
-        self._remember("delivered", "also_delivered", "last_batch")
-        self.last_batch = [task.number, task.checksum]
+        self._remember("delivered", "also_delivered", "_latest")
+        self._latest = task
         waiting = [*self.also_delivered, task.number]
         while self.delivered in waiting:
             waiting.remove(self.delivered)
@@ -83,8 +84,13 @@ class Position:
         """Their values are replaced and never changed in place, so they need no copy."""
         self._before_latest = {name: getattr(self, name) for name in names}
 
-    def one_batch_earlier(self) -> Position:
-        return dataclasses.replace(self, **self._before_latest)
+    def as_trained_on(self) -> Position:
+        """A copy for a state, without any batch that was only read ahead."""
+        position = copy.copy(self)
+        vars(position).update(self._before_latest if self.read_ahead else {})
+        if task := position._latest:
+            position.last_batch = [task.number, checksum(task.indices) if task.checksum is None else task.checksum]
+        return position
 
     def to_state(self, settings: dict[str, Any]) -> dict[str, Any]:
         fields = {field.name: copy.deepcopy(getattr(self, field.name)) for field in dataclasses.fields(self)}
