@@ -113,11 +113,16 @@ class SeededIndices(Seeded):
         yield from _as_integers(generator.permutation(length)[share])
 
 
+def started(source: Iterable[Any]) -> Iterator[Any]:
+    """Calls iter() once, and then only next(), as torch does. Some iterators start over at every iter()."""
+    return map(next, itertools.repeat(iter(source)))
+
+
 def seeded_draws(source: Callable[[], Iterable[Any]], seed: int, epoch: int) -> Iterator[Any]:
     """A sampler that is not ours may draw from the global generators at any time, so they are seeded for each batch."""
     epoch_seed = randomness.mixed(seed, epoch)
     with randomness.borrowed(randomness.seed_for_sampler, epoch_seed):
-        batches = iter(source())
+        batches = started(source())
         drawn = list(itertools.islice(batches, 1))
     number = 0
     while drawn:
@@ -155,7 +160,7 @@ def batch_count(samples: int, batch_size: int, drop_last: bool) -> int:
 
 
 def batched(items: Iterable[Any], batch_size: int, drop_last: bool) -> Iterator[list[Any]]:
-    remaining = iter(items)
+    remaining = started(items)
     while batch := list(itertools.islice(remaining, batch_size)):
         if len(batch) == batch_size or not drop_last:
             yield batch

@@ -105,7 +105,7 @@ class Schedule:
             return
         before = self._generator_states()
         self._position.sampler_epoch = self._samplers.epoch()
-        self._batches = iter(self._samplers.source)
+        self._batches = sampling.started(self._samplers.source)
         self._at_open = None if before == self._generator_states() else before
 
     def draw_first(self) -> Iterator[Task]:
@@ -148,7 +148,7 @@ class Schedule:
     def _draw_again(self) -> tuple[list[Any], Iterator[Any]]:
         position = self._position
         with randomness.borrowed(randomness.restore_globals, position.global_random or {}):
-            batches = iter(self._samplers.source)
+            batches = sampling.started(self._samplers.source)
             if position.first_draw:
                 randomness.restore_globals(position.first_draw["global"])
                 self._samplers.restore_generators(position.first_draw["own"])
@@ -162,7 +162,7 @@ class Schedule:
         try:
             # Our own samplers seed themselves, from the counter.
             seeds_itself = samplers.seeded is not None and samplers.seeded.seed is not None
-            batches = iter(samplers.source if seeds_itself else self._seeded_source(self._seed))
+            batches = sampling.started(samplers.source if seeds_itself else self._seeded_source(self._seed))
             return list(itertools.islice(batches, 1)), batches
         finally:
             self._counter.upcoming = upcoming

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import pickle
 import zlib
 from collections.abc import Iterator
@@ -87,7 +88,7 @@ class Stream:
         self._batches, self._ran_out = iter(()), False  # what is left if iter() fails
         self._iterator = iter(self._fetcher.dataset)
         self._is_stateful = self._resumable and (_is_stateful(self._fetcher.dataset) or _is_stateful(self._iterator))
-        self._batches = self._iterator
+        self._batches = map(next, itertools.repeat(self._iterator))  # some iterators start over at every iter()
 
     def _resume(self, place: Place) -> None:
         saved = pickle.loads(place.saved) if place.saved else {}

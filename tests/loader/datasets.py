@@ -91,7 +91,8 @@ class Buckets:
 
 def share(length):
     """The numbers of this worker. Worker 0 has the most."""
-    info = shmstage.get_worker_info()
+    torch = sys.modules.get("torch")
+    info = torch.utils.data.get_worker_info() if torch else shmstage.get_worker_info()
     if not info:
         return list(range(length))
     return [number for number in range(length) if max(number % (info.num_workers + 1) - 1, 0) == info.id]
@@ -127,6 +128,20 @@ class Stateful:
 
     def load_state_dict(self, state):
         self.done, self.passes = state["done"], state["passes"]
+
+
+class Rewinding:
+    """Its own iterator, which every iter() takes back to the start."""
+
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        self.rest = iter(self.items)
+        return self
+
+    def __next__(self):
+        return next(self.rest)
 
 
 class Cursor:

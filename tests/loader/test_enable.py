@@ -16,13 +16,6 @@ torch = pytest.importorskip("torch")
 data = torch.utils.data
 
 
-@pytest.fixture
-def enabled():
-    shmstage.torch.enable()
-    yield
-    shmstage.torch.disable()
-
-
 def loaded_by_us(samples):
     return shmstage.get_worker_info() is not None
 

@@ -13,7 +13,7 @@ from shmstage import Loader
 from shmstage._loader.state import VERSION
 from tests.helpers import DATA
 from tests.loader import stored
-from tests.loader.datasets import Counting, Noisy, Shuffled, Stateful, WithStatefulIterator, plain
+from tests.loader.datasets import Counting, Noisy, Rewinding, Shuffled, Stateful, WithStatefulIterator, plain
 
 STORED = {path.name: json.loads(gzip.decompress(path.read_bytes())) for path in DATA.glob("loader-states-*")}
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 3, "persistent_workers": True}]
@@ -261,3 +261,20 @@ def test_a_damaged_state_is_refused_and_changes_nothing(damage):
     with pytest.raises(shmstage.InvalidArgumentError, match="state"):
         loader.load_state_dict(other.state_dict() | damage)
     assert stored.listed(loader) == stored.listed(shuffled())
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("role", ["batch_sampler", "sampler", "dataset"])
+def test_an_iterator_that_starts_over_at_every_iter_is_started_once(role, workers, seed):
+    batches = [[0, 1], [2, 3], [4, 5]]
+
+    def build():
+        source = {"batch_sampler": Rewinding(batches)} if role == "batch_sampler" else {role: Rewinding(range(6))}
+        size = 1 if role == "batch_sampler" else 2
+        return Loader(**{"dataset": range(6)} | source, batch_size=size, num_workers=workers, seed=seed)
+
+    loader, resumed = build(), build()
+    assert [batch.tolist() for batch in itertools.islice(loader, 2)] == batches[:2]
+    resumed.load_state_dict(loader.state_dict())
+    assert [batch.tolist() for batch in itertools.islice(resumed, 2)] == batches[2:]
