@@ -98,6 +98,13 @@ def _own_directory(monkeypatch):
         shutil.rmtree(directory)
 
 
+@pytest.fixture
+def enabled():
+    shmstage.torch.enable()
+    yield
+    shmstage.torch.disable()
+
+
 @pytest.fixture(params=helpers.KINDS)
 def kind(request):
     return request.param

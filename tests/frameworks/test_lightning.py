@@ -1,0 +1,81 @@
+"""Lightning in one process: resuming from a checkpoint after every step, and rebuilding a loader."""
+
+import lightning
+import pytest
+import torch
+
+from shmstage.torch import DataLoader
+from tests.frameworks.training import Samples, Stream
+from tests.frameworks.with_lightning import SaveEveryStep, fit, new_trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+LOADERS = {
+    "shuffled": lambda: DataLoader(Samples(), 6, shuffle=True, num_workers=2),
+    "no workers": lambda: DataLoader(Samples(), 6, shuffle=True),
+    "persistent": lambda: DataLoader(Samples(), 6, shuffle=True, num_workers=1, persistent_workers=True),
+    "generator": lambda: DataLoader(Samples(), 6, shuffle=True, generator=torch.Generator().manual_seed(3)),
+    "seed": lambda: DataLoader(Samples(), 6, shuffle=True, num_workers=2, seed=4),
+    "stream": lambda: DataLoader(Stream(), 6, num_workers=2),
+    "stream with no workers": lambda: DataLoader(Stream(), 6),
+}
+
+
+@pytest.mark.parametrize("limit", [None, 3])
+@pytest.mark.parametrize("kind", LOADERS)
+def test_a_run_resumed_after_any_step_gives_the_rest_of_the_samples(kind, limit, tmp_path):
+    options = {"max_epochs": 3, "limit_train_batches": limit}
+    whole = fit(LOADERS[kind](), callbacks=[SaveEveryStep(tmp_path)], **options)
+    steps_an_epoch = limit or 4
+    assert len(whole["indices"]) == 3 * steps_an_epoch
+    for step in range(1, 2 * steps_an_epoch + 1):
+        rest = fit(LOADERS[kind](), checkpoint=tmp_path / f"{step}.ckpt", seed=step, **options)
+        assert rest["indices"] == whole["indices"][step:], step
+        if kind == "seed":
+            assert rest["weights"] == whole["weights"], step
+
+
+def test_from_an_epochs_end_a_run_resumes_as_with_torch_and_with_a_seed_exactly(tmp_path):
+    """Lightning gives a loader no state from such a checkpoint."""
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    whole = fit(LOADERS["seed"](), callbacks=[saver], max_epochs=3)
+    resuming = {"checkpoint": tmp_path / "epoch=0.ckpt", "seed": 1, "max_epochs": 3}
+    assert fit(LOADERS["seed"](), **resuming)["features"] == whole["features"][4:]
+    torchs = torch.utils.data.DataLoader(Samples(), 6, shuffle=True, num_workers=2)
+    assert fit(LOADERS["shuffled"](), **resuming)["features"] == fit(torchs, **resuming)["features"]
+
+
+def test_the_batch_size_may_change_between_epochs(tmp_path):
+    fit(LOADERS["shuffled"](), callbacks=[SaveEveryStep(tmp_path)], max_epochs=1)
+    rest = fit(DataLoader(Samples(), 12, shuffle=True), checkpoint=tmp_path / "4.ckpt")
+    assert [len(batch) for batch in rest["indices"]] == [12, 12]
+
+
+class Subclass(DataLoader):
+    def __init__(self, note, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.note = note
+
+
+class Predictor(lightning.LightningModule):
+    """For a prediction, Lightning always rebuilds the loader."""
+
+    def __init__(self, make_loader):
+        super().__init__()
+        self.make_loader = make_loader
+
+    def predict_dataloader(self):
+        return self.make_loader()
+
+    def predict_step(self, batch, _):
+        return batch.tolist()
+
+
+@pytest.mark.parametrize("in_a_hook", [False, True])
+@pytest.mark.parametrize("build", [DataLoader, lambda rows, **options: Subclass("mine", dataset=rows, **options)])
+def test_a_rebuilt_loader_keeps_its_options(build, in_a_hook):
+    def make_loader():
+        return build([[1], [2, 2], [3, 3, 3], [4]], batch_size=2, num_workers=1, seed=1, pad=True, padding_values=-1)
+
+    batches = new_trainer().predict(Predictor(make_loader), None if in_a_hook else make_loader())
+    assert batches == [[[1, -1], [2, 2]], [[3, 3, 3], [4, -1, -1]]]
