@@ -11,7 +11,9 @@ try:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError('shmstage.ray needs Ray: pip install "shmstage[ray]"', name="ray") from error
+    raise ModuleNotFoundError(
+        "shmstage.ray needs Ray. In the shmstage checkout, run: pip install '.[ray]'", name="ray"
+    ) from error
 
 from shmstage._arguments import flag, integer, refuse
 from shmstage._broker.description import Description

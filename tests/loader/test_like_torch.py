@@ -1,6 +1,7 @@
 """The same arguments give the same batches as torch's DataLoader."""
 
 import collections
+import contextlib
 import os
 
 import numpy as np
@@ -18,8 +19,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 # A recipe makes sample i.
 shapes = st.lists(st.integers(0, 3), max_size=3).map(tuple)
+scalars = [int, float, bool, str, np.float32, np.uint8, lambda i: bytes([i])]
+with contextlib.suppress(TypeError):  # an older torch cannot collate NumPy's own bools
+    data.default_collate([np.True_])
+    scalars.append(np.bool_)
 leaves = st.one_of(
-    st.sampled_from([int, float, bool, str, np.float32, np.uint8, np.bool_, lambda i: bytes([i])]),
+    st.sampled_from(scalars),
     st.builds(lambda s, d: lambda i: np.full(s, i, d), shapes, st.sampled_from(["f2", "f8", "i4", "u1", "?", "c8"])),
     st.builds(
         lambda s, d: lambda i: torch.full(s, i).to(d),

@@ -143,7 +143,7 @@ def test_importing_loads_no_optional_package():
 def test_a_missing_extra_says_how_to_install_it(extra):
     run_script(rf"""
         sys.modules["{extra}"] = None
-        with pytest.raises(ModuleNotFoundError, match=r'pip install "shmstage\[{extra}\]"'):
+        with pytest.raises(ModuleNotFoundError, match=r"pip install '\.\[{extra}\]'"):
             shmstage.{extra}
     """)
 
