@@ -1,6 +1,7 @@
 """What each rank runs under torchrun."""
 
 import itertools
+import os
 
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
@@ -42,5 +43,5 @@ for build in (self_sharded, by_sampler):
     resumed = build()
     resumed.load_state_dict(state[0])
     assert of_each_rank([*begun, *resumed]) == orders[1]
-dist.destroy_process_group()
-print("agreed")
+print("agreed", flush=True)
+os._exit(0)  # torch 2.6 can deadlock in tearing gloo down: it joins a thread that is waiting for the GIL
