@@ -37,8 +37,12 @@ def step() -> None:
 
 def main(parent: str, container: str, target: str) -> None:
     die_with(int(parent))
-    paths, out = shmstage.attach("paths", container), shmstage.attach(target, container)
-    with contextlib.suppress(OSError, shmstage.CancelledError), out.producing():  # the consumer reports it
+    # The consumer reports an OSError. The other two mean that it has given up, perhaps before we had started.
+    with (
+        contextlib.suppress(OSError, shmstage.CancelledError, shmstage.NotFoundError),
+        shmstage.attach("paths", container) as paths,
+        shmstage.attach(target, container).producing() as out,
+    ):
         while True:
             try:
                 number, path = paths.dequeue()

@@ -14,6 +14,7 @@ from tests.helpers import (
     finish,
     is_gone,
     path_of,
+    run_script,
     segments,
     shmstage_command,
     start_script,
@@ -158,3 +159,7 @@ def test_the_demo_cleans_up_on_ctrl_c(stage):
     os.killpg(demo.pid, signal.SIGINT)
     assert "Traceback" not in demo.communicate(timeout=60)[1]
     assert demo.returncode == 1 and not segments() and all(map(is_gone, pids))
+
+
+def test_a_reader_of_the_demo_that_starts_too_late_ends_quietly():
+    run_script("from shmstage._cli import demo_programs; demo_programs.main(os.getppid(), 'gone', 'heads')")
