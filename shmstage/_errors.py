@@ -1,5 +1,19 @@
 """The errors. They carry TensorFlow's names, and derive from the built-in that users would catch."""
 
+from typing import Any, NamedTuple
+
+
+class KeyInUse(NamedTuple):
+    """The key has one of the components that were put, or someone is writing it."""
+
+    key: int
+
+
+class OtherElement(NamedTuple):
+    """The next element is not what the read expects."""
+
+    dtypes: tuple[Any, ...]  # of that element
+
 
 class Error(Exception):
     """The base of every shmstage error."""
@@ -10,6 +24,8 @@ class Error(Exception):
 
 class InvalidArgumentError(Error, ValueError):
     """A wrong dtype, shape, structure, index, option or ordinal, or a mismatch on attach."""
+
+    _reason: KeyInUse | OtherElement | None = None
 
 
 class OutOfRangeError(Error, EOFError):
@@ -47,6 +63,16 @@ class PeerLostError(Error):
 
 class DataLossError(Error):
     """The segment is damaged, foreign, or of a newer format."""
+
+
+def with_reason(error: InvalidArgumentError, reason: KeyInUse | OtherElement) -> InvalidArgumentError:
+    """Marks an error that our own code must tell from others. A subclass would change the type that users see."""
+    error._reason = reason
+    return error
+
+
+def reason_of(error: InvalidArgumentError) -> KeyInUse | OtherElement | None:
+    return error._reason
 
 
 for _error in (Error, *Error.__subclasses__()):

@@ -8,5 +8,5 @@ if sys.platform != "linux":
 from shmstage import _core
 
 # In an unbuilt checkout, the folder of C files imports as an empty package.
-if not hasattr(_core, "Segment"):
+if not hasattr(_core, "Handle"):
     raise ImportError("shmstage's C core is not built for this Python. Run `pip install .` in the checkout.")

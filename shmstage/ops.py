@@ -9,9 +9,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from shmstage._arguments import Deadline, integer, refuse
+from shmstage._broker import kinds
 from shmstage._containers.fifo import FIFOQueue, PaddingFIFOQueue
+from shmstage._containers.internals import Internals
 from shmstage._containers.lookup import Lookup, Where, name_or_default
-from shmstage._device.feeds import (
+from shmstage._device.ops import (
     infeed_dequeue,
     infeed_dequeue_tuple,
     infeed_enqueue,
@@ -45,18 +47,22 @@ def stage(values: Any, *, timeout: float | None = None, **where: Unpack[Where]) 
     """Put an element into a staging area. One that this op creates has no schema."""
     elements.require_list(values)
     deadline = Deadline(timeout)
-    area = Lookup("StagingArea", False, None, **where).created(lambda any: elements.convert(any, values, None, False))
-    schema = area._rules.schema
+    area = Lookup(kinds.STAGING_AREA, False, None, **where).created(
+        lambda any: elements.convert(any, values, None, False)
+    )
+    schema = Internals(area).schema
     if schema.dtypes and len(values) != len(schema.dtypes):
         raise refuse("the number of values", len(values), f"{len(schema.dtypes)}, as in {area!r}")
     area.put(schema.join(values) if schema.dtypes else values, timeout=deadline.left())
 
 
 def _read_area(dtypes: Any, position: int | None, timeout: float | None, where: Where) -> Arrays:
-    deadline, lookup = Deadline(timeout), Lookup("StagingArea", False, dtypes, **where)
+    deadline, lookup = Deadline(timeout), Lookup(kinds.STAGING_AREA, False, dtypes, **where)
     expected = elements.expectation(dtypes)
-    area = lookup.awaited(lambda schema: None, deadline)
-    return list(area._segment.get(None, deadline.left(), position, None, position is not None, expected))
+    area = Internals(lookup.awaited(lambda schema: None, deadline))
+    if position is None:
+        return list(area.get_expected(expected, deadline.left()))
+    return list(area.peek_expected(position, expected, deadline.left()))
 
 
 def unstage(dtypes: Any, *, timeout: float | None = None, **where: Unpack[Where]) -> Arrays:
@@ -71,13 +77,13 @@ def stage_peek(index: int, dtypes: Any, *, timeout: float | None = None, **where
 
 def stage_size(dtypes: Any, **where: Unpack[Where]) -> int:
     """How many elements are staged; 0 until the area exists."""
-    area = Lookup("StagingArea", False, dtypes, **where).existing()
+    area = Lookup(kinds.STAGING_AREA, False, dtypes, **where).existing()
     return int(area.size()) if area else 0
 
 
 def stage_clear(dtypes: Any, **where: Unpack[Where]) -> None:
     """Drop every staged element."""
-    if area := Lookup("StagingArea", False, dtypes, **where).existing():
+    if area := Lookup(kinds.STAGING_AREA, False, dtypes, **where).existing():
         area.clear()
 
 
@@ -96,7 +102,7 @@ class _MapOps:
         self._ordered = ordered
 
     def _lookup(self, dtypes: Any, where: Where) -> Lookup:
-        return Lookup("MapStagingArea", self._ordered, dtypes, **where)
+        return Lookup(kinds.MAP, self._ordered, dtypes, **where)
 
     def _reader(self, indices: Any, dtypes: Any, deadline: Deadline, where: Where) -> tuple[Any, Any]:
         lookup = self._lookup(dtypes, where)
@@ -184,7 +190,7 @@ def fifo_queue(
     shared_name: str = "",
 ) -> FIFOQueue:
     """Create a FIFOQueue, or attach to it."""
-    name = name_or_default("FIFOQueue", shared_name)
+    name = name_or_default(kinds.FIFO_QUEUE.name, shared_name)
     return FIFOQueue(capacity, component_types, shapes, memory_limit=memory_limit, container=container, **name)
 
 
@@ -198,5 +204,5 @@ def padding_fifo_queue(
     shared_name: str = "",
 ) -> PaddingFIFOQueue:
     """Create a PaddingFIFOQueue, or attach to it."""
-    name = name_or_default("PaddingFIFOQueue", shared_name)
+    name = name_or_default(kinds.PADDING_FIFO_QUEUE.name, shared_name)
     return PaddingFIFOQueue(capacity, component_types, shapes, memory_limit=memory_limit, container=container, **name)

@@ -17,11 +17,13 @@ except ModuleNotFoundError as error:
 
 from shmstage._arguments import flag, integer, refuse
 from shmstage._broker.description import Description
+from shmstage._broker.kinds import Kind
 from shmstage._containers.base import Container
+from shmstage._containers.internals import Internals
 from shmstage._errors import InvalidArgumentError, NotFoundError, PeerLostError
 from shmstage._ray.gateway import Express, Gateway
 from shmstage._ray.link import Actors, Link
-from shmstage._ray.remote import Remote, verbs
+from shmstage._ray.remote import Remote
 from shmstage._schema.schema import Schema
 
 __all__ = ["expose", "stream"]
@@ -77,7 +79,7 @@ def expose(container: Any) -> Any:
         return container
     if not isinstance(container, Container):
         raise refuse("container", container, "a shmstage container")
-    pickled, description = pickle.dumps(container), container._handle.description
+    pickled, description = pickle.dumps(container), Internals(container).description
     if not ray.is_initialized():
         ray.init()
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
@@ -92,8 +94,8 @@ def expose(container: Any) -> Any:
         raise PeerLostError(f"{description.label} cannot be exposed. Is its host a Ray node? {error}") from error
 
 
-def _element(schema: Schema, kind: str, columns: dict[str, Any]) -> Any:
-    if kind == "Queue":
+def _element(schema: Schema, kind: Kind, columns: dict[str, Any]) -> Any:
+    if kind.holds_objects:
         return columns
     if schema.names:
         return {name: columns[name] for name in schema.names} if columns.keys() >= set(schema.names) else columns
@@ -112,14 +114,18 @@ def stream(dataset: Any, container: Any, *, batch_size: int | None = None, drop_
         raise refuse("container", container, "a shmstage container, or what expose returned")
     size = 256 if batch_size is None else integer("batch_size", batch_size, least=1)
     drop_last = flag("drop_last", drop_last) and batch_size is not None
-    description = container._description if isinstance(container, _Exposed) else container._handle.description
-    schema, insert = Schema.from_json(description.schema), getattr(container, verbs(description.kind)[0])
+    description = container._description if isinstance(container, _Exposed) else Internals(container).description
+    schema, insert = Schema.from_json(description.schema), getattr(container, description.kind.insert)
     count = 0
     with container.producing():
         for batch in dataset.iter_batches(batch_size=size, batch_format="numpy", drop_last=drop_last):
             rows = (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
             for columns in [batch] if batch_size else rows:
-                insert(*[count] * bool(description.key_components), _element(schema, description.kind, columns))
+                element = _element(schema, description.kind, columns)
+                if description.kind.has_keys:
+                    insert(count, element)
+                else:
+                    insert(element)
                 count += 1
         if not description.producers:
             container.close()

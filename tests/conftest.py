@@ -5,6 +5,7 @@ import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 import time
@@ -28,6 +29,7 @@ settings.load_profile("seeded")
 os.environ["PYTHONPATH"] = str(helpers.ROOT)
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its threads slow every start and fork
 os.environ.pop("SHMSTAGE_CONTAINER", None)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with Ctrl-C ignored
 
 
 @pytest.fixture(scope="session", autouse=True)

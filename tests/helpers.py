@@ -74,11 +74,11 @@ def path_of(container):
 
 def snapshot(container):
     container.stats()
-    return Snapshot.of(container._segment)
+    return Snapshot.of(container._core)
 
 
 def assert_sound(container):
-    assert container._segment.check() is None
+    assert container._core.check() is None
 
 
 def in_thread(function, *args, **kwargs):
@@ -208,8 +208,13 @@ class Uniform:
         }[kind]()
 
     def put(self, number, size=8, **options):
-        insert = self.container.enqueue if "FIFO" in self.kind else self.container.put
-        insert(*[number] * (self.kind == "MapStagingArea"), element(number, size), **options)
+        self.insert(element(number, size), **options)
+
+    def insert(self, values, **options):
+        if self.kind == "MapStagingArea":
+            self.container.put(values[0], values, **options)
+        else:
+            (self.container.enqueue if "FIFO" in self.kind else self.container.put)(values, **options)
 
     def take(self, **options):
         found = (self.container.dequeue if "FIFO" in self.kind else self.container.get)(**options)
@@ -254,7 +259,7 @@ def churn(u, size):
 
 def keep_checking(u, _):
     while True:
-        u.container._segment.check()
+        u.container._core.check()
 
 
 def stopped_lock_holder(u, work=churn):

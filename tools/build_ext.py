@@ -17,9 +17,9 @@ class BuildCore(build_ext):
             sys.exit(f"shmstage runs on Linux only, and this is {sys.platform}. Use a Linux container or WSL 2.")
         super().finalize_options()
         (core,) = self.extensions
-        core.sources = sorted(map(str, CORE.glob("*.c")))
-        core.depends = sorted(map(str, CORE.glob("*.h")))
-        core.include_dirs = [numpy.get_include()]
+        core.sources = sorted(map(str, CORE.rglob("*.c")))
+        core.depends = sorted(map(str, CORE.rglob("*.h")))
+        core.include_dirs = [str(CORE), numpy.get_include()]
         self.force = True  # the flags in the environment may have changed
 
     def get_source_files(self) -> list[str]:

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
-from shmstage import _core
-from shmstage._broker import names
+from shmstage._broker import identity, kinds, names
 from shmstage._errors import DataLossError, Error
 from shmstage._schema.schema import Schema
 
-KINDS = ("StagingArea", "FIFOQueue", "PaddingFIFOQueue", "MapStagingArea", "Queue")
-_TYPES = {"str": str, "bool": bool, "int": int, "dict[str, Any]": dict}
+_STORED_TYPES = {
+    "id": str,
+    "kind": str,
+    "container": str,
+    "shared_name": str,
+    "temporary": bool,
+    "ordered": bool,
+    "capacity": int,
+    "memory_limit": int,
+    "producers": int,
+    "schema": dict,
+}
 
 
 def damaged(label: str, problem: object) -> DataLossError:
@@ -21,10 +29,12 @@ def damaged(label: str, problem: object) -> DataLossError:
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class Description:
-    id: str
-    kind: str
+class Description(NamedTuple):
+    """A field that is added needs a default, which older segments get. Releases that do not know it ignore it, so if it
+    changes how the segment must be used, it needs a feature bit too."""
+
+    id: str  # tells this container from any other that has had its name
+    kind: kinds.Kind
     container: str
     shared_name: str
     temporary: bool
@@ -36,29 +46,31 @@ class Description:
 
     @property
     def label(self) -> str:
-        return names.label(self.container, self.shared_name) if self.shared_name else f"a private {self.kind}"
+        return names.label(self.container, self.shared_name) if self.shared_name else f"a private {self.kind.name}"
 
     @property
     def key_components(self) -> int:
-        return len(self.schema["dtypes"]) if self.kind == "MapStagingArea" else 0
+        return len(self.schema["dtypes"]) if self.kind.has_keys else 0
 
     def encode(self) -> bytes:
-        return json.dumps(vars(self), separators=(",", ":")).encode()
+        return json.dumps(self._asdict() | {"kind": self.kind.name}, separators=(",", ":")).encode()
 
     @classmethod
     def read(cls, fd: int, label: str) -> Description:
         try:
-            text, key_components = _core.identify(fd)
-        except ValueError as problem:
+            verified = identity.verify(fd)
+        except identity.UnreadableError as problem:
             raise damaged(label, problem) from None
         try:
-            self = cls(**json.loads(text))
+            known = {name: value for name, value in json.loads(verified.description).items() if name in _STORED_TYPES}
+            fields: dict[str, Any] = known | {"kind": kinds.BY_NAME[known["kind"]]}
+            self = cls(**fields)
             schema = Schema.from_json(self.schema, opaque_ml_dtypes=True)
             if (
-                all(type(getattr(self, field.name)) is _TYPES[str(field.type)] for field in dataclasses.fields(cls))
-                and self.kind in KINDS
-                and self.key_components == key_components
-                and (schema.dtypes or self.kind in ("StagingArea", "Queue"))
+                all(type(value) is _STORED_TYPES[name] for name, value in known.items())
+                and self.key_components == verified.identity.key_components
+                and self.kind.features == verified.features
+                and (schema.dtypes or not self.kind.needs_dtypes)
             ):
                 return self
         except (Error, ValueError, TypeError, LookupError, AttributeError, RecursionError):

@@ -1,23 +1,20 @@
-"""Segment files. One is formatted before it gets its name, and a name is removed only by whoever
-holds that very file's removal lock, so nobody sees a half-built container or removes a successor.
+"""Opening segment files, locking their bytes, and removing them.
+
+A name is removed only by whoever holds that very file's removal lock, so nobody removes a container's successor.
 """
 
 import contextlib
 import errno
 import fcntl
 import os
-import resource
 import stat
 import struct
 import time
 from collections.abc import Iterator
 
-import posix_ipc
-
 from shmstage import _core
-from shmstage._broker import names
+from shmstage._broker import identity, names, shm
 from shmstage._broker.description import Description, damaged
-from shmstage._broker.messages import no_room
 from shmstage._broker.names import Address
 from shmstage._errors import (
     DataLossError,
@@ -26,10 +23,7 @@ from shmstage._errors import (
     InvalidArgumentError,
     ResourceExhaustedError,
 )
-from shmstage._memory_file import create_memory_file
 
-LARGEST_RANGE = 256 << 30
-SMALLEST_RANGE = 1 << 20
 REMOVAL_PATIENCE = 10.0
 _FLOCK = struct.Struct("hhqqi4x")
 _REMEDIES = {
@@ -74,17 +68,8 @@ def exclusively(fd: int, byte: int) -> Iterator[bool]:
     try:
         yield try_lock(fd, byte)
     finally:
-        # Closing would not do: another thread may have forked meanwhile.
+        # Closing `fd` might not unlock it, since another thread may have forked a child that has a copy.
         try_lock(fd, byte, fcntl.F_UNLCK)
-
-
-def _open(path: str) -> int:
-    folder, name = os.path.split(path)
-    if folder == names.DEFAULT_DIRECTORY:
-        # Its errors hide the errno, so a failure is repeated below to learn the cause.
-        with contextlib.suppress(posix_ipc.Error, OSError, ValueError, MemoryError):
-            return int(posix_ipc.SharedMemory("/" + name).fd)
-    return os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
 def _require_genuine(address: Address, file: os.stat_result) -> None:
@@ -101,7 +86,7 @@ def opened(address: Address) -> Iterator[int | None]:
     with os_errors(address.label):
         try:
             _require_genuine(address, os.lstat(address.path))
-            fd = _open(address.path)
+            fd = shm.open_existing(address.path)
         except FileNotFoundError:
             fd = None
         except PermissionError:
@@ -142,9 +127,9 @@ def remove(fd: int, address: Address) -> None:
     """Destroys this very segment, waking whoever is blocked in it."""
     if os.geteuid() not in (0, address.uid):
         raise InvalidArgumentError(f"{address.label} belongs to user {address.uid}, who alone may unlink it")
-    with contextlib.suppress(ValueError):  # a damaged segment has only its name to lose
-        _core.identify(fd)
-        _core.Segment(fd, None, False).mark_unlinked()
+    with contextlib.suppress(identity.UnreadableError):  # a damaged segment has only its name to lose
+        identity.verify(fd)
+        _core.Handle(fd, None).mark_unlinked()
     _remove_name(fd, address, REMOVAL_PATIENCE)
 
 
@@ -154,7 +139,7 @@ def _remove_name(fd: int, address: Address, patience: float) -> None:
             if not is_named(fd, address.path):
                 return
             if ours:
-                os.unlink(address.path)
+                shm.unlink(address.path)
                 return
     raise stuck_in_removal(address.label)
 
@@ -164,17 +149,32 @@ def remove_if_abandoned(address: Address) -> bool:
     with contextlib.suppress(Error), opened(address) as fd:
         if fd is None or is_locked(fd, _core.BYTE_ATTACHED):
             return False
-        if Description.read(fd, address.label).temporary or _core.Segment(fd, None, False).unlinked:
+        if Description.read(fd, address.label).temporary or _core.Handle(fd, None).unlinked:
             with exclusively(fd, _core.BYTE_ATTACHED) as last:
-                if last:  # waking nobody: an exiting process may still have daemon threads blocked in it
+                # It is not marked as unlinked, which would make the blocked daemon threads of an exiting process raise.
+                if last:
                     _remove_name(fd, address, patience=0)
                 return last
     return False
 
 
-def sweep() -> int:
+def _is_being_made(scratch: Address) -> bool:
+    try:
+        with opened(scratch) as fd:
+            return fd is None or is_locked(fd, _core.BYTE_CREATING)
+    except InvalidArgumentError:  # it still has the mode that a strict umask gave it. A live creator will start over.
+        return False
+
+
+def remove_abandoned() -> int:
+    """Removes all that killed processes have left, and returns how many containers were among it."""
     with os_errors("the directory of containers"):
-        return sum(remove_if_abandoned(Address.of_own_file(path)) for path in names.own_paths())
+        own = names.own_files()
+        for path in own.scratch:
+            with contextlib.suppress(Error, OSError):  # it is another user's, or has just gone
+                if not _is_being_made(Address.of_own_file(path)):
+                    shm.unlink(path)
+        return sum(remove_if_abandoned(Address.of_own_file(path)) for path in own.containers)
 
 
 def read_description(fd: int, address: Address) -> Description:
@@ -182,45 +182,3 @@ def read_description(fd: int, address: Address) -> Description:
     if os.path.basename(address.path) != names.file_name(address.uid, description.container, description.shared_name):
         raise damaged(address.label, f"its file holds {description.label}")
     return description
-
-
-def _address_range(fd: int) -> int:
-    """Twice the store, so that fragments cost no room; or a share of what RLIMIT_AS leaves."""
-    store = os.fstatvfs(fd)
-    memory = os.sysconf("SC_PHYS_PAGES") * resource.getpagesize()
-    size = min(2 * store.f_blocks * store.f_frsize or memory, LARGEST_RANGE)
-    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        import psutil
-
-        size = min(size, (limit - psutil.Process().memory_info().vms) // 4)
-    return max(size, SMALLEST_RANGE) // SMALLEST_RANGE * SMALLEST_RANGE
-
-
-@contextlib.contextmanager
-def formatted(description: Description, address: Address | None, mode: int) -> Iterator[int]:
-    """A descriptor of a new segment that has no name yet."""
-    with os_errors(description.label):
-        if address:
-            fd = os.open(os.path.dirname(address.path), os.O_TMPFILE | os.O_RDWR, 0o600)
-        else:
-            fd = create_memory_file(f"shmstage-{description.id}")
-        try:
-            os.fchmod(fd, mode)
-            size, text = _address_range(fd), description.encode()
-            limits = description.capacity, description.memory_limit, description.producers
-            status, needed = _core.format(fd, size, *limits, description.key_components, text)
-            if status != _core.ST_OK:
-                raise no_room(description.label, fd, address and address.path, needed, size)
-            yield fd
-        finally:
-            os.close(fd)
-
-
-def publish(fd: int, address: Address) -> bool:
-    """Gives a segment its name, unless that is taken."""
-    try:
-        # Passing any directory descriptor makes Python call linkat, which follows the link.
-        os.link(f"/proc/self/fd/{fd}", address.path, src_dir_fd=fd)
-    except FileExistsError:
-        return False
-    return True

@@ -9,23 +9,24 @@ import weakref
 from typing import NamedTuple
 
 from shmstage import _core
-from shmstage._broker import files
+from shmstage._broker import creation, files
+from shmstage._broker.callbacks import Callbacks
 from shmstage._broker.description import Description
 from shmstage._broker.names import Address
-from shmstage._broker.rules import Rules
 from shmstage._errors import AlreadyExistsError, NotFoundError
 
 
 class Reference(NamedTuple):
-    """What a pickle holds. A private container's address is its sender's descriptor."""
+    """What a pickled handle holds. Such pickles may be stored, so this class can be neither changed nor moved."""
 
-    address: Address
+    address: Address  # of a private container, its sender's descriptor in /proc
     id: str
     private: bool
 
 
-def _leave(segment: _core.Segment, temporary: Address | None, persistent: bool) -> None:
-    segment.detach(persistent)
+def _leave(core: _core.Handle, temporary: Address | None, persistent: bool) -> None:
+    """`temporary` is the address of a named container that goes with its last handle."""
+    core.detach(persistent)
     if temporary:
         files.remove_if_abandoned(temporary)
 
@@ -56,10 +57,10 @@ class _Temporaries(weakref.WeakSet["Handle"]):
         if busy := [thread for thread in threading.enumerate() if not thread.daemon and thread not in ending]:
             threading.Thread(target=self._release_after, args=busy[:1], daemon=False).start()
             return
-        # Not detach, which would make daemon threads that are blocked raise on the way out.
+        # Only the lock is given up. A detach would make blocked daemon threads raise as the process exits.
         for handle in list(self):
-            if handle.address and handle.segment.fd >= 0:
-                files.try_lock(handle.segment.fd, _core.BYTE_ATTACHED, fcntl.F_UNLCK)
+            if handle.address and handle.core.fd >= 0:
+                files.try_lock(handle.core.fd, _core.BYTE_ATTACHED, fcntl.F_UNLCK)
                 files.remove_if_abandoned(handle.address)
 
     def _release_after(self, thread: threading.Thread) -> None:
@@ -71,41 +72,35 @@ _temporaries = _Temporaries()
 
 
 class Handle:
+    """The Python half of a handle, whose other half is `core`. Dropping it detaches, though views keep `core`."""
+
     def __init__(self, fd: int, description: Description, address: Address | None) -> None:
         self.description = description
         self.address = address
-        self.rules = Rules(description, address and address.path)
-        self.segment = _core.Segment(fd, self.rules, True)
+        self.callbacks = Callbacks(description, address and address.path)
+        self.core = _core.Handle(fd, self.callbacks)
         self._temporary = address if description.temporary else None
-        weakref.finalize(self, _leave, self.segment, self._temporary, not description.temporary).atexit = False
+        weakref.finalize(self, _leave, self.core, self._temporary, not description.temporary).atexit = False
         if self._temporary:
             _temporaries.watch(self)
 
     def detach(self) -> None:
-        _leave(self.segment, self._temporary, not self.description.temporary)
+        _leave(self.core, self._temporary, not self.description.temporary)
 
     def unlink(self) -> None:
         if self.address:
             with files.opened(self.address) as fd:
                 if fd is not None and files.read_description(fd, self.address).id == self.description.id:
                     files.remove(fd, self.address)
-        if not self.segment.unlinked:
-            self.segment.mark_unlinked()
-        self.rules.unlinked_here = True
+        if not self.core.unlinked:
+            self.core.mark_unlinked()
+        self.callbacks.unlinked_here = True
         self.detach()
 
     def reference(self) -> Reference:
-        self.segment.shown(False)
-        own = Address(f"/proc/{os.readlink('/proc/self')}/fd/{self.segment.fd}", 0, self.description.label)
+        self.core.shown(False)  # raises if it is detached or unlinked
+        own = Address(f"/proc/{os.readlink('/proc/self')}/fd/{self.core.fd}", 0, self.description.label)
         return Reference(self.address or own, self.description.id, not self.address)
-
-    def claim_role(self) -> bool:
-        """At most one live handle has the role, until it detaches or dies. A forked child has none."""
-        return files.try_lock(self.segment.fd, _core.BYTE_ROLE)
-
-    def role_is_taken(self) -> bool:
-        """By another handle."""
-        return files.is_locked(self.segment.fd, _core.BYTE_ROLE)
 
 
 def find(address: Address) -> Handle | None:
@@ -117,9 +112,9 @@ def find(address: Address) -> Handle | None:
                 handle = Handle(fd, files.read_description(fd, address), address)
             except BlockingIOError:  # its last user is removing it
                 continue
-            if not handle.segment.unlinked and files.is_named(fd, address.path):
+            if not handle.core.unlinked and files.is_named(fd, address.path):
                 return handle
-            if handle.segment.unlinked:
+            if handle.core.unlinked:
                 if os.geteuid() != address.uid:
                     return None
                 files.remove(fd, address)
@@ -130,10 +125,10 @@ def find(address: Address) -> Handle | None:
 def attach(address: Address, timeout: float | None) -> Handle:
     for _ in files.pauses(timeout):
         if os.path.lexists(address.path):
-            files.sweep()
+            files.remove_abandoned()
             if handle := find(address):
                 return handle
-    files.sweep()
+    files.remove_abandoned()
     waited = f" after {timeout:g} s" if timeout else ""
     raise NotFoundError(
         f"{address.label} does not exist{waited}. `shmstage ls` shows what does; timeout= waits for its creator."
@@ -150,7 +145,7 @@ def unlink(address: Address) -> bool:
 def create(description: Description, address: Address | None, mode: int, if_exists: str) -> Handle:
     """A handle of the new container, or of the one that has the name, if that is allowed."""
     if address:
-        files.sweep()
+        files.remove_abandoned()
     while True:
         if address and if_exists == "replace":
             unlink(address)
@@ -159,9 +154,9 @@ def create(description: Description, address: Address | None, mode: int, if_exis
                 return existing
             existing.detach()
             raise AlreadyExistsError(f'{address.label} already exists. Use if_exists="attach" or "replace".')
-        with files.formatted(description, address, mode) as fd:
+        with creation.formatted(description, address, mode) as fd:
             handle = Handle(fd, description, address)
-            if not address or files.publish(fd, address):
+            if not address or creation.give_name(description, address):
                 return handle
             handle.detach()
 
@@ -185,7 +180,7 @@ def _find_private(reference: Reference) -> Handle | None:
 
 def restore(reference: Reference) -> Handle:
     handle = _find_private(reference) if reference.private else find(reference.address)
-    if handle and handle.description.id == reference.id and not handle.segment.unlinked:
+    if handle and handle.description.id == reference.id and not handle.core.unlinked:
         return handle
     cause = (
         "its sender has detached, or is out of this process's sight. Keep the sender attached, or give it a name."

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from shmstage import _core
@@ -11,15 +13,50 @@ from shmstage._arguments import show_bytes
 from shmstage._broker.description import Description
 from shmstage._schema.schema import Schema
 
+TRACEBACK_LIMIT = 1 << 20
+
+
+class Want(NamedTuple):
+    """What a call waits for."""
+
+    kind: int  # of its ticket
+    elements: int
+    next_bytes: int
+    key_or_position: int
+
+
+class Peer(NamedTuple):
+    """Like the next two classes, it has the fields that layout.h explains."""
+
+    owner: int
+    pid: int
+    pid_namespace: int
+    detached: int
+
 
 class Ticket(NamedTuple):
     kind: int
     owner: int
-    slots: int
-    nbytes: int
-    key: int
+    elements: int
+    next_bytes: int
+    key_or_position: int
+    pid: int
     waited_ns: int
-    traceback: bytes
+    traceback_offset: int
+    traceback_length: int
+
+    @property
+    def want(self) -> Want:
+        return Want(self.kind, self.elements, self.next_bytes, self.key_or_position)
+
+
+def _traceback_of(lost: Ticket, core: _core.Handle) -> bytes:
+    """It is read through the descriptor, because its block may be freed, and its pages given back, meanwhile."""
+    with contextlib.suppress(OSError, OverflowError):
+        text = os.pread(core.fd, min(lost.traceback_length, TRACEBACK_LIMIT), lost.traceback_offset)
+        if core.fd >= 0:  # or else another thread has detached, and the number may have been another file's
+            return text
+    return b""
 
 
 class Snapshot(NamedTuple):
@@ -41,23 +78,32 @@ class Snapshot(NamedTuple):
     range: int
     lock_holder: int
     views: int
-    peers: list[tuple[int, int, int, int]]
-    tickets: list[Ticket]
+    peers: list[Peer]  # that are alive
+    tickets: list[Ticket]  # of the kinds that have a list
+    traceback: bytes  # of the first lost producer among them
 
     @classmethod
-    def of(cls, segment: _core.Segment) -> Snapshot:
+    def of(cls, core: _core.Handle) -> Snapshot:
         """Tickets of the dead are left out, except that their producers count as lost."""
-        raw = cls(*segment.snapshot())
-        alive = {peer[0] for peer in raw.peers}
-        tickets = [
+        fields = core.snapshot()
+        peers = fields["peers"] = [Peer._make(_PEER_FIELDS(peer)) for peer in fields["peers"]]
+        alive = {peer.owner for peer in peers}
+        tickets = fields["tickets"] = [
             ticket if ticket.owner in alive else ticket._replace(kind=_core.TICKET_LOST)
-            for ticket in map(Ticket._make, raw.tickets)
+            for ticket in (Ticket._make(_TICKET_FIELDS(each)) for each in fields["tickets"])
             if ticket.owner in alive or ticket.kind in (_core.TICKET_PRODUCER, _core.TICKET_LOST)
         ]
-        return raw._replace(tickets=tickets)
+        fields["traceback"] = b""
+        if lost := next((ticket for ticket in tickets if ticket.kind == _core.TICKET_LOST), None):
+            fields["traceback"] = _traceback_of(lost, core)
+        return cls._make(_SNAPSHOT_FIELDS(fields))
 
     def of_kind(self, *kinds: int) -> list[Ticket]:
         return [ticket for ticket in self.tickets if ticket.kind in kinds]
+
+
+# Each turns a dict from the core into the fields of its class. Keywords would do, but slow every timeout down.
+_PEER_FIELDS, _TICKET_FIELDS, _SNAPSHOT_FIELDS = (itemgetter(*named._fields) for named in (Peer, Ticket, Snapshot))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,12 +153,12 @@ class ContainerInfo:
     peers: tuple[PeerInfo, ...]
 
 
-def awaited(description: Description, kind: int, slots: int, nbytes: int, key: int) -> str:
-    if kind == _core.TICKET_WRITER:
-        return f"room for {show_bytes(nbytes)}"
-    if kind == _core.TICKET_WATCHER:
-        return f"key {key}" if description.key_components else f"the element at index {key}"
-    return "an element" if slots == 1 else f"{slots} elements"
+def awaited(description: Description, want: Want) -> str:
+    if want.kind == _core.TICKET_WRITER:
+        return f"room for {show_bytes(want.next_bytes)}"
+    if want.kind == _core.TICKET_WATCHER:
+        return f"{'key' if description.kind.has_keys else 'the element at index'} {want.key_or_position}"
+    return "an element" if want.elements == 1 else f"{want.elements} elements"
 
 
 def peers_of(description: Description, seen: Snapshot) -> tuple[PeerInfo, ...]:
@@ -127,11 +173,11 @@ def peers_of(description: Description, seen: Snapshot) -> tuple[PeerInfo, ...]:
         waits = tuple(
             WaitInfo(
                 "producer" if ticket.kind == _core.TICKET_WRITER else "consumer",
-                awaited(description, ticket.kind, ticket.slots, ticket.nbytes, ticket.key),
+                awaited(description, ticket.want),
                 ticket.waited_ns / 1e9,
             )
             for ticket in tickets
-            if ticket.kind <= _core.TICKET_WATCHER
+            if ticket.kind in (_core.TICKET_WRITER, _core.TICKET_READER, _core.TICKET_WATCHER)
         )
         producing, reservations = _core.TICKET_PRODUCER in kinds, kinds.count(_core.TICKET_RESERVATION)
         if pid and not detached:
@@ -141,15 +187,15 @@ def peers_of(description: Description, seen: Snapshot) -> tuple[PeerInfo, ...]:
     return tuple(peers)
 
 
-def info_of(description: Description, segment: _core.Segment) -> ContainerInfo:
-    seen = Snapshot.of(segment)
+def info_of(description: Description, core: _core.Handle) -> ContainerInfo:
+    seen = Snapshot.of(core)
     schema = Schema.from_json(description.schema, opaque_ml_dtypes=True)
     writing = sum(ticket.waited_ns for ticket in seen.of_kind(_core.TICKET_WRITER))
     reading = sum(ticket.waited_ns for ticket in seen.of_kind(_core.TICKET_READER, _core.TICKET_WATCHER))
     return ContainerInfo(
         container=description.container,
         shared_name=description.shared_name,
-        kind=description.kind,
+        kind=description.kind.name,
         dtypes=schema.join(schema.dtypes),
         shapes=schema.declared_shapes(),
         size=seen.size,

@@ -18,8 +18,8 @@ def look(address: Address) -> ContainerInfo | None:
         if fd is None:
             return None
         description = files.read_description(fd, address)
-        segment = _core.Segment(fd, None, False)
-        return None if segment.unlinked else info_of(description, segment)
+        core = _core.Handle(fd, None)
+        return None if core.unlinked else info_of(description, core)
 
 
 def check(address: Address) -> str | None:
@@ -29,12 +29,12 @@ def check(address: Address) -> str | None:
             raise not_found(address)
         description = files.read_description(fd, address)
         if not files.is_locked(fd, _core.BYTE_ATTACHED):
-            problem = _core.Segment(fd, None, False).check()
+            problem = _core.Handle(fd, None).check()
             if not problem or not files.is_locked(fd, _core.BYTE_ATTACHED):
                 return problem
         joined = handle.Handle(fd, description, address)
         try:
-            return joined.segment.check()
+            return joined.core.check()
         finally:
             joined.detach()
 
@@ -42,7 +42,7 @@ def check(address: Address) -> str | None:
 def survey(container: str | None) -> tuple[list[ContainerInfo], list[DataLossError]]:
     wanted = None if container is None else names.resolve_container(container)
     found, unreadable = [], []
-    for path in names.own_paths():
+    for path in names.own_files().containers:
         try:
             with contextlib.suppress(InvalidArgumentError):
                 if (info := look(Address.of_own_file(path))) and wanted in (None, info.container):
@@ -76,4 +76,4 @@ def reset(container: str) -> None:
 
 def gc() -> int:
     """Remove the temporary containers whose processes have all died, and return how many."""
-    return files.sweep()
+    return files.remove_abandoned()

@@ -6,7 +6,7 @@ import time
 from shmstage import _core, _errors
 from shmstage._arguments import show_bytes
 from shmstage._broker.description import Description, damaged
-from shmstage._broker.info import PeerInfo, Snapshot, awaited, peers_of
+from shmstage._broker.info import PeerInfo, Snapshot, Want, awaited, peers_of
 
 PEERS_SHOWN = 8
 
@@ -43,14 +43,14 @@ def _show_peer(peer: PeerInfo) -> str:
     return f"pid {peer.pid}" + (f" ({', '.join(notes)})" if notes else "")
 
 
-def _timed_out(description: Description, seen: Snapshot, want: tuple[int, int, int, int]) -> _errors.Error:
+def _timed_out(description: Description, seen: Snapshot, want: Want) -> _errors.Error:
     peers = peers_of(description, seen)
     attached = ", ".join(map(_show_peer, peers[:PEERS_SHOWN]))
     attached += f" and {len(peers) - PEERS_SHOWN} more" * (len(peers) > PEERS_SHOWN)
     size = f"{seen.size} of {description.capacity}" if description.capacity else str(seen.size)
     limit = f" of {show_bytes(description.memory_limit)}" if description.memory_limit else ""
     return _errors.DeadlineExceededError(
-        f"{description.label}: timed out waiting for {awaited(description, *want)}. "
+        f"{description.label}: timed out waiting for {awaited(description, want)}. "
         f"It holds {size} elements and {show_bytes(seen.nbytes)}{limit}. Attached: {attached}."
     )
 
@@ -58,7 +58,7 @@ def _timed_out(description: Description, seen: Snapshot, want: tuple[int, int, i
 def producer_lost(label: str, seen: Snapshot) -> _errors.PeerLostError:
     # A new producer may have taken the lost one's place since the read failed.
     lost = next(iter(seen.of_kind(_core.TICKET_LOST)), None)
-    pid, traceback = (lost.key, lost.traceback.decode(errors="replace") or None) if lost else (None, None)
+    pid, traceback = (lost.pid, seen.traceback.decode(errors="replace") or None) if lost else (None, None)
     fate = f"failed:\n{traceback}" if traceback else "died before it had finished. "
     return _errors.PeerLostError(
         f"{label}: a producer (pid {pid}) {fate}Reads go on once a new producing() block takes its place.",
@@ -70,11 +70,11 @@ def producer_lost(label: str, seen: Snapshot) -> _errors.PeerLostError:
 def explain(
     description: Description,
     path: str | None,
-    segment: _core.Segment,
+    core: _core.Handle,
     status: int,
     detail: int,
     problem: str | None,
-    want: tuple[int, int, int, int],
+    want: Want,
 ) -> _errors.Error:
     label = description.label
     match status:
@@ -95,29 +95,28 @@ def explain(
                 f"{description.memory_limit} bytes. Raise the limit, or split the element."
             )
         case _core.ST_DUPLICATE:
-            return _errors.InvalidArgumentError(
-                f"{label}: key {detail} already has one of these components. Get it first, or use another key."
-            )
+            text = f"{label}: key {detail} already has one of these components. Get it first, or use another key."
+            return _errors.with_reason(_errors.InvalidArgumentError(text), _errors.KeyInUse(detail))
         case _core.ST_TAKEN:
             return _errors.InvalidArgumentError(
                 f"{label}: a requested component of key {detail} has been taken. Ask for the rest with indices."
             )
-    seen = Snapshot.of(segment)
+    seen = Snapshot.of(core)
     match status:
         case _core.ST_TIMEOUT:
             return _timed_out(description, seen, want)
         case _core.ST_LOCK_TIMEOUT:
-            holder = next((f"process {pid}" for owner, pid, _, _ in seen.peers if owner == detail), "a process")
+            holder = next((f"process {peer.pid}" for peer in seen.peers if peer.owner == detail), "a process")
             return _errors.DeadlineExceededError(
                 f"{label}: timed out waiting for the lock, which {holder} holds. If it is stopped, resume or kill it."
             )
         case _core.ST_END:
             return _errors.OutOfRangeError(
                 f"{label} {closing(seen)}, and its {seen.size} elements do not include "
-                f"{awaited(description, *want)}.{start_afresh(description)}"
+                f"{awaited(description, want)}.{start_afresh(description)}"
             )
         case _core.ST_CLOSED:
             return _errors.CancelledError(f"{label} {closing(seen)}, and takes no more.{start_afresh(description)}")
         case _core.ST_LOST:
             return producer_lost(label, seen)
-    return no_room(label, segment.fd, path, detail, seen.range)
+    return no_room(label, core.fd, path, detail, seen.range)

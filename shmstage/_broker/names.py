@@ -11,6 +11,7 @@ from shmstage._errors import InvalidArgumentError
 
 DEFAULT_DIRECTORY = "/dev/shm"
 NAME_BYTES = 1024
+_SCRATCH = "shmstage-new"  # no release takes a file with this prefix for a container
 
 
 def directory() -> str:
@@ -57,12 +58,26 @@ def file_name(uid: int, container: str, shared_name: str) -> str:
     return f"shmstage-{uid}-{hashlib.sha256(text).hexdigest()[:32]}"
 
 
-def own_paths() -> list[str]:
-    folder, prefix = directory(), f"shmstage-{os.geteuid()}-"
-    return [os.path.join(folder, name) for name in os.listdir(folder) if name.startswith(prefix)]
+class OwnFiles(NamedTuple):
+    """The paths of this user's files."""
+
+    containers: list[str]
+    scratch: list[str]  # of segments that are being made, or whose creator was killed
+
+
+def own_files() -> OwnFiles:
+    folder, uid = directory(), os.geteuid()
+    found = os.listdir(folder)
+
+    def starting_with(prefix: str) -> list[str]:
+        return [os.path.join(folder, name) for name in found if name.startswith(prefix)]
+
+    return OwnFiles(starting_with(f"shmstage-{uid}-"), starting_with(f"{_SCRATCH}-{uid}-"))
 
 
 class Address(NamedTuple):
+    """Pickled handles name this class and have these fields, so neither can change."""
+
     path: str
     uid: int
     label: str
@@ -78,3 +93,6 @@ class Address(NamedTuple):
     @classmethod
     def of_own_file(cls, path: str) -> Address:
         return cls(path, os.geteuid(), repr(path))
+
+    def scratch_path(self, container_id: str) -> str:
+        return os.path.join(os.path.dirname(self.path), f"{_SCRATCH}-{self.uid}-{container_id}")

@@ -16,9 +16,10 @@ R = TypeVar("R")
 
 
 async def _call(container: Container, method: Callable[..., R], *args: Any, timeout: Any = None, **kwargs: Any) -> R:
+    """A method hands its `timeout` on to the core, which with a Waiter there raises WouldBlock and never sleeps."""
     from shmstage._containers.listener import retry  # asyncio is slow to import
 
-    return await retry(container._segment, lambda waiter: method(*args, timeout=waiter, **kwargs), timeout)
+    return await retry(container._core, lambda waiter: method(*args, timeout=waiter, **kwargs), timeout)
 
 
 def twin(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Aio, P], Coroutine[Any, Any, R]]:
@@ -55,7 +56,7 @@ class AioReservation:
     async def __aexit__(self, failure: object, *details: object) -> None:
         try:
             if failure is None:
-                await self._call((await self._acquire())._commit)
+                await self._call((await self._acquire())._publish)
         finally:
             self.abort()
 

@@ -6,11 +6,12 @@ import contextlib
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from shmstage import _arguments
 from shmstage._broker import handle, messages
 from shmstage._broker.info import ContainerInfo, Snapshot, info_of
+from shmstage._broker.kinds import Kind
 from shmstage._broker.names import Address
 from shmstage._containers.reservation import Reservation
 from shmstage._errors import CancelledError, OutOfRangeError
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 TRACEBACK_BYTES = 32 << 10
+CLASSES: dict[Kind, type[Container]] = {}
 
 
 def failure_text() -> bytes:
@@ -29,50 +31,48 @@ def failure_text() -> bytes:
 
 
 class Container:
-    _kinds: ClassVar[dict[str, type[Container]]] = {}
-
-    def __init_subclass__(cls, kind: str | None = None) -> None:
+    def __init_subclass__(cls, kind: Kind | None = None) -> None:
         if kind:
-            cls._kinds[kind] = cls
+            CLASSES[kind] = cls
 
     def _adopt(self, opened: handle.Handle) -> None:
         self._handle = opened
-        self._segment = opened.segment
-        self._rules = opened.rules
-        self._fixed_parts: list[Any] | None = None
+        self._core = opened.core
+        self._callbacks = opened.callbacks
+        self._fixed_sources: list[Any] | None = None
         self._arrived_late = False
         with contextlib.suppress(CancelledError):
-            size, _, closed = self._segment.shown(False)
+            size, _, closed = self._core.shown(False)
             self._arrived_late = closed and not size
 
     def size(self) -> int:
         """How many elements are staged. It never waits."""
-        return self._segment.shown(False)[0]
+        return self._core.shown(False)[0]
 
     def is_closed(self) -> bool:
         """Whether the stream has been closed. It never waits."""
-        return self._segment.shown(False)[2]
+        return self._core.shown(False)[2]
 
     def stats(self) -> ContainerInfo:
         """Sizes, totals, and who is attached and waiting. It never waits."""
-        self._segment.shown(True)
-        return info_of(self._handle.description, self._segment)
+        self._core.shown(True)
+        return info_of(self._handle.description, self._core)
 
     def clear(self, *, timeout: float | None = None) -> None:
         """Drop every staged element, which lets blocked inserts go on. Reservations stay."""
-        self._segment.clear(timeout)
+        self._core.clear(timeout)
 
     def close(self, cancel_pending_enqueues: bool = False, *, timeout: float | None = None) -> None:
         """End the stream for every process. It never waits for room, and may be repeated.
 
         Reservations and blocked inserts still finish, unless they are cancelled.
         """
-        self._segment.close(_arguments.flag("cancel_pending_enqueues", cancel_pending_enqueues), timeout)
+        self._core.close(_arguments.flag("cancel_pending_enqueues", cancel_pending_enqueues), timeout)
 
     @contextlib.contextmanager
     def producing(self) -> Iterator[Self]:
         """Count as one of the `producers`. If the block fails or its process dies, readers learn of it."""
-        producer = self._segment.produce()
+        producer = self._core.begin_producing()
         try:
             yield self
         except BaseException:
@@ -99,19 +99,19 @@ class Container:
 
     def __repr__(self) -> str:
         description = self._handle.description
-        return f"<shmstage.{description.kind} {description.label if description.shared_name else '(private)'}>"
+        return f"<shmstage.{description.kind.name} {description.label if description.shared_name else '(private)'}>"
 
     def _reserve(self, key: int, shapes: Any, timeout: float | None) -> Reservation:
-        parts = self._fixed_parts if shapes is None else None
-        if parts is None:
-            parts = self._rules.labelled(elements.reserved_parts, self._rules.schema, shapes)
+        sources = self._fixed_sources if shapes is None else None
+        if sources is None:
+            sources = self._callbacks.labelled(elements.reserved_sources, self._callbacks.schema, shapes)
             if shapes is None:
-                self._fixed_parts = parts
-        hold, arrays = self._segment.reserve(parts, timeout, key)
-        return Reservation(self._handle, hold, arrays, timeout)
+                self._fixed_sources = sources
+        reserved, arrays = self._core.reserve(key, sources, timeout)
+        return Reservation(self._handle, reserved, arrays, timeout)
 
     def _warn_if_late(self) -> None:
-        if self._arrived_late and not (seen := Snapshot.of(self._segment)).size:
+        if self._arrived_late and not (seen := Snapshot.of(self._core)).size:
             self._arrived_late = False
             description = self._handle.description
             warnings.warn(
@@ -129,7 +129,7 @@ class Container:
 
 
 def wrap(opened: handle.Handle) -> Any:
-    container = object.__new__(Container._kinds[opened.description.kind])
+    container = object.__new__(CLASSES[opened.description.kind])
     container._adopt(opened)
     return container
 
@@ -141,6 +141,7 @@ def find(container: str, shared_name: str) -> Any:
 
 
 def _unpickle(reference: handle.Reference) -> Any:
+    """Stored pickles name this function, so it can be neither renamed nor moved."""
     return wrap(handle.restore(reference))
 
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any
 
 from shmstage._arguments import flag, integer, refuse
+from shmstage._broker import kinds
 from shmstage._containers.aio import Aio, reserve_twin, twin
 from shmstage._containers.base import Container
 from shmstage._containers.options import Options, Request
@@ -22,12 +23,12 @@ LARGEST_BATCH = 2**40
 def _queue_capacity(capacity: int | None) -> int | None:
     if capacity is None:
         return None
-    if not (slots := integer("capacity", capacity, least=-(2**63))):
+    if not (elements := integer("capacity", capacity, least=-(2**63))):
         raise refuse("capacity", 0, "1 or more, or -1 for no limit")
-    return max(slots, 0)
+    return max(elements, 0)
 
 
-class FIFOQueue(Container, kind="FIFOQueue"):
+class FIFOQueue(Container, kind=kinds.FIFO_QUEUE):
     """A queue whose elements can be stacked into batches.
 
     Args:
@@ -37,7 +38,7 @@ class FIFOQueue(Container, kind="FIFOQueue"):
     """
 
     def __init__(self, capacity: int | None, dtypes: Any, shapes: Any = None, **options: Unpack[Options]) -> None:
-        self._adopt(Request("FIFOQueue", dtypes, shapes, _queue_capacity(capacity), **options).open())
+        self._adopt(Request(kinds.FIFO_QUEUE, dtypes, shapes, _queue_capacity(capacity), **options).open())
 
     def enqueue(self, values: Any, *, timeout: float | None = None) -> None:
         """Copy an element in, waiting for room.
@@ -47,14 +48,14 @@ class FIFOQueue(Container, kind="FIFOQueue"):
             ResourceExhaustedError: It is larger than `memory_limit`, or shared memory is full.
             CancelledError: The queue is closed.
         """
-        self._segment.put(values, timeout)
+        self._core.put(values, timeout)
 
     def enqueue_many(self, values: Any, *, timeout: float | None = None) -> None:
         """Split along axis 0, and enqueue the rows one by one as room appears.
 
         If it fails midway a prefix stays queued, whose length is the error's `enqueued`.
         """
-        self._segment.put_many(values, timeout)
+        self._core.put_many(values, timeout)
 
     def reserve(self, shapes: Any = None, *, timeout: float | None = None) -> Reservation:
         """Wait for room, to fill in place: `with queue.reserve() as x: decode_into(x)`."""
@@ -67,7 +68,7 @@ class FIFOQueue(Container, kind="FIFOQueue"):
             OutOfRangeError: The queue is closed and empty.
             PeerLostError: It is empty, and a producer has failed.
         """
-        return self._segment.get(copy, timeout)
+        return self._core.get(copy, timeout)
 
     def dequeue_many(self, n: int, *, return_shapes: bool = False, timeout: float | None = None) -> Any:
         """Remove `n` elements as one batch, waiting until that many are queued.
@@ -77,11 +78,11 @@ class FIFOQueue(Container, kind="FIFOQueue"):
         Raises:
             OutOfRangeError: The queue is closed with fewer than `n` left. They stay queued.
         """
-        return self._segment.get_batch(self._batch_size(n), timeout, False, flag("return_shapes", return_shapes))
+        return self._core.get_batch(self._batch_size(n), timeout, False, flag("return_shapes", return_shapes))
 
     def dequeue_up_to(self, n: int, *, return_shapes: bool = False, timeout: float | None = None) -> Any:
         """Like `dequeue_many`, but once the stream has ended it returns what is left."""
-        return self._segment.get_batch(self._batch_size(n), timeout, True, flag("return_shapes", return_shapes))
+        return self._core.get_batch(self._batch_size(n), timeout, True, flag("return_shapes", return_shapes))
 
     def batches(self, n: int, drop_remainder: bool = False, *, return_shapes: bool = False) -> Iterator[Any]:
         """Iterate over batches of `n` until the queue is closed and drained. A remainder that is
@@ -90,11 +91,11 @@ class FIFOQueue(Container, kind="FIFOQueue"):
         return self._until_closed(functools.partial(read, self._batch_size(n, 1), return_shapes=return_shapes))
 
     def _batch_size(self, n: int, least: int = 0) -> int:
-        if None in self._rules.schema.shapes:
+        if None in self._callbacks.schema.shapes:
             raise InvalidArgumentError(
                 f"{self._handle.description.label} has no shapes, so it has no batches. Declare them, or use dequeue."
             )
-        return self._rules.labelled(integer, "n", n, least, LARGEST_BATCH)
+        return self._callbacks.labelled(integer, "n", n, least, LARGEST_BATCH)
 
     def __iter__(self) -> Iterator[Any]:
         return self._until_closed(self.dequeue)
@@ -104,7 +105,7 @@ class FIFOQueue(Container, kind="FIFOQueue"):
         return AioQueue(self)
 
 
-class PaddingFIFOQueue(FIFOQueue, kind="PaddingFIFOQueue"):
+class PaddingFIFOQueue(FIFOQueue, kind=kinds.PADDING_FIFO_QUEUE):
     """A FIFOQueue whose free dimensions are padded, at their end, to the largest in each batch.
 
     Args:
@@ -121,9 +122,8 @@ class PaddingFIFOQueue(FIFOQueue, kind="PaddingFIFOQueue"):
         padding_values: Any = None,
         **options: Unpack[Options],
     ) -> None:
-        self._adopt(
-            Request("PaddingFIFOQueue", dtypes, shapes, _queue_capacity(capacity), padding_values, **options).open()
-        )
+        capacity = _queue_capacity(capacity)
+        self._adopt(Request(kinds.PADDING_FIFO_QUEUE, dtypes, shapes, capacity, padding_values, **options).open())
 
 
 class AioQueue(Aio):
@@ -138,7 +138,7 @@ class AioQueue(Aio):
 
     async def enqueue_many(self, values: Any, *, timeout: float | None = None) -> None:
         # Converted once, not at every attempt.
-        await self._enqueue_many(self._container._rules.convert(values, None, True), timeout=timeout)
+        await self._enqueue_many(self._container._callbacks.convert(values, None, True), timeout=timeout)
 
     def batches(self, n: int, drop_remainder: bool = False, *, return_shapes: bool = False) -> AsyncIterator[Any]:
         read = self.dequeue_many if flag("drop_remainder", drop_remainder) else self.dequeue_up_to

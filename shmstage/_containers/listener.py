@@ -23,8 +23,8 @@ def _resolve(future: asyncio.Future[None]) -> None:
 
 
 class _Listener:
-    def __init__(self, segment: _core.Segment, loop: asyncio.AbstractEventLoop) -> None:
-        self.bell = segment.bell()
+    def __init__(self, core: _core.Handle, loop: asyncio.AbstractEventLoop) -> None:
+        self.bell = core.bell()
         self._loop = loop
         self._sleepers: dict[asyncio.Future[None], _core.Waiter] = {}
         self._listening = False
@@ -57,20 +57,20 @@ class _Listener:
 
     def _wake(self) -> None:
         for future, waiter in self._sleepers.items():
-            if waiter.is_due():
+            if waiter.is_woken():
                 _resolve(future)
 
 
 _listeners: weakref.WeakValueDictionary[tuple[int, int, int], _Listener] = weakref.WeakValueDictionary()
 
 
-async def retry(segment: _core.Segment, attempt: Callable[[Any], R], timeout: float | None) -> R:
-    """Calls `attempt`, with a place in line as its timeout, until it no longer would block."""
+async def retry(core: _core.Handle, attempt: Callable[[Any], R], timeout: float | None) -> R:
+    """Calls `attempt`, with a Waiter, until it no longer would block."""
     loop = asyncio.get_running_loop()
-    key = id(segment), id(loop), os.getpid()
+    key = id(core), id(loop), os.getpid()
     if (listener := _listeners.get(key)) is None:
-        listener = _listeners[key] = _Listener(segment, loop)
-    waiter = listener.bell.waiter(timeout)
+        listener = _listeners[key] = _Listener(core, loop)
+    waiter = listener.bell.new_waiter(timeout)
     try:
         while True:
             with contextlib.suppress(_core.WouldBlock):

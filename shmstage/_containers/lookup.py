@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypedDict
 
 from shmstage._arguments import Deadline
-from shmstage._broker import files, names
+from shmstage._broker import files, kinds, names
 from shmstage._containers.base import find, wrap
 from shmstage._containers.options import Request
 from shmstage._errors import AlreadyExistsError, DeadlineExceededError, InvalidArgumentError
@@ -33,9 +33,9 @@ class _Known:
 _known: dict[tuple[str, str], _Known] = {}
 
 
-def name_or_default(kind: str, shared_name: str) -> dict[str, Any]:
+def name_or_default(kind_name: str, shared_name: str) -> dict[str, Any]:
     named = bool(names.checked_name("shared_name", shared_name))
-    return {"shared_name": shared_name if named else f"shmstage.default.{kind}", "temporary": not named}
+    return {"shared_name": shared_name if named else f"shmstage.default.{kind_name}", "temporary": not named}
 
 
 class Lookup:
@@ -43,7 +43,7 @@ class Lookup:
 
     def __init__(
         self,
-        kind: str,
+        kind: kinds.Kind,
         ordered: bool,
         dtypes: Any,
         *,
@@ -52,32 +52,31 @@ class Lookup:
         container: str = "",
         shared_name: str = "",
     ) -> None:
-        self._dtypes = dtypes
-        self.expected = None if dtypes is None and kind == "StagingArea" else elements.expectation(dtypes)
+        self._kind, self._dtypes = kind, dtypes
+        self.expected = None if dtypes is None and not kind.needs_dtypes else elements.expectation(dtypes)
         self._options: dict[str, Any] = {
-            "kind": kind,
             "ordered": ordered,
             "capacity": capacity,
             "memory_limit": memory_limit,
             "container": names.resolve_container(container),
-            **name_or_default("Ordered" * ordered + kind, shared_name),
+            **name_or_default(f"Ordered{kind.name}" if ordered else kind.name, shared_name),
         }
         self._key = self._options["container"], self._options["shared_name"]
 
     def existing(self) -> Any:
         """The container, or None."""
         known = _known.get(self._key)
-        if known is None or known.container._segment.unlinked:
-            Request(**self._options).limits()
+        if known is None or known.container._core.unlinked:
+            Request(self._kind, **self._options).limits()
             for key, stale in list(_known.items()):
-                if stale.container._segment.unlinked:
+                if stale.container._core.unlinked:
                     _known.pop(key, None)
             if self._options["temporary"]:
-                files.sweep()
+                files.remove_abandoned()
             if (found := find(*self._key)) is None:
                 return None
             known = _known[self._key] = _Known(found)
-        if (asked := (self.expected, repr(self._options))) not in known.matched:
+        if (asked := (self._kind.name, self.expected, repr(self._options))) not in known.matched:
             self._require_match(known.container)
             known.matched.add(asked)
         return known.container
@@ -87,7 +86,7 @@ class Lookup:
         while (found := self.existing()) is None:
             check(self._schema())
             with contextlib.suppress(AlreadyExistsError):
-                request = Request(dtypes=self._dtypes, if_exists="error", **self._options)
+                request = Request(self._kind, dtypes=self._dtypes, if_exists="error", **self._options)
                 _known[self._key] = _Known(wrap(request.open()))
         return found
 
@@ -106,8 +105,8 @@ class Lookup:
         return Schema.parse(self._dtypes)
 
     def _require_match(self, container: Any) -> None:
-        Request(**self._options).require_match(container._handle, Schema())
-        has, asked = container._rules.schema.dtypes, self._schema().dtypes
+        Request(self._kind, **self._options).require_match(container._handle, Schema())
+        has, asked = container._callbacks.schema.dtypes, self._schema().dtypes
         if has and asked and has != asked:
             shown = [", ".join(map(dtype_rules.show, dtypes)) for dtypes in (has, asked)]
             raise InvalidArgumentError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any
 
+from shmstage._broker import kinds
 from shmstage._containers.aio import Aio, reserve_twin, twin
 from shmstage._containers.base import Container
 from shmstage._containers.options import Options, Request
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class MapStagingArea(Container, kind="MapStagingArea"):
+class MapStagingArea(Container, kind=kinds.MAP):
     """A staging area whose elements are put and got by key.
 
     A key that a get awaits, or last timed out on, is admitted past both limits, so waiting for keys
@@ -35,7 +36,7 @@ class MapStagingArea(Container, kind="MapStagingArea"):
         capacity: int | None = None,
         **options: Unpack[Options],
     ) -> None:
-        self._adopt(Request("MapStagingArea", dtypes, shapes, capacity, ordered=ordered, **options).open())
+        self._adopt(Request(kinds.MAP, dtypes, shapes, capacity, ordered=ordered, **options).open())
 
     def put(self, key: int, values: Any, indices: Any = None, *, timeout: float | None = None) -> None:
         """Copy in an element, or just the components in `indices`, waiting for room.
@@ -45,7 +46,7 @@ class MapStagingArea(Container, kind="MapStagingArea"):
         Raises:
             InvalidArgumentError: The key already has one of these components.
         """
-        self._segment.put(values, timeout, key, indices)
+        self._core.put_key(key, values, indices, timeout)
 
     def reserve(self, key: int, shapes: Any = None, *, timeout: float | None = None) -> Reservation:
         """Wait for room for a whole element, to fill in place."""
@@ -68,27 +69,26 @@ class MapStagingArea(Container, kind="MapStagingArea"):
             OutOfRangeError: The map is closed, and the key is not in it.
         """
         if indices is None:
-            found: tuple[int, Any] = self._segment.get(copy, timeout, key, None, False, None)
-            return found
+            return self._core.get_key(key, None, copy, timeout)
         positions = self._positions(indices)
-        key_found, arrays = self._segment.get(copy, timeout, key, positions, False, None)
+        key_found, arrays = self._core.get_key(key, positions, copy, timeout)
         return key_found, self._selection(positions, arrays)
 
     def peek(self, key: int, indices: Any = None, *, timeout: float | None = None) -> Any:
         """Copy a key's values without removing them, waiting until it is complete."""
         positions = None if indices is None else self._positions(indices)
-        values = self._segment.get(True, timeout, key, positions, True, None)
+        values = self._core.peek_key(key, positions, timeout)
         return values if positions is None else self._selection(positions, values)
 
     def incomplete_size(self) -> int:
         """How many keys still lack components. It never waits."""
-        return self._segment.shown(False)[1]
+        return self._core.shown(False)[1]
 
     def _positions(self, indices: Any) -> tuple[int, ...]:
-        return self._rules.labelled(parse_indices, self._rules.schema, indices)
+        return self._callbacks.labelled(parse_indices, self._callbacks.schema, indices)
 
     def _selection(self, positions: tuple[int, ...], arrays: tuple[Any, ...]) -> Any:
-        if names := self._rules.schema.names:
+        if names := self._callbacks.schema.names:
             return {names[position]: array for position, array in zip(sorted(positions), arrays, strict=True)}
         return arrays
 

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any
 
 from shmstage._arguments import integer
+from shmstage._broker import kinds
 from shmstage._containers.aio import Aio, twin
 from shmstage._containers.base import Container
 from shmstage._containers.options import Options, Request
@@ -30,7 +31,7 @@ class Closed(CancelledError, ValueError):
     pass
 
 
-class Queue(Container, kind="Queue"):
+class Queue(Container, kind=kinds.QUEUE):
     """A queue of any picklable objects, whose arrays and tensors travel beside the pickle.
 
     Reading from it trusts everyone who can write to it.
@@ -44,7 +45,7 @@ class Queue(Container, kind="Queue"):
 
     def __init__(self, maxsize: int = 0, **options: Unpack[Options]) -> None:
         capacity = max(integer("maxsize", maxsize, least=-(2**63)), 0) or None
-        self._adopt(Request("Queue", capacity=capacity, **options).open())
+        self._adopt(Request(kinds.QUEUE, capacity=capacity, **options).open())
 
     def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
         """Pickle an object and put it in, waiting for room.
@@ -58,7 +59,7 @@ class Queue(Container, kind="Queue"):
         if self._closed_in:
             self._require_open()
         try:
-            self._segment.put(arrays, timeout if block and timeout is None else patience(block, timeout))
+            self._core.put(arrays, timeout if block and timeout is None else patience(block, timeout))
         except DeadlineExceededError as error:
             raise Full(*error.args) from None
         except CancelledError as error:
@@ -76,7 +77,7 @@ class Queue(Container, kind="Queue"):
         if self._closed_in:
             self._require_open()
         try:
-            return self._segment.get(None, timeout if block and timeout is None else patience(block, timeout))
+            return self._core.get(None, timeout if block and timeout is None else patience(block, timeout))
         except DeadlineExceededError as error:
             raise Empty(*error.args) from None
 

@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 from shmstage._arguments import byte_count, flag, integer, refuse
 from shmstage._broker import handle, names
 from shmstage._broker.description import Description
+from shmstage._broker.kinds import Kind
 from shmstage._errors import InvalidArgumentError
 from shmstage._schema import dtypes as dtype_rules
 from shmstage._schema.schema import Schema
@@ -28,7 +29,7 @@ class Options(TypedDict, total=False):
 class Request:
     """None means: whatever the existing container has, or else no limit."""
 
-    kind: str
+    kind: Kind
     dtypes: Any = None
     shapes: Any = None
     capacity: int | None = None
@@ -56,9 +57,11 @@ class Request:
             raise refuse("if_exists", self.if_exists, '"attach", "error" or "replace"')
         if integer("mode", self.mode, most=0o777) & 0o600 != 0o600:
             raise refuse("mode", oct(self.mode), "one that lets the owner read and write, such as 0o600")
-        if not schema.dtypes and self.kind not in ("StagingArea", "Queue"):
-            raise InvalidArgumentError(f"a {self.kind} needs dtypes. To open an existing one, use shmstage.attach.")
-        if self.kind == "FIFOQueue" and any(-1 in (shape or ()) for shape in schema.shapes):
+        if not schema.dtypes and self.kind.needs_dtypes:
+            raise InvalidArgumentError(
+                f"a {self.kind.name} needs dtypes. To open an existing one, use shmstage.attach."
+            )
+        if not self.kind.allows_free_dimensions and any(-1 in (shape or ()) for shape in schema.shapes):
             raise refuse("shapes", self.shapes, "fully known ones. For free dimensions use PaddingFIFOQueue.")
         name = names.checked_name("shared_name", self.shared_name)
         description = Description(
@@ -81,10 +84,9 @@ class Request:
         return opened
 
     def require_match(self, opened: handle.Handle, schema: Schema) -> None:
-        stored, existing = opened.description, opened.rules.schema
-        asked: dict[str, Any] = {"kind": self.kind, "ordered": self.ordered}
-        asked |= {name: value for name, value in self.limits().items() if value is not None}
-        pairs = {name: (getattr(stored, name), value) for name, value in asked.items()}
+        stored, existing = opened.description, opened.callbacks.schema
+        pairs: dict[str, Any] = {"kind": (stored.kind.name, self.kind.name), "ordered": (stored.ordered, self.ordered)}
+        pairs |= {name: (getattr(stored, name), value) for name, value in self.limits().items() if value is not None}
         if self.dtypes is not None:
             pairs["dtypes"] = (_named_dtypes(existing), _named_dtypes(schema))
         if self.shapes is not None:

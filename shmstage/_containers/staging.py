@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any
 
 from shmstage._arguments import integer
+from shmstage._broker import kinds
 from shmstage._containers.aio import Aio, reserve_twin, twin
 from shmstage._containers.base import Container
 from shmstage._containers.options import Options, Request
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class StagingArea(Container, kind="StagingArea"):
+class StagingArea(Container, kind=kinds.STAGING_AREA):
     """Elements in, oldest out.
 
     Args:
@@ -32,7 +33,7 @@ class StagingArea(Container, kind="StagingArea"):
         capacity: int | None = None,
         **options: Unpack[Options],
     ) -> None:
-        self._adopt(Request("StagingArea", dtypes, shapes, capacity, **options).open())
+        self._adopt(Request(kinds.STAGING_AREA, dtypes, shapes, capacity, **options).open())
 
     def put(self, values: Any, *, timeout: float | None = None) -> None:
         """Copy an element in, waiting for room.
@@ -42,7 +43,7 @@ class StagingArea(Container, kind="StagingArea"):
             ResourceExhaustedError: It is larger than `memory_limit`, or shared memory is full.
             CancelledError: The area is closed.
         """
-        self._segment.put(values, timeout)
+        self._core.put(values, timeout)
 
     def get(self, copy: bool | None = None, *, timeout: float | None = None) -> Any:
         """Remove the oldest element, waiting for one.
@@ -53,12 +54,12 @@ class StagingArea(Container, kind="StagingArea"):
             OutOfRangeError: The area is closed and empty.
             PeerLostError: It is empty, and a producer has failed.
         """
-        return self._segment.get(copy, timeout)
+        return self._core.get(copy, timeout)
 
     def peek(self, index: int, *, timeout: float | None = None) -> Any:
         """Copy the element `index` places from the oldest, waiting until there is one."""
-        position = self._rules.labelled(integer, "index", index)
-        return self._segment.get(True, timeout, position, None, True, None)
+        position = self._callbacks.labelled(integer, "index", index)
+        return self._core.peek(position, timeout)
 
     def reserve(self, shapes: Any = None, *, timeout: float | None = None) -> Reservation:
         """Wait for room, to fill in place: `with area.reserve() as x: decode_into(x)`."""

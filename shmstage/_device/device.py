@@ -13,7 +13,7 @@ import numpy as np
 
 from shmstage._containers.base import attach
 from shmstage._device import meter
-from shmstage._device.rings import INTERRUPTION, Rings, label, mark, ring_name
+from shmstage._device.feeds import INTERRUPTION, Feeds, feed_name, label, mark
 from shmstage._errors import AlreadyExistsError, InvalidArgumentError, OutOfRangeError
 from shmstage._schema.elements import Expected
 
@@ -35,19 +35,19 @@ class Device:
     def __init__(self, settings: Settings, ordinal: int, row: "memoryview[float]") -> None:
         self.settings = settings
         self.ordinal = ordinal
-        self.rings = Rings(*(attach(ring_name(side, ordinal), settings.container) for side in Rings._fields))
+        self.feeds = Feeds.of(*(attach(feed_name(side, ordinal), settings.container) for side in Feeds._fields))
         self._row = row
-        self._infeed, self._outfeed = self.rings.infeed._segment, self.rings.outfeed._segment
+        self._infeed, self._outfeed = self.feeds
         self._taken = self._sent = self._sent_at_mark = 0
-        self._usual_outputs = self.rings.outputs_per_step() or 1  # of the last step that sent any
+        self._usual_outputs = self.feeds.outputs_per_step() or 1  # of the last step that sent any
         self._due = 0.0  # the total of busy time at which this step may end
 
     def run(self) -> None:
         current.set(self)
         self._row[meter.PID] = os.getpid()
         # The outfeed carries a failure to the host, so it is recorded before the infeed's role goes.
-        with contextlib.suppress(BaseException), self.rings.infeed, self.rings.outfeed.producing():
-            if not self.rings.infeed._handle.claim_role():
+        with contextlib.suppress(BaseException), self._infeed.area, self._outfeed.area.producing():
+            if not self._infeed.take_role():
                 raise AlreadyExistsError(f"{label(self.settings.container, self.ordinal)} is still running")
             program = pickle.loads(self.settings.program) or self._echo
             meter.switch(self._row, meter.BUSY)
@@ -56,20 +56,20 @@ class Device:
         meter.switch(self._row, meter.STOPPED)
 
     def _report_interruption(self) -> None:
-        interrupted = self.rings.interrupted_step()
-        self._taken = self.rings.infeed.stats().total_out
-        self._sent = self.rings.outfeed.stats().total_in
+        interrupted = self.feeds.interrupted_step()
+        self._taken = self._infeed.area.stats().total_out
+        self._sent = self._outfeed.area.stats().total_in
         if interrupted:
-            # Marked so, a second kill leads to exactly one report as well.
-            self._infeed.note = mark(self._taken - interrupted[0], self._sent, 1)
+            # The report counts as the step's one output. So if we are killed too, it is still sent exactly once.
+            self._infeed.mark = mark(self._taken - interrupted[0], self._sent, 1)
             meter.switch(self._row, meter.BLOCKED)
-            self.rings.outfeed.put([np.array(interrupted, INTERRUPTION)])
+            self._outfeed.area.put([np.array(interrupted, INTERRUPTION)])
             meter.switch(self._row, meter.BUSY)
             self._sent += 1
         self._sent_at_mark = self._sent
 
     def _step_until_closed(self, program: Callable[[], object]) -> None:
-        infeed, row = self.rings.infeed, self._row
+        infeed, row = self._infeed.area, self._row
         while True:
             self._mark()
             taken = self._taken
@@ -89,7 +89,7 @@ class Device:
     def _mark(self) -> None:
         self._usual_outputs = self._sent - self._sent_at_mark or self._usual_outputs
         self._sent_at_mark = self._sent
-        self._infeed.note = mark(self._taken, self._sent, self._usual_outputs)
+        self._infeed.mark = mark(self._taken, self._sent, self._usual_outputs)
 
     def _use_up_step_time(self) -> None:
         if self.settings.step_time:
@@ -111,12 +111,12 @@ class Device:
             self._mark()
         meter.switch(self._row, meter.STARVED)
         try:
-            arrays = self._infeed.get(None, timeout, None, None, False, expected)
+            arrays = self._infeed.get_expected(expected, timeout)
             self._taken += 1
             self._transfer(meter.BYTES_IN, sum([array.nbytes for array in arrays]))
         finally:
             now = meter.switch(self._row, meter.BUSY)
-        self._outfeed.note = int(now * 1e9)
+        self._outfeed.last_input_ns = int(now * 1e9)
         return arrays
 
     def send(self, values: Sequence[Any], timeout: float | None) -> None:
@@ -124,7 +124,7 @@ class Device:
         try:
             self._transfer(meter.BYTES_OUT, sum([getattr(value, "nbytes", 0) for value in values]))
             meter.switch(self._row, meter.BLOCKED)
-            self._outfeed.put(values, timeout)
+            self._outfeed.area.put(values, timeout=timeout)
         finally:
             meter.switch(self._row, meter.BUSY)
         self._sent += 1

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from shmstage._arguments import Deadline, byte_count, flag, integer, refuse, seconds
 from shmstage._broker.names import resolve_container
-from shmstage._device import host, meter, rings
+from shmstage._device import feeds, host, meter
 from shmstage._device.device import Settings
 from shmstage._errors import InvalidArgumentError, PeerLostError
 from shmstage._memory_file import create_memory_file
@@ -41,12 +41,12 @@ def _pickled(program: Any) -> bytes:
 class DeviceEmulator:
     """A process that runs `program` again and again on each device. Use it in a `with` block.
 
-    Entering waits until it is ready. Leaving finishes what was fed, and removes the process and its rings.
+    Entering waits until it is ready. Leaving finishes what was fed, and removes the process and its feeds.
 
     Args:
         program: One step. Each device gets its own copy. None echoes infeed to outfeed.
-        capacity: Elements per ring, and `memory_limit` bytes; 0 is no limit.
-        resume: Go on with the rings of an emulator that was killed.
+        capacity: Elements per feed, and `memory_limit` bytes; 0 is no limit.
+        resume: Go on with the feeds of an emulator that was killed.
         processes: Give each device a process, instead of a thread.
         step_time: The least time, in seconds, that a step computes for.
         bandwidth: Bytes per second of each device's link, such as "16GB".
@@ -128,7 +128,7 @@ class DeviceEmulator:
             unread = self._reap()
         if unread:
             warning = (
-                f"{rings.label(self._settings.container)} {fate(self._process.returncode)}. Its {unread} unread "
+                f"{feeds.label(self._settings.container)} {fate(self._process.returncode)}. Its {unread} unread "
                 f"elements are kept for resume=True; shmstage.reset({self._settings.container!r}) discards them."
             )
         if warning:
@@ -142,9 +142,9 @@ class DeviceEmulator:
         self._channel.close()
         self._table.stop()
         unread = 0
-        if control := rings.claim(self._settings.container):
-            with control:
-                unread = rings.remove_unless_needed(self._settings.container, control)
+        if control := feeds.take_control(self._settings.container):
+            with control.area:
+                unread = feeds.remove_unless_needed(self._settings.container, control)
         host.forget_removed()
         return unread
 

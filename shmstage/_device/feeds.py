@@ -1,99 +1,112 @@
-"""The eight infeed and outfeed ops."""
+"""An emulator's containers, and what is left of them after a kill.
 
-from typing import Any
+Each device has two feeds, an infeed and an outfeed, and the emulator has one more container for control.
+"""
 
-from numpy.typing import NDArray
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from shmstage._arguments import integer, refuse
-from shmstage._broker.names import resolve_container
-from shmstage._device import host
-from shmstage._device.device import Device, current
-from shmstage._errors import InvalidArgumentError, PeerLostError
-from shmstage._schema.elements import expectation, require_list
+import numpy as np
 
+from shmstage._containers.base import find
+from shmstage._containers.internals import Internals, RoleWord
+from shmstage._containers.staging import StagingArea
 
-def _own_device(op: str, container: str) -> Device:
-    if (device := current.get()) is None:
-        raise InvalidArgumentError(
-            f"{op} works only inside a device program. The host feeds infeed and drains outfeed."
-        )
-    if container not in ("", device.settings.container):
-        raise refuse("container", container, f"this device's own, {device.settings.container!r}")
-    return device
+CONTROL = "shmstage.emulator"
+INTERRUPTION = np.dtype([("shmstage_interrupted", "i8"), ("outputs", "i8")])
+"""The dtype of the outfeed element that stands in for an interrupted step: inputs taken, outputs sent."""
+_WRAP = 1 << 20
 
 
-def _connect(side: str, ordinal: Any, container: str, timeout: float | None) -> tuple[host.Feed, float | None]:
-    if type(ordinal) is not int:
-        ordinal = integer("device_ordinal", ordinal, -(2**63))
-    on_host = current.get() is None
-    if ordinal < 0 if on_host else ordinal != -1:
-        raise refuse("device_ordinal", ordinal, "0 or more on the host, and -1 only inside a device program")
-    if on_host:
-        return host.connect(resolve_container(container), side, ordinal, timeout)
-    device = _own_device(side, container)
-    return host.connect(device.settings.container, side, device.ordinal, timeout)
+def feed_name(side: str, ordinal: int) -> str:
+    return f"shmstage.{side}.{ordinal}"
 
 
-def infeed_enqueue_tuple(
-    values: Any, device_ordinal: int = -1, *, container: str = "", timeout: float | None = None
-) -> None:
-    """Feed a device several arrays as one element, waiting for an emulator and for room.
-
-    Raises:
-        PeerLostError: The device has failed or died.
-    """
-    require_list(values)
-    feed, timeout = _connect("infeed", device_ordinal, container, timeout)
-    feed.insert(feed._segment.put, values, timeout)
+def label(container: str, ordinal: int | None = None) -> str:
+    what = "the emulator" if ordinal is None else f"device {ordinal}"
+    return what + (f" of container {container!r}" if container else "")
 
 
-def infeed_enqueue(value: Any, device_ordinal: int = -1, *, container: str = "", timeout: float | None = None) -> None:
-    """Feed a device one array."""
-    infeed_enqueue_tuple((value,), device_ordinal, container=container, timeout=timeout)
+def mark(taken: int, sent: int, outputs: int) -> int:
+    """The feeds' totals as a step begins, and how many outputs show that it has finished, in one word."""
+    return (taken % _WRAP * _WRAP + sent % _WRAP) * _WRAP + min(outputs, _WRAP - 1)
 
 
-def infeed_dequeue_tuple(
-    dtypes: Any, shapes: Any, *, container: str = "", timeout: float | None = None
-) -> list[NDArray[Any]]:
-    """On a device: the next element that was fed. One of other dtypes or shapes is an error, and stays."""
-    return list(_own_device("infeed_dequeue", container).take(expectation(dtypes, shapes), timeout))
+class Area(Internals):
+    def __init__(self, area: StagingArea) -> None:
+        super().__init__(area)
+        self.area = area
 
 
-def infeed_dequeue(dtype: Any, shape: Any, *, container: str = "", timeout: float | None = None) -> NDArray[Any]:
-    """On a device: the next array that was fed."""
-    return infeed_dequeue_tuple((dtype,), (shape,), container=container, timeout=timeout)[0]
+class Control(Area):
+    """The live emulator has its role."""
+
+    device_count = RoleWord()  # 0 until the devices are ready
 
 
-def outfeed_enqueue_tuple(values: Any, *, container: str = "", timeout: float | None = None) -> None:
-    """On a device: send the host several arrays as one element, waiting for room."""
-    require_list(values)
-    _own_device("outfeed_enqueue", container).send(values, timeout)
+class Infeed(Area):
+    """Its device has its role."""
+
+    mark = RoleWord()  # of the device's current step
 
 
-def outfeed_enqueue(value: Any, *, container: str = "", timeout: float | None = None) -> None:
-    """On a device: send the host one array."""
-    _own_device("outfeed_enqueue", container).send((value,), timeout)
+class Outfeed(Area):
+    """Its device is its producer."""
+
+    last_input_ns = RoleWord()  # when the device last took an input, by the monotonic clock
 
 
-def outfeed_dequeue_tuple(
-    dtypes: Any, shapes: Any, device_ordinal: int = -1, *, container: str = "", timeout: float | None = None
-) -> list[NDArray[Any]]:
-    """A device's next element, waiting for it. One of other dtypes or shapes is an error, and stays.
+class Feeds(NamedTuple):
+    infeed: Infeed
+    outfeed: Outfeed
 
-    Raises:
-        PeerLostError: The device has failed or died, and all it sent has been read. Or this is the
-            place of a step that a kill interrupted.
-        OutOfRangeError: The emulator stopped during the wait.
-    """
-    expected = expectation(dtypes, shapes)
-    feed, timeout = _connect("outfeed", device_ordinal, container, timeout)
-    if type(arrays := feed.read(expected, timeout)) is PeerLostError:
-        raise arrays
-    return list(arrays)
+    @classmethod
+    def of(cls, infeed: StagingArea, outfeed: StagingArea) -> "Feeds":
+        return cls(Infeed(infeed), Outfeed(outfeed))
+
+    def outputs_per_step(self) -> int:
+        return self.infeed.mark % _WRAP
+
+    def interrupted_step(self) -> tuple[int, int] | None:
+        """The inputs taken and the outputs sent by a step that did not finish."""
+        taken, sent = self.infeed.area.stats().total_out, self.outfeed.area.stats().total_in
+        marked = self.infeed.mark
+        inputs, outputs = (taken - marked // _WRAP**2) % _WRAP, (sent - marked // _WRAP) % _WRAP
+        return (inputs, outputs) if inputs and outputs < self.outputs_per_step() else None
+
+    def unread(self) -> int:
+        return self.infeed.area.stats().size + self.outfeed.area.stats().size + bool(self.interrupted_step())
 
 
-def outfeed_dequeue(
-    dtype: Any, shape: Any, device_ordinal: int = -1, *, container: str = "", timeout: float | None = None
-) -> NDArray[Any]:
-    """A device's next array, waiting for it."""
-    return outfeed_dequeue_tuple((dtype,), (shape,), device_ordinal, container=container, timeout=timeout)[0]
+def left_behind(container: str) -> Iterator[Feeds]:
+    for ordinal in itertools.count():
+        infeed, outfeed = (find(container, feed_name(side, ordinal)) for side in Feeds._fields)
+        if infeed is None and outfeed is None:
+            return
+        yield Feeds.of(infeed or StagingArea(), outfeed or StagingArea())  # a kill may have come between the two
+
+
+def take_control(container: str) -> Control | None:
+    """None if an emulator is running."""
+    while True:
+        control = Control(StagingArea(shared_name=CONTROL, container=container))
+        if not control.take_role():
+            return None
+        if not control.is_unlinked():
+            return control
+
+
+def remove(pairs: list[Feeds]) -> None:
+    for pair in reversed(pairs):  # so that a kill leaves no gap in the ordinals
+        pair.outfeed.area.unlink()
+        pair.infeed.area.unlink()
+
+
+def remove_unless_needed(container: str, control: Control) -> int:
+    """Removes a dead emulator's containers, unless they hold elements. Returns how many they hold."""
+    pairs = list(left_behind(container))
+    if not (unread := sum(pair.unread() for pair in pairs)):
+        remove(pairs)
+        control.area.unlink()
+    return unread

@@ -1,4 +1,4 @@
-"""The host's side of the rings: finding them, and saying what is wrong with a device."""
+"""The host's side of the feeds: finding them, and saying what is wrong with a device."""
 
 import functools
 import time
@@ -6,19 +6,19 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from shmstage import _core
 from shmstage._arguments import Deadline
-from shmstage._broker import files, messages
-from shmstage._broker.info import Snapshot
+from shmstage._broker import files
 from shmstage._containers.base import find
 from shmstage._containers.staging import StagingArea
-from shmstage._device.rings import CONTROL, INTERRUPTION, label, ring_name
+from shmstage._device.feeds import CONTROL, INTERRUPTION, Area, Control, Outfeed, feed_name, label
 from shmstage._errors import (
     CancelledError,
     DeadlineExceededError,
     InvalidArgumentError,
+    OtherElement,
     OutOfRangeError,
     PeerLostError,
+    reason_of,
 )
 from shmstage._schema.elements import Expected, expectation
 
@@ -26,12 +26,12 @@ T = TypeVar("T")
 WARNING_SECONDS = 10.0
 
 _seen_alive: set[str] = set()
-_controls: dict[str, StagingArea] = {}
+_controls: dict[str, Control] = {}
 _feeds: dict[tuple[str, str, int], "Feed"] = {}
 
 
-def device_lost(container: str, ordinal: int, outfeed: StagingArea) -> PeerLostError:
-    lost = messages.producer_lost("", Snapshot.of(outfeed._segment))
+def device_lost(container: str, ordinal: int, outfeed: Outfeed) -> PeerLostError:
+    lost = outfeed.producer_lost()
     fate = f"failed:\n{lost.traceback}" if lost.traceback else "has died. A new emulator with resume=True goes on."
     return PeerLostError(f"{label(container, ordinal)} (pid {lost.pid}) {fate}", lost.pid, lost.traceback)
 
@@ -39,24 +39,25 @@ def device_lost(container: str, ordinal: int, outfeed: StagingArea) -> PeerLostE
 def _device_count(container: str, feeding: bool) -> int:
     """0 if there is no emulator. A dead one's outfeed can be read, and those who knew it hear of its death."""
     control = _controls.get(container)
-    if control is None or control._segment.unlinked:
+    if control is None or control.is_unlinked():
         forget_removed()
-        if (control := find(container, CONTROL)) is None:
+        if (area := find(container, CONTROL)) is None:
             return 0
-        _controls[container] = control
-    identity, count = control._handle.description.id, control._segment.note
-    if count and control._handle.role_is_taken():
+        control = _controls[container] = Control(area)
+    identity, count = control.description.id, control.device_count
+    if count and control.is_role_taken():
         _seen_alive.add(identity)
     return count if not feeding or identity in _seen_alive else 0
 
 
 def forget_removed() -> None:
-    """A cached handle would keep a removed ring's memory."""
-    caches: list[dict[Any, Any]] = [_controls, _feeds]
-    for cache in caches:
-        for key, entry in list(cache.items()):
-            if entry._segment.unlinked:
-                cache.pop(key, None)
+    """A cached handle would keep a removed feed's memory."""
+    for container, control in list(_controls.items()):
+        if control.is_unlinked():
+            _controls.pop(container, None)
+    for key, feed in list(_feeds.items()):
+        if feed.internals.is_unlinked():
+            _feeds.pop(key, None)
 
 
 def _await_emulator(container: str, deadline: Deadline, attempt: Callable[[], T | None]) -> T:
@@ -77,17 +78,17 @@ def device_count(container: str, feeding: bool, deadline: Deadline) -> int:
 
 
 def connect(container: str, side: str, ordinal: int, timeout: float | None) -> tuple["Feed", float | None]:
-    """The ring, and what is left of the timeout."""
+    """The feed, and what is left of the timeout."""
     feed = _feeds.get((container, side, ordinal))
-    if feed is not None and not feed._segment.unlinked:
+    if feed is not None and not feed.internals.is_unlinked():
         return feed, timeout
 
     def attempt() -> Feed | None:
         if 0 < (count := _device_count(container, side == "infeed")) <= ordinal:
             raise InvalidArgumentError(f"device_ordinal is {ordinal}, but {label(container)} has 0 to {count - 1}")
-        ring = find(container, ring_name(side, ordinal)) if count else None
-        # Asked again, because a new emulator may have begun to replace the rings.
-        return Feed(container, ordinal, ring) if ring and _device_count(container, side == "infeed") else None
+        area = find(container, feed_name(side, ordinal)) if count else None
+        # Asked again, because a new emulator may have begun to replace the feeds.
+        return Feed(container, side, ordinal, area) if area and _device_count(container, side == "infeed") else None
 
     deadline = Deadline(timeout)
     feed = _feeds[container, side, ordinal] = _await_emulator(container, deadline, attempt)
@@ -95,18 +96,18 @@ def connect(container: str, side: str, ordinal: int, timeout: float | None) -> t
 
 
 class _Watch:
-    """What a host asks about a device. It holds no handle, so a ring's rules may refer to it."""
+    """What a host asks about a device. It holds no handle, so the handle of a feed may refer to it."""
 
     def __init__(self, container: str, ordinal: int) -> None:
         self._container, self._ordinal = container, ordinal
         self.label = label(container, ordinal)
         self._warned_at = -1
 
-    def _outfeed(self) -> StagingArea:
-        outfeed: StagingArea | None = find(self._container, ring_name("outfeed", self._ordinal))
+    def _outfeed(self) -> Outfeed:
+        outfeed: StagingArea | None = find(self._container, feed_name("outfeed", self._ordinal))
         if outfeed is None:
             raise self.stopped()
-        return outfeed
+        return Outfeed(outfeed)
 
     def stopped(self) -> CancelledError:
         return CancelledError(f"{self.label} takes no more, because its emulator has stopped")
@@ -114,13 +115,14 @@ class _Watch:
     def lost(self) -> PeerLostError:
         return device_lost(self._container, self._ordinal, self._outfeed())
 
-    def require_device(self, infeed: _core.Segment) -> None:
-        if not files.is_locked(infeed.fd, _core.BYTE_ROLE):
-            raise self.stopped() if infeed.shown(False)[2] else self.lost()
+    def gone(self, is_closed: bool) -> Exception:
+        """For an infeed whose role nobody has."""
+        return self.stopped() if is_closed else self.lost()
 
-    def still_waiting(self, infeed: _core.Segment, side: int, seconds: float) -> None:
-        self.require_device(infeed)
-        if seconds < WARNING_SECONDS or self._warned_at == (info := self._outfeed().stats()).total_out:
+    def still_waiting(self, has_device: bool, is_closed: bool, seconds: float) -> None:
+        if not has_device:
+            raise self.gone(is_closed)
+        if seconds < WARNING_SECONDS or self._warned_at == (info := self._outfeed().area.stats()).total_out:
             return
         if any(wait.side == "producer" and wait.seconds >= WARNING_SECONDS for p in info.peers for wait in p.waits):
             self._warned_at = info.total_out
@@ -128,15 +130,15 @@ class _Watch:
                 f"{self.label} is blocked on a full outfeed that nobody reads, so its infeed is full too. Dequeue "
                 "results while you feed, from another thread or process if need be, or raise the capacity.",
                 RuntimeWarning,
-                stacklevel=6,
+                stacklevel=9,
             )
 
     def timed_out(self, error: DeadlineExceededError) -> DeadlineExceededError:
         outfeed = self._outfeed()
-        device = next((peer for peer in outfeed.stats().peers if peer.producing), None)
+        device = next((peer for peer in outfeed.area.stats().peers if peer.producing), None)
         if device is None:
             return error
-        last = outfeed._segment.note / 1e9
+        last = outfeed.last_input_ns / 1e9
         state = f"last took an input {time.monotonic() - last:.1f} s ago" if last else "has taken no input yet"
         if blocked := [wait.seconds for wait in device.waits if wait.side == "producer"]:
             state += f", and has been blocked on its full outfeed for {blocked[0]:.1f} s"
@@ -144,32 +146,38 @@ class _Watch:
 
 
 class Feed:
-    """One ring, as a host uses it."""
+    """One feed, as a host uses it."""
 
-    def __init__(self, container: str, ordinal: int, ring: StagingArea) -> None:
-        self.ring = ring
-        self._segment = ring._segment
+    def __init__(self, container: str, side: str, ordinal: int, area: StagingArea) -> None:
+        self.internals = Area(area)
         self._watch = _Watch(container, ordinal)
-        if ring._handle.description.shared_name == ring_name("infeed", ordinal):
-            ring._rules.on_wait = self._watch.still_waiting
+        if side == "infeed":
+            self.internals.watch_role(self._watch.still_waiting)
 
-    def insert(self, call: Callable[..., T], *arguments: Any) -> T:
-        self._watch.require_device(self._segment)
+    def put(self, values: Any, timeout: float | None) -> None:
+        self._insert(self.internals.area.put, values, timeout)
+
+    def reserve_bytes(self, nbytes: int, timeout: float | None) -> Any:
+        return self._insert(self.internals.reserve_bytes, nbytes, timeout)
+
+    def _insert(self, call: Callable[..., T], what: Any, timeout: float | None) -> T:
+        if not self.internals.is_role_taken():
+            raise self._watch.gone(self.internals.area.is_closed())
         try:
-            return call(*arguments)
+            return call(what, timeout=timeout)
         except CancelledError:
             raise self._watch.stopped() from None
         except DeadlineExceededError as error:
             raise self._watch.timed_out(error) from None
 
-    def read(self, expected: Expected, timeout: float | None, peek: bool = False) -> Any:
+    def read(self, expected: Expected, timeout: float | None, *, peek: bool = False) -> Any:
         """The next outfeed element, or (not raised) the error that stands in its place."""
-        position = 0 if peek else None
+        read = functools.partial(self.internals.peek_expected, 0) if peek else self.internals.get_expected
         while True:
             try:
-                return self._segment.get(None, timeout, position, None, peek, expected)
-            except InvalidArgumentError as mismatch:
-                if str(INTERRUPTION) not in str(mismatch):
+                return read(expected, timeout)
+            except InvalidArgumentError as error:
+                if reason_of(error) != OtherElement((INTERRUPTION,)):
                     raise
             except PeerLostError:
                 raise self._watch.lost() from None
@@ -178,7 +186,7 @@ class Feed:
             except DeadlineExceededError as error:
                 raise self._watch.timed_out(error) from None
             try:
-                (report,) = self._segment.get(None, 0, position, None, peek, expectation([INTERRUPTION]))
+                (report,) = read(expectation([INTERRUPTION]), 0)
             except (InvalidArgumentError, DeadlineExceededError):  # another reader was quicker
                 continue
             return PeerLostError(

@@ -1,4 +1,4 @@
-"""The emulator process: it sets the rings up, runs the devices, and winds them down."""
+"""The emulator process: it sets the feeds up, runs the devices, and winds them down."""
 
 import contextlib
 import multiprocessing
@@ -13,7 +13,7 @@ from typing import Any
 
 from shmstage._broker import files
 from shmstage._containers.staging import StagingArea
-from shmstage._device import host, meter, rings
+from shmstage._device import feeds, host, meter
 from shmstage._device.device import Device, Settings
 from shmstage._errors import AlreadyExistsError, Error
 from shmstage._process import die_with
@@ -33,39 +33,41 @@ class Server:
         self._settings, self._table = settings, table
         self._runners: list[Any] = []
         # A killed emulator's process may take a moment to go.
-        control = next(filter(None, (rings.claim(settings.container) for _ in files.pauses(0.5))), None)
+        control = next(filter(None, (feeds.take_control(settings.container) for _ in files.pauses(0.5))), None)
         if control is None:
             raise AlreadyExistsError(
-                f"{rings.label(settings.container)} is running. Stop it, or use another container."
+                f"{feeds.label(settings.container)} is running. Stop it, or use another container."
             )
         self._control = control
         try:
-            self._rings = self._open_rings()
+            self._feeds = self._open_feeds()
             self._start_devices()
         except BaseException:
             self.abandon()
             raise
-        control._segment.note = settings.num_devices
+        control.device_count = settings.num_devices
 
-    def _open_rings(self) -> list[rings.Rings]:
+    def _open_feeds(self) -> list[feeds.Feeds]:
         settings = self._settings
-        left = list(rings.left_behind(settings.container))
+        left = list(feeds.left_behind(settings.container))
         kept = settings.num_devices if settings.resume else 0
         if unread := sum(pair.unread() for pair in left[kept:]):
             raise AlreadyExistsError(
-                f"{rings.label(settings.container)} died, and left {unread} elements unread on its {len(left)} "
+                f"{feeds.label(settings.container)} died, and left {unread} elements unread on its {len(left)} "
                 f"devices. To go on with them, pass resume=True (--resume) and that many devices. To discard "
                 f"them, call shmstage.reset({settings.container!r})."
             )
-        self._control._segment.note = 0
-        rings.remove([pair for pair in left if not kept or not pair.unread()])
+        self._control.device_count = 0
+        feeds.remove([pair for pair in left if not kept or not pair.unread()])
         options: dict[str, Any] = {
             "capacity": settings.capacity,
             "memory_limit": settings.memory_limit,
             "container": settings.container,
         }
         return [
-            rings.Rings(*(StagingArea(shared_name=rings.ring_name(side, n), **options) for side in rings.Rings._fields))
+            feeds.Feeds.of(
+                *(StagingArea(shared_name=feeds.feed_name(side, n), **options) for side in feeds.Feeds._fields)
+            )
             for n in range(settings.num_devices)
         ]
 
@@ -87,7 +89,7 @@ class Server:
                 if row[meter.STATE] not in (meter.STARTING, meter.STOPPED) or row[meter.BUSY]:
                     break
                 if not alive:
-                    raise host.device_lost(self._settings.container, ordinal, self._rings[ordinal].outfeed)
+                    raise host.device_lost(self._settings.container, ordinal, self._feeds[ordinal].outfeed)
 
     def notice_deaths(self) -> None:
         for runner, row in zip(self._runners, self._table.rows, strict=True):
@@ -104,7 +106,7 @@ class Server:
         ours = {owner, os.getpid()}
         read, last_read = -1, 0.0
         for _ in files.pauses(end - time.monotonic()):
-            unread = [info for pair in self._rings if (info := pair.outfeed.stats()).size]
+            unread = [info for pair in self._feeds if (info := pair.outfeed.area.stats()).size]
             if read != (read := sum(info.total_out for info in unread)):
                 last_read = time.monotonic()
             strangers = any(peer.pid not in ours for info in unread for peer in info.peers)
@@ -114,25 +116,25 @@ class Server:
     def finish(self, owner: int, timeout: float) -> str:
         """Runs what was fed, and removes everything. Returns a warning if a program failed or data is lost."""
         end = time.monotonic() + timeout
-        for pair in self._rings:
-            pair.infeed.close()
+        for pair in self._feeds:
+            pair.infeed.area.close()
         for runner in self._runners:
             runner.join(min(max(end - time.monotonic(), 0), threading.TIMEOUT_MAX, 1e6))
         self._wait_for_readers(owner, end)
         container = self._settings.container
         warnings = [
             str(host.device_lost(container, ordinal, pair.outfeed))
-            for ordinal, pair in enumerate(self._rings)
-            if pair.outfeed.stats().producers_lost
+            for ordinal, pair in enumerate(self._feeds)
+            if pair.outfeed.area.stats().producers_lost
         ]
         self._kill_devices()
-        fed = sum(pair.infeed.size() + bool(pair.interrupted_step()) for pair in self._rings)
-        sent = sum(pair.outfeed.size() for pair in self._rings)
-        rings.remove(self._rings)
-        self._control.unlink()
+        fed = sum(pair.infeed.area.size() + bool(pair.interrupted_step()) for pair in self._feeds)
+        sent = sum(pair.outfeed.area.size() for pair in self._feeds)
+        feeds.remove(self._feeds)
+        self._control.area.unlink()
         if fed or sent:
             warnings.append(
-                f"{rings.label(container)} has stopped, and discards {fed} unfinished infeed and {sent} "
+                f"{feeds.label(container)} has stopped, and discards {fed} unfinished infeed and {sent} "
                 "unread outfeed elements. Dequeue every result before leaving, or raise shutdown_timeout."
             )
         return "\n".join(warnings)
@@ -140,7 +142,7 @@ class Server:
     def abandon(self) -> None:
         """Stops as a kill would, but leaves nothing behind unless there is something to resume."""
         self._kill_devices()
-        rings.remove_unless_needed(self._settings.container, self._control)
+        feeds.remove_unless_needed(self._settings.container, self._control)
 
 
 def main(owner: str, channel_fd: str, table_fd: str) -> None:

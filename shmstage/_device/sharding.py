@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmstage import _core
 from shmstage._arguments import Deadline, integer, refuse
-from shmstage._broker import files
 from shmstage._broker.names import resolve_container
 from shmstage._device import host
 from shmstage._errors import DeadlineExceededError, InvalidArgumentError, PeerLostError
@@ -48,13 +46,10 @@ def _feeds(container: str, side: str, deadline: Deadline) -> list[host.Feed]:
 @contextlib.contextmanager
 def _turn(feeds: list[host.Feed], deadline: Deadline) -> Iterator[None]:
     """One sharded op at a time on each side, or their batches would mix. A dead process loses its turn."""
-    with open(f"/proc/self/fd/{feeds[0]._segment.fd}", "r+b", buffering=0) as own:
-        for _ in files.pauses(deadline.left()):
-            with files.exclusively(own.fileno(), _core.BYTE_TURN) as ours:
-                if ours:
-                    yield
-                    return
-    raise DeadlineExceededError("timed out behind another sharded op, which is waiting for a device")
+    with feeds[0].internals.turn(deadline.left()) as is_ours:
+        if not is_ours:
+            raise DeadlineExceededError("timed out behind another sharded op, which is waiting for a device")
+        yield
 
 
 def infeed_enqueue_sharded(values: Any, axis: Any = 0, *, container: str = "", timeout: float | None = None) -> None:
@@ -71,20 +66,17 @@ def infeed_enqueue_sharded(values: Any, axis: Any = 0, *, container: str = "", t
         _shard_shape(index, array.shape, axes[index], len(feeds))
     slices = [np.split(array, len(feeds), along) for array, along in zip(arrays, axes, strict=True)]
     shards = [elements.convert(Schema(), [each[n] for each in slices], None, False) for n in range(len(feeds))]
-    byte = elements.listed_schema(["uint8"])
-    elements.expectation(byte.dtypes)  # makes the dtype known to the core
-    places = []
+    reservations = []
     with _turn(feeds, deadline):
         try:
             for feed, shard in zip(feeds, shards, strict=True):
-                room = elements.reserved_parts(byte, [(elements.cost(shard),)])
-                places.append(feed.insert(feed._segment.reserve, room, deadline.left(), 0)[0])
+                reservations.append(feed.reserve_bytes(elements.cost(shard), deadline.left()))
             for feed, shard in zip(feeds, shards, strict=True):
-                places.pop(0).abort()
-                feed.insert(feed._segment.put, shard, None)
+                reservations.pop(0).abort()
+                feed.put(shard, None)
         finally:
-            for place in places:
-                place.abort()
+            for reservation in reservations:
+                reservation.abort()
 
 
 def outfeed_dequeue_sharded(

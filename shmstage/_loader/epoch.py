@@ -206,7 +206,7 @@ class ParallelEpoch(Epoch):
             if not self.pool.pending:
                 raise Exhausted
             try:
-                (task, lane), (_, batch, note, _) = self._await_result()
+                (task, inbox), (_, batch, note, _) = self._await_result()
             except (KeyboardInterrupt, WorkerLost) as error:
                 cause = CancelledError(f"this epoch was ended by {type(error).__name__}. Iterate the loader anew.")
                 self.pool.kill()
@@ -216,14 +216,14 @@ class ParallelEpoch(Epoch):
                 warnings.warn(note.warning, RuntimeWarning, stacklevel=3)
             if not note.exhausted:
                 break
-            if lane not in self._dry_workers and note.place:
-                self._position.next_places[lane] = note.place
-            self._dry_workers.add(lane)
-        self._submit(lane)
+            if inbox not in self._dry_workers and note.place:
+                self._position.next_places[inbox] = note.place
+            self._dry_workers.add(inbox)
+        self._submit(inbox)
         if self.schedule:
             self._position.deliver(task)
         else:
-            self._position.deliver_from_stream(lane, note.place)
+            self._position.deliver_from_stream(inbox, note.place)
         if note.failure:
             raise note.failure.error()
         return batch

@@ -8,6 +8,7 @@ import time
 from typing import Any, NamedTuple
 
 from shmstage._containers import pickling
+from shmstage._containers.array_map import ArrayMap
 from shmstage._containers.map import MapStagingArea
 from shmstage._containers.objects import Queue
 from shmstage._loader import randomness, records, worker
@@ -21,7 +22,7 @@ from shmstage._memory_file import create_memory_file
 
 class Assignment(NamedTuple):
     task: Task
-    lane: int  # the queue that it was sent to: its worker's, or 0 where all share one
+    inbox: int  # the queue that it was sent to: its worker's, or 0 where all share one
 
 
 def _with_own_indices(task: Task) -> Task:
@@ -53,7 +54,7 @@ class Pool:
         self.children: list[Child] = []
 
         limit = settings.options.memory_limit
-        self._results = MapStagingArea("uint8", (-1,), ordered=True, memory_limit=limit and max(limit, records.WORD))
+        self._results = ArrayMap(memory_limit=limit and max(limit, records.NOTE_KEY_BYTES))
         self._notes = MapStagingArea("uint8", (-1,))
         self._tasks = [Queue() for _ in range(job.num_workers if self._takes_turns else 1)]
         self._board = Board.create(job.num_workers)
@@ -107,8 +108,8 @@ class Pool:
         self._send(key)
 
     def _send(self, key: int) -> None:
-        task, lane = self.pending[key]
-        self._tasks[lane].put((key, self._round, task.indices, task.seed))
+        task, inbox = self.pending[key]
+        self._tasks[inbox].put((key, self._round, task.indices, task.seed))
 
     def take(self, in_order: bool, timeout: float) -> tuple[Assignment, Result] | None:
         result = self._receiver.take(next(iter(self.pending)) if in_order else None, timeout)
@@ -150,12 +151,12 @@ class Pool:
 
     def replace(self, number: int) -> None:
         """The dead one may have taken a task without saying so. So all of its queue that nobody has is sent anew."""
-        lane = number % len(self._tasks)
+        inbox = number % len(self._tasks)
         self._board.latest[number] = NOT_STARTED
-        self._tasks[lane].clear()
+        self._tasks[inbox].clear()
         begun = set(self._board.latest)
         for key, assignment in self.pending.items():
-            if assignment.lane == lane and key not in begun and not self._receiver.has(key):
+            if assignment.inbox == inbox and key not in begun and not self._receiver.has(key):
                 self._send(key)
         self._replaced += 1
         salt = None if self.job.seeded else randomness.mixed(self.job.salt or 0, self._replaced)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from shmstage._containers.array_map import ArrayMap
 from shmstage._containers.map import MapStagingArea
 from shmstage._errors import DeadlineExceededError
 from shmstage._loader import records
@@ -25,28 +26,29 @@ class Result(NamedTuple):
     key: int
     batch: Any
     note: Note
-    nbytes: int
+    nbytes: int  # in shared memory
 
 
 class Receiver:
-    def __init__(self, results: MapStagingArea, notes: MapStagingArea, board: Board) -> None:
+    def __init__(self, results: ArrayMap, notes: MapStagingArea, board: Board) -> None:
         self._results, self._notes, self._board = results, notes, board
 
     def take(self, key: int | None, timeout: float) -> Result | None:
         """That key's result, or any. None if there is none in time."""
         try:
-            key, record = self._results.get(key, timeout=timeout)
+            key, element = self._results.get(key, timeout=timeout)
         except DeadlineExceededError:
             return None
-        note_key = records.read_note_key(record)
+        note_key = records.read_note_key(element)
         note = self._note(key, note_key) if note_key else NOTHING_TO_NOTE
         try:
-            return Result(key, None if note.replaces_batch else records.read_batch(record), note, record.nbytes)
+            batch = None if note.replaces_batch else records.read_batch(element)
+            return Result(key, batch, note, sum([array.nbytes for array in element]))
         except Exception as error:
             return Result(key, None, note._replace(failure=Failure.of(error, "unpickling a batch")), 0)
 
     def _note(self, key: int, note_key: int) -> Note:
-        # A note is put before its record, so it is missing only if its epoch has been given up.
+        # A note is put before its element, so it is missing only if its epoch has been given up.
         while key >= self._board.least_wanted:
             with contextlib.suppress(DeadlineExceededError):
                 note: Note = pickle.loads(self._notes.get(note_key, timeout=LOOK_AGAIN_SECONDS)[1])
@@ -69,7 +71,7 @@ class PinningReceiver(Receiver):
     """Pinned batches that wait to be read are held to `memory_limit` too."""
 
     def __init__(
-        self, results: MapStagingArea, notes: MapStagingArea, board: Board, pinning: Pinning, memory_limit: int | None
+        self, results: ArrayMap, notes: MapStagingArea, board: Board, pinning: Pinning, memory_limit: int | None
     ) -> None:
         super().__init__(results, notes, board)
         self._pinning, self._memory_limit = pinning, memory_limit

@@ -1,27 +1,25 @@
-"""What a worker hands back for a task, as one record of bytes: a header, and then every array on a cache line.
+"""What a worker hands back for a task, as one element: a pickle and its arrays, as in a Queue, and then a note's key.
 
-All else that it has to say is a note, which travels apart so that `memory_limit` can never hold it up.
-A record begins with its note's key, or 0.
+The note has all else that the worker has to say. It travels apart, so that `memory_limit` can never hold it up. Key 0
+means that there is none.
 """
 
 import math
-import pickle
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shmstage._containers import pickling
+from shmstage._containers.internals import Arrays
 from shmstage._containers.reservation import Reservation
 from shmstage._loader.failures import Failure
 from shmstage._loader.stack import Stack
 from shmstage._loader.stream import Place
 
-LINE = 64
-WORD = 8
-VIEW_BYTES = 16 << 10  # a smaller field is copied, lest a kept label pin its images
+NOTE_KEY_BYTES = 8
+Reserve = Callable[[Sequence[Any]], Reservation]
 
 
 class Note(NamedTuple):
@@ -43,12 +41,20 @@ def _strided(memory: NDArray[Any], dtype: str, shape: Any, strides: Any, require
 
 
 class _Pickler(pickling.Pickler):
-    most_arrays = most_axes = sys.maxsize
+    most_arrays = pickling.Pickler.most_arrays - 1  # the note's key is one too
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and value.flags.fnc and value.ndim > 1:
             return np.transpose, (value.T,)
         return self.set_aside(value) if type(value) is Stack else super().reducer_override(value)
+
+    def set_aside(self, array: Any) -> Any:
+        """One that is past an element's limits goes into the pickle, as a copy so that it arrives writable."""
+        if (recipe := super().set_aside(array)) is not NotImplemented:
+            return recipe
+        copy = np.empty(array.shape, array.dtype)
+        _fill(copy, array)
+        return copy.__reduce_ex__(5)
 
     def reduce_tensor(self, tensor: Any) -> tuple[Any, ...]:
         """Keeps the order of the axes in memory, such as channels_last, on which a model's arithmetic depends."""
@@ -62,44 +68,35 @@ class _Pickler(pickling.Pickler):
         return _strided, (in_memory_order, pickling.dtype_name(tensor), bits.shape, strides, tensor.requires_grad)
 
 
-def _aligned(size: int) -> int:
-    return -(-size // LINE) * LINE
+def _fill(target: NDArray[Any], source: NDArray[Any] | Stack) -> None:
+    if isinstance(source, Stack):
+        source.write(target)
+    else:
+        target[...] = source
 
 
-def write(reserve: Callable[[tuple[int]], Reservation], note_key: int, batch: Any) -> None:
-    body, *sources = pickling.pack(batch, _Pickler)
-    layout, size = [], 0
-    for source in sources:
-        layout.append((source.shape, source.dtype.str, size))
-        size += _aligned(math.prod(source.shape) * source.dtype.itemsize)
-    header = pickle.dumps((body.tobytes(), layout))
-    head = note_key.to_bytes(WORD, "little") + len(header).to_bytes(WORD, "little") + header
-    start = _aligned(len(head))
-    with reserve((start + size,)) as record:
-        record.data[: len(head)] = head
-        for source, (shape, dtype, offset) in zip(sources, layout, strict=True):
-            target: NDArray[Any] = np.ndarray(shape, dtype, record, start + offset)
-            if type(source) is Stack:
-                source.write(target)
-            else:
-                np.copyto(target, source)
+def _write(reserve: Reserve, sources: list[Any], note_key: int) -> None:
+    sources.append(np.array(note_key, np.int64))
+    with reserve(sources) as targets:
+        for target, source in zip(targets, sources, strict=True):
+            _fill(target, source)
 
 
-def write_without_batch(reserve: Callable[[tuple[int]], Reservation], note_key: int) -> None:
-    with reserve((WORD,)) as record:
-        record.data[:] = note_key.to_bytes(WORD, "little")
+def write(reserve: Reserve, note_key: int, batch: Any) -> None:
+    _write(reserve, pickling.pack(batch, _Pickler), note_key)
 
 
-def read_note_key(record: NDArray[np.uint8]) -> int:
-    return int.from_bytes(record.data[:WORD], "little")
+def write_without_batch(reserve: Reserve, note_key: int) -> None:
+    _write(reserve, [], note_key)
 
 
-def read_batch(record: NDArray[np.uint8]) -> Any:
-    memory = record.data
-    end = 2 * WORD + int.from_bytes(memory[WORD : 2 * WORD], "little")
-    body, layout = pickle.loads(memory[2 * WORD : end])
-    start, arrays = _aligned(end), [np.frombuffer(body, np.uint8)]
-    for shape, dtype, offset in layout:
-        array: NDArray[Any] = np.ndarray(shape, dtype, record, start + offset)
-        arrays.append(array.copy() if array.nbytes < VIEW_BYTES <= record.size else array)
-    return pickling.unpack(arrays)
+def nbytes(sources: Sequence[Any]) -> int:
+    return sum(math.prod(source.shape) * source.dtype.itemsize for source in sources)
+
+
+def read_note_key(element: Arrays) -> int:
+    return int(element[-1])
+
+
+def read_batch(element: Arrays) -> Any:
+    return pickling.unpack(element[:-1])

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shmstage import _core
 from shmstage._containers.pickling import dtype_name, tensor_bits, tensor_of
 from shmstage._errors import InvalidArgumentError
 from shmstage._schema.values import to_array
@@ -63,8 +64,8 @@ class Stack:
 
     def write(self, out: NDArray[Any]) -> None:
         if self._fill is not None:
-            for target, row in zip(out, self._rows, strict=True):
-                _pad_into(target, tensor_bits(row) if self._of_tensors else row, self._fill)
+            rows = map(tensor_bits, self._rows) if self._of_tensors else self._rows
+            _core.pad_rows_into(out, tuple(rows), self._fill.astype(self.dtype).tobytes())
         elif self._of_tensors:
             sys.modules["torch"].stack(self._rows, out=tensor_of(out, dtype_name(self._rows[0]), False))
         elif self.ndim > 1:
@@ -82,11 +83,3 @@ class Stack:
 
 class UnequalSamples(InvalidArgumentError, RuntimeError):
     """torch raises RuntimeError here."""
-
-
-def _pad_into(target: NDArray[Any], row: NDArray[Any], fill: NDArray[Any]) -> None:
-    corner: tuple[slice, ...] = ()
-    for size in row.shape:
-        target[(*corner, slice(size, None))] = fill
-        corner += (slice(size),)
-    target[corner] = row

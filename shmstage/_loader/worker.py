@@ -8,17 +8,26 @@ import pickle
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from shmstage import _torch_internals as torch_internals
+from shmstage._containers.array_map import ArrayMap
 from shmstage._containers.map import MapStagingArea
 from shmstage._containers.objects import Queue
 from shmstage._containers.reservation import Reservation
-from shmstage._errors import DeadlineExceededError, Error, InvalidArgumentError, NotFoundError, ResourceExhaustedError
+from shmstage._errors import (
+    DeadlineExceededError,
+    Error,
+    InvalidArgumentError,
+    KeyInUse,
+    NotFoundError,
+    ResourceExhaustedError,
+    reason_of,
+)
 from shmstage._loader import frameworks, pipes, randomness, records
 from shmstage._loader.board import NO_TASK, Board
 from shmstage._loader.failures import Failure, shared_offset_hint
@@ -75,7 +84,7 @@ class Channels:
     """They unpickle as None in a worker that is spawned too late to find them."""
 
     tasks: Queue
-    results: MapStagingArea
+    results: ArrayMap
     notes: MapStagingArea
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -161,18 +170,20 @@ class _Worker:
         where = f"loader worker process {self._number} (pid {os.getpid()})"
         return Failure.of(error, where, hint=shared_offset_hint(self._owner))
 
-    def _reserve(self, key: int, shape: tuple[int]) -> Reservation:
+    def _reserve(self, key: int, sources: Sequence[Any]) -> Reservation:
         """After a death two workers may have one task. The second stands by, in case the first dies too."""
         while True:
             try:
-                return self._channels.results.reserve(key, shape)
-            except InvalidArgumentError:
+                return self._channels.results.reserve_like(key, sources)
+            except InvalidArgumentError as error:
+                if reason_of(error) != KeyInUse(key):
+                    raise
                 time.sleep(0.01)
             except ResourceExhaustedError:
                 limit = self._channels.results.stats().memory_limit
-                if limit and shape[0] > limit:
+                if limit and records.nbytes(sources) > limit:
                     raise ResourceExhaustedError(
-                        f"a batch of {shape[0]} bytes can never fit the loader's memory_limit. "
+                        f"a batch of {records.nbytes(sources)} bytes can never fit the loader's memory_limit. "
                         "Raise that, or lower batch_size."
                     ) from None
                 raise

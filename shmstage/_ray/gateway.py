@@ -8,6 +8,7 @@ from typing import Any
 
 import ray
 
+from shmstage._containers.internals import Internals
 from shmstage._errors import Error, PeerLostError
 from shmstage._ray.parcel import unwrap
 
@@ -51,14 +52,14 @@ class Gateway:
         self._container = pickle.loads(pickled)
         return pickle.dumps(self._container)
 
-    async def lease(self, session: str) -> None:
+    async def lifeline(self, session: str) -> None:
         await self._sessions[session].over.wait()
 
-    async def watch(self, session: str, lease: list[Any], who: str) -> None:
-        """The caller owns the lease's pending result, so Ray fails it if the caller or its node dies."""
+    async def watch(self, session: str, lifeline: list[Any], who: str) -> None:
+        """The caller owns the lifeline's pending result, so Ray fails it if the caller or its node dies."""
         state = self._sessions[session]
         with contextlib.suppress(ray.exceptions.RayError):
-            await lease[0]
+            await lifeline[0]
         for call in filter(None, state.calls):
             call.cancel()
         for producer in state.producers.values():
@@ -75,7 +76,7 @@ class Gateway:
         state.calls.add(task)
         try:
             if method == "producing":
-                state.producers[args[0]] = self._container._segment.produce()
+                state.producers[args[0]] = Internals(self._container).begin_producing()
                 return None, None
             if method == "produced":
                 if (producer := state.producers.pop(args[0], None)) is None:

@@ -45,8 +45,8 @@ class Link:
         self._actors, self._label, self._session = actors, label, os.urandom(16).hex()
         self._skip_express = 0
         actor = actors.gateway
-        self._lease = actor.lease.remote(self._session)
-        actor.watch.remote(self._session, [self._lease], f"Process {os.getpid()} on {socket.gethostname()}")
+        self._lifeline = actor.lifeline.remote(self._session)
+        actor.watch.remote(self._session, [self._lifeline], f"Process {os.getpid()} on {socket.gethostname()}")
         self.leave = weakref.finalize(self, _leave, actor, self._session)
         self.leave.atexit = False
 

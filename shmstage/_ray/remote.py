@@ -6,14 +6,14 @@ import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from shmstage._arguments import integer
 from shmstage._broker.description import Description
-from shmstage._containers.base import Container, failure_text
+from shmstage._containers.base import CLASSES, failure_text
 from shmstage._containers.objects import patience
 from shmstage._containers.pickling import pack, unpack
 from shmstage._errors import Error, OutOfRangeError
@@ -24,21 +24,15 @@ from shmstage._schema.schema import Schema
 _producers = itertools.count()
 
 
-def verbs(kind: str) -> tuple[str, str]:
-    """The names of a kind's insert and read."""
-    return ("enqueue", "dequeue") if kind.endswith("FIFOQueue") else ("put", "get")
-
-
 class _LocalReservation:
     """Filled here and sent on exit, so it waits for room then."""
 
-    def __init__(self, methods: _Methods, key: tuple[int, ...], shapes: Any, timeout: float | None) -> None:
-        schema = Schema.from_json(methods._description.schema)
+    def __init__(self, description: Description, shapes: Any, insert: Callable[[Any], Any]) -> None:
+        schema = Schema.from_json(description.schema)
         self._element = schema.join(
-            [np.empty(dims, dtype) for dtype, dims, _ in elements.reserved_parts(schema, shapes)]
+            [np.empty(dims, dtype) for dtype, dims, _ in elements.reserved_sources(schema, shapes)]
         )
-        insert = getattr(methods, verbs(methods._description.kind)[0])
-        self._send: Any = functools.partial(insert, *key, self._element, timeout=timeout)
+        self._send: Any = functools.partial(insert, self._element)
 
     def abort(self) -> None:
         self._send = None
@@ -63,7 +57,7 @@ class _Methods:
 
     def __init__(self, link: Link, description: Description) -> None:
         self._link, self._description = link, description
-        self._read = verbs(description.kind)[1]
+        self._read = description.kind.read
 
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
@@ -72,17 +66,18 @@ class _Methods:
         raise NotImplementedError
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not inspect.isfunction(getattr(Container._kinds[self._description.kind], name)):
+        if name.startswith("_") or not inspect.isfunction(getattr(CLASSES[self._description.kind], name)):
             raise AttributeError(name)
-        if name in ("reserve", "batches") or (self._description.kind == "Queue" and name[:3] in ("put", "get")):
+        if name in ("reserve", "batches") or (self._description.kind.holds_objects and name[:3] in ("put", "get")):
             return getattr(self, f"_{name}")
         return functools.partial(self._call, name)
 
     def _reserve(self, *args: Any, **kwargs: Any) -> _LocalReservation:
-        reserve = getattr(Container._kinds[self._description.kind], "reserve")  # noqa: B009
+        reserve = getattr(CLASSES[self._description.kind], "reserve")  # noqa: B009
         given = inspect.signature(reserve).bind(self, *args, **kwargs).arguments
         key = (given["key"],) if "key" in given else ()
-        return _LocalReservation(self, key, given.get("shapes"), given.get("timeout"))
+        insert = functools.partial(self._call, self._description.kind.insert, *key, timeout=given.get("timeout"))
+        return _LocalReservation(self._description, given.get("shapes"), insert)
 
     def _batches(self, n: int, drop_remainder: bool = False, **options: Any) -> Any:
         read = "dequeue_many" if drop_remainder else "dequeue_up_to"

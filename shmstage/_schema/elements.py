@@ -9,18 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmstage._arguments import INT64_MAX, integer, refuse
-from shmstage._errors import InvalidArgumentError, ResourceExhaustedError
+from shmstage._errors import InvalidArgumentError, OtherElement, ResourceExhaustedError, with_reason
 from shmstage._schema import dtypes, strings
-from shmstage._schema.schema import Schema, parse_shape, require_component_count, require_rank, shape_fits
+from shmstage._schema.schema import Schema, Shape, parse_shape, require_component_count, require_rank, shape_fits
 from shmstage._schema.values import to_array
 
 Expected = tuple[tuple[bytes, bytes | None], ...]
+"""For each component: the text of its dtype, and its dimensions as packed int64, or None for any."""
+BYTE = np.dtype(np.uint8)
 
 
 class Converted(NamedTuple):
-    parts: list[Any]
-    indices: tuple[int, ...] | None
-    single: bool
+    sources: list[Any]  # for each component an array, or for strings (dtype, shape, the payload of each row)
+    indices: tuple[int, ...] | None  # of those components, if they are not all
+    single: bool  # it was a bare array
 
 
 def parse_indices(schema: Schema, indices: Any) -> tuple[int, ...]:
@@ -52,7 +54,7 @@ def _select(schema: Schema, values: Any, indices: Any) -> tuple[tuple[int, ...],
     return positions, items
 
 
-def _part(schema: Schema, index: int, value: Any, many: bool) -> Any:
+def _source(schema: Schema, index: int, value: Any, many: bool) -> Any:
     typed = bool(schema.dtypes)
     array = to_array(value, schema.dtypes[index] if typed else None)
     dtype = schema.dtypes[index] if typed else dtypes.parse(array.dtype)
@@ -85,32 +87,38 @@ def convert(schema: Schema, values: Any, indices: Any, many: bool) -> Converted:
         items = [values]
     else:
         items = schema.split("the element", values)
-    parts = []
+    sources = []
     for index, item in zip(positions or range(len(items)), items, strict=True):
         try:
-            parts.append(_part(schema, index, item, many))
+            sources.append(_source(schema, index, item, many))
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{schema.label(index)} {error}") from error.__cause__
-    if many and len(set(rows := [len(part[2] if type(part) is tuple else part) for part in parts])) > 1:
+    if many and len(set(rows := [len(source[2] if type(source) is tuple else source) for source in sources])) > 1:
         raise InvalidArgumentError(f"the components have {rows} rows, and enqueue_many needs them equal")
-    return Converted(parts, positions, not sequence)
+    return Converted(sources, positions, not sequence)
 
 
 def cost(element: Converted) -> int:
     """What one element without a schema is charged against memory_limit."""
     return sum(
-        len(part[2][0]) + strings.SURCHARGE * math.prod(part[1]) if type(part) is tuple else part.nbytes
-        for part in element.parts
+        len(source[2][0]) + strings.SURCHARGE * math.prod(source[1]) if type(source) is tuple else source.nbytes
+        for source in element.sources
     )
 
 
-def reserved_parts(schema: Schema, shapes: Any) -> list[Any]:
+def source_like(dtype: dtypes.DType, shape: Shape) -> tuple[dtypes.DType, Shape, None]:
+    """What the core takes to reserve one component. `dtype` is native, and of fixed size."""
+    dtypes.text_of(dtype)  # which makes it known to the core
+    return dtype, shape, None
+
+
+def reserved_sources(schema: Schema, shapes: Any) -> list[Any]:
     if not schema.dtypes or any(map(dtypes.is_variable, schema.dtypes)):
         raise InvalidArgumentError("reserve needs declared dtypes of fixed size. Use put, or declare them.")
     if schema.names and isinstance(shapes, Mapping):
         shapes = dict.fromkeys(schema.names) | dict(shapes)
     given = [None] * len(schema.dtypes) if shapes is None else schema.split("shapes", shapes)
-    parts = []
+    sources = []
     for index, (dtype, declared) in enumerate(zip(schema.dtypes, schema.shapes, strict=True)):
         shape = declared if given[index] is None else parse_shape(given[index])
         if shape is None or -1 in shape:
@@ -119,8 +127,8 @@ def reserved_parts(schema: Schema, shapes: Any) -> list[Any]:
             raise InvalidArgumentError(f"{schema.label(index)} has shape {shape}, expected {declared}")
         if dtype.itemsize * math.prod(dim or 1 for dim in shape) > INT64_MAX:
             raise ResourceExhaustedError(f"{schema.label(index)} of shape {shape} is larger than any memory")
-        parts.append((dtype, shape, None))
-    return parts
+        sources.append(source_like(dtype, shape))
+    return sources
 
 
 def require_list(values: Any) -> None:
@@ -170,4 +178,5 @@ def compare(arrays: Sequence[NDArray[Any]], expected: Expected) -> None:
         ", ".join(dtypes.show(dtype) + ("" if shape is None else f" {shape}") for dtype, shape in components)
         for components in (found, wanted)
     ]
-    raise InvalidArgumentError(f"the element is [{shown[0]}], but the read asks for [{shown[1]}]. It stays in place.")
+    error = InvalidArgumentError(f"the element is [{shown[0]}], but the read asks for [{shown[1]}]. It stays in place.")
+    raise with_reason(error, OtherElement(tuple(array.dtype for array in arrays)))

@@ -128,7 +128,7 @@ class Schema:
         """For a variable-length component."""
         return strings.decode(np.empty((), self.dtypes[index]), self.padding[index] or bytes(8))
 
-    def layout(self) -> tuple[int, tuple[Any, ...]]:
+    def for_core(self) -> tuple[int, tuple[Any, ...]]:
         names = self.names or (None,) * len(self.dtypes)
         return _STRUCTURES[self.structure], tuple(zip(self.dtypes, names, self.shapes, self.padding, strict=True))
 
@@ -155,7 +155,7 @@ class Schema:
         least, most = {"any": (0, 0), "array": (1, 1)}.get(schema.structure, (1, _core.COMPONENT_LIMIT))
         names = len(texts) if schema.structure == "dict" else 0
         sound = least <= len(texts) <= most and len(set(schema.names)) == len(schema.names) == names
-        for dtype, name, _, item in schema.layout()[1]:
+        for dtype, name, _, item in schema.for_core()[1]:
             sound &= isinstance(name, str) or not names
             if item is not None and isinstance(dtype, np.dtype) and not dtype_rules.is_variable(dtype):
                 sound &= len(item) == dtype.itemsize

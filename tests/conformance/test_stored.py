@@ -1,8 +1,12 @@
-"""What earlier releases stored must open whole. Run as a module, this stores the current format's samples."""
+"""What earlier releases stored must open whole.
+
+Run as a module, this stores the current format's clean samples. samples.py stores those that a crash has left.
+"""
 
 import gzip
 import json
 import os
+import pkgutil
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +14,13 @@ import pytest
 
 import shmstage
 from shmstage import _core
-from shmstage._broker import files
+from shmstage._broker import creation
 from shmstage._broker.names import Address
-from tests.helpers import DATA, KINDS, Child, assert_same, die, path_of
+from tests.conformance import samples
+from tests.helpers import DATA, KINDS, Child, assert_same, die, path_of, snapshot
 
 FOLDERS = sorted(DATA.glob("format-*"))
+every_format = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 ELEMENTS = [
     (np.arange(6, dtype="f4").reshape(2, 3), np.array([b"a", b"\0"], object)),
     (np.ones((5000, 3), "f4"), np.array([b"", b"bc"], object)),
@@ -49,9 +55,15 @@ def insert(container, key, element):
     put(*[key] * isinstance(container, shmstage.MapStagingArea), element)
 
 
-@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def restore(folder, name):
+    path = Path(Address.of("stored", name).path)
+    path.write_bytes(gzip.decompress((folder / f"{name}.gz").read_bytes()))
+    return path
+
+
+@every_format
 def test_a_stored_segment_opens_whole_and_goes_on_working(folder, kind):
-    Path(Address.of("stored", kind).path).write_bytes(gzip.decompress((folder / f"{kind}.gz").read_bytes()))
+    restore(folder, kind)
     container = shmstage.attach(kind, "stored")
     info = container.stats()
     assert (info.kind, info.size, info.capacity, info.memory_limit, info.producers_lost) == (kind, 2, 3, 1 << 20, 1)
@@ -67,9 +79,71 @@ def test_a_stored_segment_opens_whole_and_goes_on_working(folder, kind):
         assert_same([e[1] if kind == "MapStagingArea" else e for e in container], [*ELEMENTS, ELEMENTS[1]])
 
 
-@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-def test_a_stored_loader_state_resumes(folder):
-    stored, resumed = json.loads((folder / "loader.json").read_text()), loader()
+def stored_tickets(path):
+    """Those of the dead too, by kind."""
+    with path.open("r+b") as file:
+        tickets = _core.Handle(file.fileno(), None).snapshot()["tickets"]
+    return {ticket["kind"]: ticket for ticket in reversed(tickets)}
+
+
+@every_format
+def test_the_tickets_that_a_crash_has_left_are_read_as_what_they_were(folder, kind):
+    tickets = stored_tickets(restore(folder, f"wrecked-{kind}"))
+    assert tickets.pop(_core.TICKET_PRODUCER)["pid"]
+    if kind != "Queue":
+        assert tickets.pop(_core.TICKET_RESERVATION)["elements"] == 1
+    if kind in ("StagingArea", "MapStagingArea"):
+        assert tickets.pop(_core.TICKET_WATCHER)["key_or_position"] == samples.AWAITED
+    if kind == "PaddingFIFOQueue":
+        assert tickets.pop(_core.TICKET_READER)["elements"] in (1, samples.BATCH)
+    else:
+        assert tickets.pop(_core.TICKET_WRITER)["next_bytes"] > samples.MEMORY_LIMIT - 1000
+    assert not tickets
+
+
+@every_format
+def test_a_segment_that_a_crash_has_left_gives_every_element_back_and_keeps_its_format(folder, kind):
+    path = restore(folder, f"wrecked-{kind}")
+    before = path.read_bytes()
+    assert samples.open_transaction_length(before)
+    container = shmstage.attach(f"wrecked-{kind}", "stored")
+    seen = snapshot(container)
+    assert (seen.size, seen.views, [ticket.kind for ticket in seen.tickets]) == (69, 0, [_core.TICKET_LOST])
+    for number in samples.STAGED:
+        found = samples.take(container)
+        number_found, payload = found[1] if kind == "MapStagingArea" else found
+        assert (number_found, payload.tolist()) == (number, samples.element(number)[1].tolist())
+    with pytest.raises(shmstage.PeerLostError, match="died"):
+        samples.take(container)
+    samples.insert(container, 0, (np.int64(0), np.zeros(samples.MEMORY_LIMIT - 1000, np.uint8)))
+    assert path.read_bytes()[:80] == before[:80] and f"format-{before[8]}" == folder.name
+
+
+@every_format
+def test_stored_tensors_come_back(folder):
+    pytest.importorskip("torch")
+    restore(folder, "tensors")
+    found = shmstage.attach("tensors", "stored").get()
+    assert_same(found, samples.tensors())
+    assert found["plain"].requires_grad
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "_containers.pickling.tensor_of",
+        "_containers.pickling._component",
+        "_containers.base._unpickle",
+        "_broker.handle.Reference",
+        "_broker.names.Address",
+    ],
+)
+def test_what_stored_pickles_name_is_still_there(name):
+    assert callable(pkgutil.resolve_name(f"shmstage.{name}"))
+
+
+def test_a_stored_loader_state_resumes():
+    stored, resumed = json.loads((DATA / "format-1/loader.json").read_text()), loader()
     resumed.load_state_dict(stored["state"])
     assert [batch.tolist() for batch in resumed] == stored["rest"] and len(stored["rest"]) == 4
 
@@ -80,12 +154,9 @@ def test_the_current_format_has_samples_and_names_have_not_moved():
 
 
 if __name__ == "__main__":
-    (folder := DATA / f"format-{_core.FORMAT_VERSION}").mkdir()
-    files.LARGEST_RANGE = 1 << 24
+    (folder := DATA / f"format-{_core.FORMAT_VERSION}").mkdir(exist_ok=True)
+    creation.LARGEST_RANGE = 1 << 24
     for kind in KINDS:
-        (folder / f"{kind}.gz").write_bytes(gzip.compress(filled(kind), mtime=0))
+        with (folder / f"{kind}.gz").open("xb") as file:
+            file.write(gzip.compress(filled(kind), mtime=0))
     shmstage.reset("stored")
-    epoch = iter(begun := loader())
-    next(epoch)
-    state = begun.state_dict()
-    (folder / "loader.json").write_text(json.dumps({"state": state, "rest": [batch.tolist() for batch in epoch]}))

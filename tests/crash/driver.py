@@ -2,17 +2,25 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import itertools
+import multiprocessing
 import os
+import random
 import signal
 import traceback
 
+import numpy as np
+
 import shmstage
 from shmstage import _core
+from tests.conformance import samples
 from tests.crash.scenarios import LARGE, SCENARIOS
-from tests.helpers import Uniform, assert_sound, segments, snapshot
+from tests.helpers import Child, Uniform, assert_sound, element, segments, snapshot
 
+JOURNAL_ENTRIES = 255
 MEMORY_LIMIT = 6 * LARGE + 100_000
+FILLS_THE_LIMIT = element(7, MEMORY_LIMIT - 1000)
 
 
 class Faults(ctypes.Structure):
@@ -21,6 +29,9 @@ class Faults(ctypes.Structure):
         ("fail_in", ctypes.c_long),
         ("signal", ctypes.c_int),
         ("no_rollback", ctypes.c_int),
+        ("poll_interval", ctypes.c_uint64),
+        ("slept", ctypes.c_uint64),
+        ("longest_transaction", ctypes.POINTER(ctypes.c_uint64)),
     )
 
 
@@ -68,7 +79,7 @@ def what_is_left(u, finish):
     assert (len(contents), seen.size, seen.incomplete, seen.nbytes, seen.views) == (size, 0, 0, 0, 0), seen
     assert seen.tickets == seen.of_kind(_core.TICKET_LOST) and len(seen.peers) == 1, seen
     if not seen.closed:
-        u.put(7, MEMORY_LIMIT - 1000, timeout=0)
+        u.insert(FILLS_THE_LIMIT, timeout=0)
         u.take()
     assert_sound(container)
     container.unlink()
@@ -126,7 +137,9 @@ def rollback(kind):
 def creation(kind):
     for step in itertools.count(1):
         killed = is_killed_at(step, lambda: Uniform(kind, shared_name="victim"))
+        shmstage.gc()
         if segments():
+            assert len(shmstage.list_containers()) == len(segments()) == 1
             assert what_is_left(Uniform(kind, shared_name="victim"), None) == []
         shmstage.StagingArea("float32", shared_name="victim", if_exists="error").unlink()
         if not killed:
@@ -138,7 +151,7 @@ def unlinking(kind):
         u = Uniform(kind, shared_name="victim")
         u.put(0)
         killed = is_killed_at(step, u.container.unlink)
-        assert u.container._segment.unlinked
+        assert u.container._core.unlinked
         shmstage.StagingArea("float32", shared_name="victim", if_exists="error").unlink()
         if not killed:
             return step - 1
@@ -188,3 +201,73 @@ def allocations(kind):
         if not refused(step, lambda: Uniform(kind, shared_name="victim").container.unlink())[1]:
             return points + step
         assert not segments()
+
+
+def journal_headroom():
+    """The longest transactions complete a key of the most components, at the front of full nodes, in a broken heap."""
+    faults.longest_transaction = ctypes.pointer(longest := ctypes.c_uint64())
+    chance, count = random.Random(0), _core.COMPONENT_LIMIT
+    area = shmstage.MapStagingArea(["uint8"] * count, ordered=True)
+    empty, keys = np.zeros(0, np.uint8), range(0, -2000, -1)
+
+    def put_one(key, index):
+        area.put(key, [np.zeros(chance.choice([1, 1, 1, 1, 1, 20_000, 140_000]), np.uint8)], [index])
+
+    for key in keys:
+        put_one(key, 0)
+    for key in keys[:29]:
+        area.put(key, [empty] * (count - 2), range(2, count))
+        put_one(key, 1)
+    area.clear()
+    for _ in range(4):
+        for key in keys[:150]:
+            area.put(key, [empty] * (count - 1), range(1, count))
+        for key in chance.sample(keys[:150], 150):
+            put_one(key, 0)
+        for key in sorted(keys[:150]):
+            area.get(key, [0]), area.get(key, range(1, count))
+    assert_sound(area)
+    return JOURNAL_ENTRIES - longest.value
+
+
+def clear_behind_a_stopped_sweeper():
+    """The sweeper has freed the victim's slot, but not yet said that there is anything to tidy."""
+
+    def sweep_and_stop(u, go):
+        go.get()
+        faults.signal, faults.crash_in = signal.SIGSTOP, 1
+        u.container.producing().__enter__()
+
+    scenario = SCENARIOS["clear"]
+    for points, step in enumerate(itertools.count(5, 5)):
+        (u, _), go = staged("StagingArea", scenario), multiprocessing.SimpleQueue()
+        sweeper = Child(sweep_and_stop, u, go)
+        killed = is_killed_at(step, u.container.clear)
+        go.put(None)
+        os.waitid(os.P_PID, sweeper.pid, os.WSTOPPED | os.WNOWAIT)
+        contents = []
+        with contextlib.suppress(TimeoutError):
+            while True:
+                contents.append(u.get(timeout=0))
+        sweeper.kill()
+        u.container.unlink()
+        assert contents in scenario.outcomes, (step, contents)
+        if not killed:
+            return points
+
+
+def every_journal():
+    """A peer's journal goes by its slot, so each victim first takes another number of slots."""
+    put = SCENARIOS["put"]
+    last_step = next(step for step in itertools.count(1) if crash("Queue", put, step)[1] != put.outcomes[0]) - 1
+    for slots in range(1, samples.JOURNALS + 1):
+
+        def attach(u, slots=slots):
+            handles = [shmstage.attach("victim") for _ in range(slots)]
+            u.container = handles[-1]
+            u.container.stats()
+            return handles
+
+        for step in range(last_step - 6, last_step + 1, 3):
+            assert crash("Queue", dataclasses.replace(put, prepare=attach), step)[1] in put.outcomes
+    return slots

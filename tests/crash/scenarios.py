@@ -108,7 +108,7 @@ def get_the_last(u):
     u.take()
 
 
-@scenario([47], [], filled=48, kinds=RESERVING, prepare=lambda u: [u.take(copy=False) for _ in range(47)])
+@scenario([48], [], filled=49, kinds=RESERVING, prepare=lambda u: [u.take(copy=False) for _ in range(48)])
 def get_that_grows_the_tickets(u):
     u.take(copy=False)
 

@@ -28,3 +28,23 @@ def test_a_failed_page_allocation_at_any_step_changes_nothing(drive, kind):
 def test_the_harness_sees_damage_when_the_journal_is_off(drive):
     assert drive("damaging_points", "StagingArea", True) == 0
     assert drive("damaging_points", "StagingArea", False) > 10
+
+
+def test_a_killed_clear_is_finished_even_behind_a_stopped_sweeper(drive):
+    assert drive("clear_behind_a_stopped_sweeper") > 5
+
+
+def test_a_victim_is_rolled_back_whichever_journal_it_has(drive):
+    assert drive("every_journal", unit="journals") == 8
+
+
+def test_the_longest_transaction_leaves_room_in_the_journal(drive):
+    assert 10 < drive("journal_headroom", unit="entries to spare") < 150
+
+
+def test_every_waiter_is_woken_without_polling(drive):
+    assert drive("without_polling", module="waking", unit="cases") == 50
+
+
+def test_survivors_of_a_kill_sleep_for_less_than_a_second(drive):
+    assert 0 < drive("longest_sleep_after_a_kill", module="waking", unit="ms") < 1000

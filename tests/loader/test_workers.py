@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import types
 import urllib.error
 import zipfile
 
@@ -13,6 +14,7 @@ import pytest
 
 import shmstage
 from shmstage import Loader
+from shmstage._containers.array_map import ArrayMap
 from tests.helpers import START_METHODS, finish, is_gone, run_script, start, unshared, wait_until
 from tests.loader.datasets import Counting, Cursed, Noisy, Pids, plain
 
@@ -273,3 +275,34 @@ def test_an_error_hints_at_a_file_that_was_opened_before_the_fork(tmp_path):
     with pytest.raises(zipfile.BadZipFile) as raised:
         list(Loader(range(4), num_workers=2, collate_fn=fail))
     assert "images.zip" not in str(raised.value)
+
+
+def test_a_worker_reports_a_refused_batch_and_does_not_try_it_for_ever(monkeypatch):
+    reserve_like = ArrayMap.reserve_like
+
+    def refuse_batches(results, key, models):
+        if len(models) > 1:
+            raise shmstage.InvalidArgumentError("no batches today")
+        return reserve_like(results, key, models)
+
+    monkeypatch.setattr(ArrayMap, "reserve_like", refuse_batches)
+    with pytest.raises(shmstage.InvalidArgumentError, match="no batches today"):
+        list(shmstage.Loader(range(4), num_workers=1, timeout=20))
+
+
+@pytest.mark.parametrize("sample", [[np.arange(3)] * 1100, [np.ones((1,) * 32, np.int64)]])
+def test_a_batch_may_have_more_arrays_or_axes_than_an_element(sample):
+    (batch,) = shmstage.Loader([sample] * 2, 2, num_workers=1)
+    assert [field.tolist() for field in batch] == [[field.tolist()] * 2 for field in sample]
+    assert all(field.flags.writeable for field in batch)
+
+
+@pytest.mark.filterwarnings("ignore:.*replaced")
+def test_what_a_killed_worker_had_finished_is_not_loaded_again(tmp_path):
+    (tmp_path / "once").touch()
+    dataset, log = Cursed("kill", tmp_path), shmstage.Queue()
+    dataset.loaded = types.SimpleNamespace(append=log.put)
+    epoch = iter(shmstage.Loader(dataset, 1, num_workers=1, prefetch_factor=12))
+    wait_until(epoch.pool.dead)
+    assert [index.item() for index, _ in epoch] == list(range(24))
+    assert [log.get() for _ in range(log.qsize())] == list(range(24))

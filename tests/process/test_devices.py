@@ -23,7 +23,7 @@ def result(ordinal=0, **options):
     return int(ops.outfeed_dequeue("int64", (), ordinal, **options))
 
 
-def ring(side, ordinal=0):
+def area_of(side, ordinal=0):
     return shmstage.attach(f"shmstage.{side}.{ordinal}")
 
 
@@ -155,7 +155,7 @@ def test_a_sharded_timeout_keeps_the_devices_in_step():
             ops.infeed_enqueue_sharded(np.arange(2), timeout=0.01)
         with pytest.raises(TimeoutError):
             ops.outfeed_dequeue_sharded(["i8"], [(2,)], timeout=0.01)
-        assert ring("infeed", 0).stats().total_in == 0 and [result(1) for _ in range(3)] == [0, 1, 2]
+        assert area_of("infeed", 0).stats().total_in == 0 and [result(1) for _ in range(3)] == [0, 1, 2]
 
 
 @both_modes
@@ -163,7 +163,7 @@ def test_a_programs_exception_follows_what_it_had_sent(processes):
     with pytest.warns(RuntimeWarning, match="1 unfinished"), DeviceEmulator(moody, 2, processes=processes):
         feed(1), feed(-2)
         assert result() == 2
-        for attempt in (result, result, lambda: [feed(1) or ring("infeed").clear() for _ in itertools.count()]):
+        for attempt in (result, result, lambda: [feed(1) or area_of("infeed").clear() for _ in itertools.count()]):
             with pytest.raises(PeerLostError, match=r"(?s)device 0.*in moody.*ZeroDivisionError: bad batch"):
                 attempt()
         feed(4, 1)
@@ -177,7 +177,7 @@ def test_blocked_hosts_learn_of_a_kill_and_a_resume_keeps_results_in_their_place
             for number in (1, -1, 2, 3):
                 feed(number)
             waiting = [in_thread(feed, 4), in_thread(result, 1)]
-            wait_for_waiters(ring("infeed")), wait_for_waiters(ring("outfeed", 1))
+            wait_for_waiters(area_of("infeed")), wait_for_waiters(area_of("outfeed", 1))
             kill(emulator.pid)
             assert [type(call.exception(10)) for call in waiting] == [PeerLostError] * 2
     with pytest.raises(shmstage.AlreadyExistsError, match=r"4 elements unread.*resume=True"), DeviceEmulator(moody, 2):
@@ -242,7 +242,7 @@ def test_an_emulator_ends_with_its_owner(processes):
 def test_leaving_finishes_what_was_fed_for_a_reader_elsewhere():
     with DeviceEmulator(moody, step_time=0.01):
         reader = Child(lambda: [result() for _ in range(8)])
-        wait_for_waiters(ring("outfeed"))
+        wait_for_waiters(area_of("outfeed"))
         for number in range(8):
             feed(number)
     assert reader.result() == list(range(0, 16, 2))
@@ -257,6 +257,7 @@ def test_a_host_that_waits_too_long_is_told_what_to_do(monkeypatch, recwarn):
     warned("no emulator is running")
     with DeviceEmulator(capacity=1):
         warned("full outfeed that nobody reads")
+        assert recwarn[-1].filename == __file__
         assert [result() for _ in range(4)] == [0, 1, 2, 3]
         feeding.result(10)
     warned("1 unread outfeed")

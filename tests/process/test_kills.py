@@ -256,3 +256,23 @@ def test_an_awaited_put_that_is_under_way_outlasts_a_close_and_a_busy_lock():
     with pytest.raises(shmstage.CancelledError):
         writer.result()
     assert u.container.stats().total_in == before + 1
+
+
+@pytest.mark.parametrize("kind", ["StagingArea", "MapStagingArea"])
+def test_a_getter_cannot_write_into_an_element_that_another_is_peeking_at(kind):
+    u = Uniform(kind)
+    u.put(0, 32 * MEGABYTE)
+
+    def peek_until_it_is_gone():
+        with contextlib.suppress(shmstage.OutOfRangeError):
+            while True:
+                number_of(u.container.peek(0))
+
+    u.container.close()
+    peeker = Child(peek_until_it_is_gone)
+    stop_when(peeker, lambda: (seen := snapshot(u.container)).views and not seen.lock_holder)
+    _, payload = u.take(copy=False)
+    payload[:] = 9
+    os.kill(peeker.pid, signal.SIGCONT)
+    peeker.result()
+    assert payload.flags.owndata

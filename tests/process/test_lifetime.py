@@ -7,10 +7,24 @@ import sys
 import threading
 import time
 
+import psutil
 import pytest
 
 import shmstage
-from tests.helpers import START_METHODS, Child, Uniform, die, finish, is_gone, run_script, segments, start, wait_until
+from shmstage._broker import creation
+from tests.helpers import (
+    START_METHODS,
+    Child,
+    Uniform,
+    die,
+    finish,
+    is_gone,
+    run_script,
+    segments,
+    small_shm,
+    start,
+    wait_until,
+)
 
 
 def test_a_visitor_that_exits_takes_nothing_with_it():
@@ -66,7 +80,7 @@ def test_a_creator_killed_at_any_line_leaves_the_name_usable():
         lines = itertools.count()
 
         def trace(frame, event, argument):
-            if frame.f_code.co_filename.endswith(("files.py", "handle.py")):
+            if frame.f_code.co_filename.endswith(("creation.py", "identity.py", "shm.py", "files.py", "handle.py")):
                 return die() if next(lines) == fatal_line else trace
 
         sys.settrace(trace)
@@ -76,6 +90,8 @@ def test_a_creator_killed_at_any_line_leaves_the_name_usable():
         shmstage.StagingArea("int8", shared_name="contested").detach()
         survived = Child(create, fatal_line).wait() == 0
         assert [(info.dtypes, info.size) for info in shmstage.list_containers()] in ([], [("int8", 0)])
+        shmstage.gc()
+        assert len(segments()) == len(shmstage.list_containers())
         area = shmstage.StagingArea("float32", shared_name="contested", if_exists="replace")
         area.put(1.5)
         assert shmstage.attach("contested").get() == 1.5
@@ -83,6 +99,70 @@ def test_a_creator_killed_at_any_line_leaves_the_name_usable():
         if survived:
             break
     assert fatal_line > 50
+
+
+def before_it_is_named(action):
+    """Makes this process's next creation do something once its scratch file is formatted."""
+    give_name = creation.give_name
+
+    def once(*arguments):
+        creation.give_name = give_name
+        action()
+        return give_name(*arguments)
+
+    creation.give_name = once
+
+
+def test_a_stopped_creators_scratch_file_is_left_alone_and_a_killed_ones_is_removed():
+    def create():
+        before_it_is_named(lambda: os.kill(os.getpid(), signal.SIGSTOP))
+        shmstage.StagingArea(shared_name="half")
+
+    creator = Child(create)
+    wait_until(lambda: psutil.Process(creator.pid).status() == psutil.STATUS_STOPPED)
+    with pytest.raises(shmstage.NotFoundError):
+        shmstage.attach("half")
+    assert (shmstage.gc(), shmstage.list_containers(), len(segments())) == (0, [], 1)
+    creator.kill()
+    assert (shmstage.gc(), segments()) == (0, [])
+
+
+def test_a_creator_whose_scratch_file_is_removed_makes_another():
+    def create():
+        before_it_is_named(lambda: os.unlink(os.path.join(os.environ["SHMSTAGE_DIR"], *segments())))
+        shmstage.StagingArea("int64", shared_name="again", if_exists="error").put(1)
+
+    Child(create).result()
+    assert (shmstage.attach("again").get(), len(segments())) == (1, 1)
+
+
+def test_in_dev_shm_posix_ipc_creates_opens_and_unlinks():
+    code = """
+        import posix_ipc, resource
+        calls = []
+
+        def record(name):
+            real = getattr(posix_ipc, name)
+            setattr(posix_ipc, name, lambda *args: calls.append((name, *args[1:2])) or real(*args))
+
+        record("SharedMemory"), record("unlink_shared_memory")
+        area = shmstage.StagingArea("int64", shared_name="a", mode=0o640)
+        assert calls == [("SharedMemory", posix_ipc.O_CREX), ("unlink_shared_memory",)]
+        (name,) = os.listdir("/dev/shm")
+        assert os.stat(f"/dev/shm/{name}").st_mode & 0o777 == 0o640
+        shmstage.attach("a").put(1)
+        assert area.get() == 1 and set(calls[2:]) == {("SharedMemory",)}
+        area.unlink()
+        assert calls[-1] == ("unlink_shared_memory",) and not os.listdir("/dev/shm")
+
+        from shmstage._broker import shm
+        with pytest.raises(FileNotFoundError):
+            shm.open_existing(f"/dev/shm/{name}")
+        with pytest.raises(OSError, match="Too many open files"):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+            shm.create(f"/dev/shm/{name}")
+    """
+    run_script(code, prefix=small_shm())
 
 
 def test_killed_jobs_are_reclaimed_and_a_live_one_is_untouched():

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import shmstage
-from tests.helpers import Child, Uniform, no_sanitizer, number_of, run_script, small_shm, wait_until
+from tests.helpers import Child, Uniform, no_sanitizer, number_of, run_script, small_shm, snapshot, wait_until
 
 MEGABYTE = 1 << 20
 
@@ -180,4 +180,12 @@ def test_an_element_larger_than_any_memory_is_refused_at_once():
     area = shmstage.StagingArea("uint8", shared_name="modest")
     with pytest.raises(shmstage.ResourceExhaustedError):
         area.put(np.broadcast_to(np.uint8(0), 1 << 50))
-    assert os.fstat(area._segment.fd).st_size < MEGABYTE
+    assert os.fstat(area._core.fd).st_size < MEGABYTE
+
+
+def test_the_blocks_of_small_elements_do_not_stay_in_use():
+    area = shmstage.StagingArea("uint8")
+    for _ in range(4000):
+        area.put(np.zeros(4000, np.uint8))
+    area.clear()
+    assert snapshot(area).used_bytes < 2 * MEGABYTE

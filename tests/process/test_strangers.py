@@ -10,7 +10,9 @@ import pytest
 
 import shmstage
 from shmstage import _core
+from shmstage._broker import identity, shm
 from shmstage._broker.names import Address
+from tests.conformance.samples import JOURNAL_OFFSET
 from tests.helpers import Child, Uniform, finish, path_of, start_script, unshared, wait_for_waiters, wait_until
 
 NOBODY = 65534
@@ -76,6 +78,10 @@ def test_what_another_user_planted_under_our_name_is_refused(planted):
     assert shmstage.list_containers() == [] and elsewhere.read_bytes() == content
 
 
+def with_word(content, offset, word):
+    return content[:offset] + struct.pack("Q", word) + content[offset + 8 :]
+
+
 def stored(kind):
     u = Uniform(kind, shared_name="stored")
     for number in range(5):
@@ -91,7 +97,10 @@ def stored(kind):
         (lambda content: bytes(len(content)), "not a shmstage segment"),
         (lambda content: content[:100], "truncated"),
         (lambda content: content[:-4096], "truncated"),
-        (lambda content: content[:8] + struct.pack("Q", 2) + content[16:], "newer.*upgrade"),
+        (lambda content: with_word(content, 8, 3), "newer.*upgrade"),
+        (lambda content: with_word(content, 8, 1), "header is damaged"),
+        (lambda content: with_word(content, _core.HEADER_BYTES + 8, 1), "header is damaged"),
+        (lambda content: with_word(content, _core.HEADER_BYTES + 128, 1), "room that no feature uses"),
         (lambda content: content.replace(b'"stored"', b'"stoned"'), "header is damaged"),
         (lambda content: content[:256] + b"\xff" * 8 + content[264:], "damaged"),
     ],
@@ -102,6 +111,18 @@ def test_a_damaged_segment_is_refused_and_can_be_replaced(damage, cause):
     with pytest.raises(shmstage.DataLossError, match=cause):
         shmstage.attach("stored")
     assert shmstage.StagingArea(shared_name="stored", if_exists="replace").size() == 0
+
+
+@pytest.mark.parametrize(("entries", "offset"), [(1, 1 << 30), (1, 8), (1, 257), (256, 256)])
+def test_a_dead_holders_damaged_journal_is_not_replayed(entries, offset):
+    path = stored("StagingArea")
+    content = with_word(path.read_bytes(), 128, _core.PEER_LIMIT)  # the lock is held, by nobody who lives
+    path.write_bytes(with_word(with_word(content, JOURNAL_OFFSET, entries), JOURNAL_OFFSET + 16, offset))
+    try:
+        with pytest.raises(shmstage.DataLossError, match="journal"):
+            Child(shmstage.attach, "stored").result()
+    finally:
+        path.unlink()
 
 
 def test_a_segment_under_anothers_name_is_refused():
@@ -133,7 +154,7 @@ def test_no_damage_to_the_header_crashes_a_reader(kind):
         refusals = 0
         for offset in [*range(0, 1024, 8), *range(1024, 9000, 40)]:
             for word in (1, 4096, len(content) - 64, 2**63, chance.getrandbits(64)):
-                path.write_bytes(content[:offset] + struct.pack("Q", word) + content[offset + 8 :])
+                path.write_bytes(with_word(content, offset, word))
                 refusals += use_if_possible()
         return refusals
 
@@ -166,12 +187,40 @@ def test_no_description_crashes_a_reader_even_with_a_valid_checksum():
         refusals = 0
         for text in [b"", b"\xff", b"[" * 100_000, *(json.dumps(one).encode() for one in mutations(good))]:
             with path.open("w+b") as file:
-                _core.format(file.fileno(), 1 << 24, 4, 0, 0, 0, text)
+                identity.format_segment(file.fileno(), text, address_range=1 << 24, capacity=4)
             refusals += use_if_possible()
             path.unlink(missing_ok=True)
         return refusals
 
     assert Child(fuzz).result() > 300
+
+
+def reformatted(features=0, **fields):
+    """A container as a later release might make it."""
+    area = shmstage.StagingArea("int64", shared_name="later")
+    description = json.loads(area._handle.description.encode()) | fields
+    area.unlink()
+    with path_of(area).open("w+b") as file:
+        identity.format_segment(
+            file.fileno(), json.dumps(description).encode(), address_range=1 << 24, features=features
+        )
+    return path_of(area)
+
+
+def test_a_description_may_have_fields_that_we_do_not_know():
+    reformatted(colour="green")
+    shmstage.attach("later").put(1)
+    assert shmstage.attach("later").get() == 1
+
+
+@pytest.mark.parametrize(("features", "cause"), [(1 << 40, "newer.*upgrade"), (_core.FEATURE_WHOLE_KEYS, "damaged")])
+def test_a_segment_with_a_feature_that_we_do_not_expect_is_refused_and_left_whole(features, cause):
+    path = reformatted(features, temporary=True)
+    content = path.read_bytes()
+    for attempt in (shmstage.attach, lambda name: shmstage.StagingArea(shared_name=name)):
+        with pytest.raises(shmstage.DataLossError, match=cause):
+            attempt("later")
+    assert (shmstage.gc(), shmstage.list_containers(), path.read_bytes()) == (0, [], content)
 
 
 def test_a_waiter_in_another_namespace_is_woken():
@@ -180,3 +229,14 @@ def test_a_waiter_in_another_namespace_is_woken():
     wait_for_waiters(area)
     area.put(4)
     assert finish(waiter) == "4\n"
+
+
+@as_root
+def test_gc_removes_a_scratch_file_that_a_strict_umask_has_closed_to_its_owner():
+    def leave_one_and_collect():
+        os.umask(0o277)
+        os.close(shm.create(Address.of("", "any").scratch_path("id")))
+        shmstage.gc()
+
+    as_nobody(leave_one_and_collect)
+    assert not os.listdir(os.environ["SHMSTAGE_DIR"])

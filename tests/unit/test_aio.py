@@ -14,7 +14,7 @@ async def until(condition):
 
 
 def test_a_hundred_awaits_share_one_thread_and_keep_their_order():
-    area = shmstage.StagingArea("int64")
+    area = shmstage.StagingArea("int64", capacity=1)  # with more, a stall of the loop lets later waiters overtake
 
     async def main():
         threads = threading.active_count()
@@ -24,7 +24,7 @@ def test_a_hundred_awaits_share_one_thread_and_keep_their_order():
         Child(lambda: [area.put(n) for n in range(100)])
         return await asyncio.gather(*reads)
 
-    assert sorted(asyncio.run(main())) == list(range(100))
+    assert asyncio.run(main()) == list(range(100))
 
 
 def test_cancelling_at_any_moment_loses_no_element():

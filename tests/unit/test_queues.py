@@ -133,3 +133,13 @@ def test_a_batch_too_large_for_memory_loses_nothing():
     with pytest.raises(MemoryError):
         queue.dequeue_many(3)
     assert queue.size() == 3
+
+
+def test_a_batch_that_times_out_gives_its_claim_back():
+    queue = FIFOQueue(2, "int64", ())
+    queue.enqueue_many([1, 2])
+    with pytest.raises(TimeoutError):
+        queue.dequeue_many(3, timeout=0.05)
+    assert queue.size() == 2
+    with pytest.raises(TimeoutError):
+        queue.enqueue(3, timeout=0)

@@ -1,11 +1,12 @@
 import gc
+import time
 
 import numpy as np
 import pytest
 
 import shmstage
 from shmstage import CancelledError, DeadlineExceededError, InvalidArgumentError, StagingArea
-from shmstage._broker import rules
+from shmstage._broker import callbacks
 from tests.helpers import assert_sound, blocked, snapshot
 
 
@@ -130,7 +131,21 @@ def test_a_rerun_on_a_closed_container_says_how_to_start_afresh():
 
 
 def test_a_reader_warns_of_producers_that_never_came(monkeypatch):
-    monkeypatch.setattr(rules, "ABSENT_PRODUCERS_SECONDS", 0.1)
+    monkeypatch.setattr(callbacks, "ABSENT_PRODUCERS_SECONDS", 0.1)
     area = StagingArea(producers=2)
     with area.producing(), pytest.warns(RuntimeWarning, match="1 of 2"), pytest.raises(DeadlineExceededError):
         area.get(timeout=0.7)
+
+
+def test_hundreds_of_open_reservations_all_arrive():
+    area = StagingArea("int64", ())
+    for staged in (0, 5000):  # the second time, the ring has grown and may shrink
+        for number in range(staged):
+            area.put(number)
+        reservations = [area.reserve() for _ in range(staged + 300)]
+        area.clear()
+        time.sleep(0.15)  # so that the next call does the chores
+        for number, reservation in enumerate(reservations):
+            with reservation as value:
+                value[...] = number
+        assert [area.get() for _ in reservations] == list(range(len(reservations)))

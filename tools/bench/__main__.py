@@ -78,6 +78,7 @@ def draw(path: Path, measured: dict[str, Results]) -> None:
 @click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Also save every figure.")
 @click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="Also draw the ratios.")
 @click.option("--release", "revision", metavar="COMMIT", help="Also measure this commit of shmstage.")
+@click.option("--no-peers", is_flag=True, help="Leave out all but the first contender, and the release.")
 @click.option("--one-trial", is_flag=True, hidden=True)
 def main(
     names: tuple[str, ...],
@@ -85,6 +86,7 @@ def main(
     json_path: Path | None,
     chart: Path | None,
     revision: str | None,
+    no_peers: bool,
     one_trial: bool,
 ) -> None:
     if one_trial:
@@ -95,6 +97,8 @@ def main(
     console, measured, released = Console(), {}, revision and release.built(revision)
     for key, case in CASES.items():
         if key.startswith(names or ""):
+            if no_peers:
+                case = dataclasses.replace(case, contenders=dict(list(case.contenders.items())[:1]))
             if released:
                 earlier = {RELEASED: partial(release.trial, released, key)}
                 case = dataclasses.replace(case, contenders=case.contenders | earlier)

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -101,6 +102,8 @@ def committed() -> Figures:
     limit, random = 32 << 20, np.random.default_rng(0)
     area = shmstage.StagingArea("uint8", (-1,), memory_limit=limit)
     empty, held, staged, most_held, most = area.stats().committed_bytes, {}, 0, 0, 0
+    # Not stats(), which is too slow here, and would also give idle pages back.
+    (segment,) = (path for path in Path("/proc/self/fd").iterdir() if "memfd:shmstage" in os.path.realpath(path))
     sizes = (4096 * 256 ** random.random(1_000_000)).astype(int).tolist()
     for i, (size, coin) in enumerate(zip(sizes, random.random(len(sizes)).tolist(), strict=True)):
         if staged + size <= limit and (not staged or coin < (0.6 if i // 5000 % 2 else 0.45)):
@@ -110,7 +113,7 @@ def committed() -> Figures:
             held[size % 16] = area.get(copy=False)
             staged -= len(held[size % 16])
             most_held = max(most_held, sum(map(len, held.values())))
-        most = max(most, os.fstat(area._segment.fd).st_blocks * 512)
+        most = max(most, os.stat(segment).st_blocks * 512)
     return {"x (limit + held)": most / (limit + most_held), "MB at most": most / 1e6, "KB when empty": empty / 1e3}
 
 

@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 import click
+from release import Release
 from rich.console import Console
 from rich.table import Table
 from supervisor import SAMPLE_SECONDS, Run, Settings
@@ -11,7 +12,7 @@ from workers import KINDS
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--kind", "kinds", type=click.Choice(list(KINDS)), multiple=True, default=list(KINDS))
+@click.option("--kind", "kinds", type=click.Choice(KINDS), multiple=True, default=KINDS)
 @click.option("--processes", type=click.IntRange(4, 1024), default=6, help="Half produce, and half consume.")
 @click.option("--threads", type=click.IntRange(1, 64), default=2, help="In each process.")
 @click.option(
@@ -28,10 +29,11 @@ from workers import KINDS
 @click.option("--seed", type=click.IntRange(0), default=0)
 @click.option("--spare-readers", is_flag=True, help="Kill and interrupt only producers, so that no loss is excused.")
 @click.option("--max-stall", type=float, default=1.0, help="Seconds without a delivery that count as a failure.")
-def main(kinds: tuple[str, ...], max_stall: float, **settings: Any) -> None:
-    columns, failed = [], False
+@click.option("--release", "revision", metavar="COMMIT", help="It creates the container, and runs half of the workers.")
+def main(kinds: tuple[str, ...], max_stall: float, revision: str | None, **settings: Any) -> None:
+    columns, failed, release = [], False, Release(revision) if revision else None
     for kind in kinds:
-        run = Run(kind, Settings(**settings))
+        run = Run(kind, Settings(**settings), release)
         facts, faults = run.report()
         failed |= any(faults.values()) or run.longest_stall > max_stall
         columns.append(facts | faults)

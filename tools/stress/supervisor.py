@@ -5,15 +5,17 @@ import os
 import random
 import signal
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import ledger as books
 import psutil
 import workers
+from release import Release
 from workers import Lane
 
 import shmstage
-from shmstage._broker.info import Snapshot
+from shmstage._containers.internals import Internals
 from shmstage._process import die_with
 
 CAPACITY = 64
@@ -42,19 +44,27 @@ class Usage(NamedTuple):
 class Run:
     """Even places produce, and odd ones consume. The first two are never killed, so that leaks in them add up."""
 
-    def __init__(self, kind: str, settings: Settings) -> None:
+    def __init__(self, kind: str, settings: Settings, release: Release | None) -> None:
         self.kind, self.settings, self.random = kind, settings, random.Random(settings.seed)
         self.name = f"stress-{os.getpid()}"
         self.memory_limit = 8 * max(settings.sizes) + 1024
-        self.container = workers.KINDS[kind](
-            CAPACITY, memory_limit=self.memory_limit, shared_name=self.name, temporary=True
-        )
+        self.release, self.places_of_release, self.kills_of_release = release, set(), 0
+        self.container = self._create()
         self.ledger = books.Ledger(settings.processes * settings.threads + 1, max(settings.sizes), settings.seed)
         self.pids: dict[int, int] = {}
         self.stopped: dict[int, float] = {}
         self.usage: list[Usage] = []
         self.kills = self.crashes = 0
         self.longest_stall = 0.0
+
+    def _create(self) -> object:
+        options = {"memory_limit": self.memory_limit, "shared_name": self.name, "temporary": True}
+        if not self.release:
+            return workers.create(shmstage, self.kind, CAPACITY, **options)
+        with self.release.in_force():
+            created = workers.create(self.release.shmstage, self.kind, CAPACITY, **options)
+        with created:
+            return shmstage.attach(self.name)
 
     def _lanes(self, place: int) -> range:
         return range(place * self.settings.threads, (place + 1) * self.settings.threads)
@@ -65,17 +75,26 @@ class Run:
     def _start(self, place: int) -> None:
         by_name, supervisor = self.random.random() < 0.5, os.getpid()
         self.ledger.counters[self._lanes(place), books.READY] = 0
+        self.places_of_release.discard(place)
+        if self.release and self.random.random() < 0.5:
+            self.places_of_release.add(place)
         if pid := os.fork():
             self.pids[place] = pid
             return
         try:
             die_with(supervisor)
             os.nice(10)  # or the supervisor hardly gets to run
-            container = shmstage.attach(self.name) if by_name else self.container
             step = Lane.consume if place % 2 else Lane.produce
-            workers.run([self._lane(number, container) for number in self._lanes(place)], step)
+            if self.release and place in self.places_of_release:
+                with self.release.in_force():
+                    self._work(place, self.release.shmstage.attach(self.name), step)
+            else:
+                self._work(place, shmstage.attach(self.name) if by_name else self.container, step)
         finally:
             os._exit(1)
+
+    def _work(self, place: int, container: object, step: Callable[[Lane], None]) -> None:
+        workers.run([self._lane(number, container) for number in self._lanes(place)], step)
 
     def _kill(self, place: int) -> None:
         os.kill(pid := self.pids.pop(place), signal.SIGKILL)
@@ -95,6 +114,7 @@ class Run:
         elif choice < 0.25 and not spared:
             os.kill(self.pids[place], signal.SIGINT)
         elif place >= 2 and not spared:
+            self.kills_of_release += place in self.places_of_release
             self._kill(place)
             self._start(place)
             self.kills += 1
@@ -107,7 +127,7 @@ class Run:
     def _sample(self) -> Usage:
         lasting = [psutil.Process(self.pids[place]) for place in (0, 1)]
         memory = [process.memory_info() for process in lasting]
-        committed = os.fstat(self.container._segment.fd).st_blocks * 512
+        committed = Internals(self.container).committed_bytes()
         return Usage(committed, sum(each.rss - each.shared for each in memory), sum(p.num_fds() for p in lasting))
 
     def _supervise(self) -> None:
@@ -133,8 +153,8 @@ class Run:
 
     def _leaks(self) -> list[str]:
         time.sleep(0.2)  # a worker's forked child may outlive it briefly
-        problem = self.container._segment.check()
-        seen = Snapshot.of(self.container._segment)
+        problem = Internals(self.container).check()
+        seen = Internals(self.container).snapshot()
         left = {"bytes": seen.nbytes, "views": seen.views, "tickets": len(seen.tickets), "peers": len(seen.peers) - 1}
         leaks = [f"{count} {what}" for what, count in left.items() if count] + [problem] * bool(problem)
         self.container.detach()
@@ -177,7 +197,7 @@ class Run:
             "RSS MB, by half": f"{early.rss / 1e6:.1f}, {late.rss / 1e6:.1f}",
             "descriptors, by half": f"{early.descriptors}, {late.descriptors}",
         }
-        return facts, {
+        faults = {
             "lost": max(missing - total(books.EXCUSED), 0),
             "doubled": total(books.DOUBLED),
             "torn": total(books.TORN),
@@ -186,3 +206,7 @@ class Run:
             "crashed": self.crashes,
             "leaked": ", ".join(self._leaks()) or 0,
         }
+        if self.release:
+            facts["kills of the release"] = self.kills_of_release
+            faults["mistreats a newer format"] = int(self.release.mistreats_a_newer_format())
+        return facts, faults

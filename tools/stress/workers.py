@@ -9,24 +9,26 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import ledger as books
 import numpy as np
 from ledger import Ledger
 
-import shmstage
-
 DTYPES, SHAPES = ["int64", "uint8"], [(2,), (-1,)]
-KINDS: dict[str, Callable[..., Any]] = {
-    "StagingArea": lambda capacity, **options: shmstage.StagingArea(DTYPES, capacity=capacity, **options),
-    "FIFOQueue": lambda capacity, **options: shmstage.FIFOQueue(capacity, DTYPES, **options),
-    "PaddingFIFOQueue": lambda capacity, **options: shmstage.PaddingFIFOQueue(capacity, DTYPES, SHAPES, **options),
-    "MapStagingArea": lambda capacity, **options: shmstage.MapStagingArea(
-        DTYPES, ordered=True, capacity=capacity, **options
-    ),
-    "Queue": shmstage.Queue,
-}
+KINDS = ["StagingArea", "FIFOQueue", "PaddingFIFOQueue", "MapStagingArea", "Queue"]
+
+
+def create(package: ModuleType, kind: str, capacity: int, **options: Any) -> Any:
+    """`package` is shmstage, of this commit or of another."""
+    return {
+        "StagingArea": lambda: package.StagingArea(DTYPES, capacity=capacity, **options),
+        "FIFOQueue": lambda: package.FIFOQueue(capacity, DTYPES, **options),
+        "PaddingFIFOQueue": lambda: package.PaddingFIFOQueue(capacity, DTYPES, SHAPES, **options),
+        "MapStagingArea": lambda: package.MapStagingArea(DTYPES, ordered=True, capacity=capacity, **options),
+        "Queue": lambda: package.Queue(capacity, **options),
+    }[kind]()
 
 
 @dataclasses.dataclass

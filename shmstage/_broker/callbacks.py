@@ -1,0 +1,100 @@
+"""What the core calls in Python when it leaves its usual path: to convert input, to warn, and to word errors."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmstage import _arguments, _core
+from shmstage._broker import messages
+from shmstage._broker.description import Description
+from shmstage._broker.info import Snapshot, Want
+from shmstage._errors import InvalidArgumentError, ResourceExhaustedError
+from shmstage._schema import dtypes, elements, strings
+from shmstage._schema.schema import Schema
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+ABSENT_PRODUCERS_SECONDS = 30.0
+
+
+class Callbacks:
+    def __init__(self, description: Description, path: str | None) -> None:
+        self.description = description
+        self.path = path
+        self.schema = Schema.from_json(description.schema)
+        self.unlinked_here = False
+        self.warned = False
+        self.on_wait: Callable[[_core.Handle, float], None] | None = None
+
+    def labelled(self, check: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Calls a check whose errors do not know which container they are about."""
+        try:
+            return check(*args, **kwargs)
+        except (InvalidArgumentError, ResourceExhaustedError) as error:
+            error.args = (f"{self.description.label}: {error}",)
+            raise error from error.__cause__
+
+    def schema_for_core(self) -> tuple[int, tuple[Any, ...], dict[Any, bytes], Mapping[bytes, np.dtype[Any]]]:
+        return *self.schema.for_core(), dtypes.TEXTS, dtypes.BY_TEXT
+
+    def convert(self, values: Any, indices: Any, many: int) -> elements.Converted:
+        if type(values) is elements.Converted:
+            return values
+        if indices is None and self.description.kind.has_keys and self.schema.names and isinstance(values, Mapping):
+            indices = list(values)
+        return self.labelled(elements.convert, self.schema, values, indices, bool(many))
+
+    def seconds(self, timeout: Any) -> float:
+        return self.labelled(_arguments.seconds, "timeout", timeout)
+
+    def key(self, key: Any) -> int:
+        return self.labelled(_arguments.integer, "key", key, -(2**63))
+
+    def copy(self, copy: Any) -> bool:
+        return self.labelled(_arguments.flag, "copy", copy)
+
+    def decode(self, empty: NDArray[Any], payload: bytes) -> NDArray[Any]:
+        return strings.decode(empty, payload)
+
+    def pad_strings(self, batch: NDArray[Any], row: int, index: int, strings: NDArray[Any]) -> None:
+        if strings.shape != batch.shape[1:]:
+            batch[row, ...] = self.schema.padding_item(index)
+        corner: Any = (row, *map(slice, strings.shape), ...)
+        batch[corner] = strings
+
+    def compare(self, arrays: tuple[NDArray[Any], ...], expected: elements.Expected | None) -> None:
+        if expected is not None:
+            self.labelled(elements.compare, arrays, expected)
+
+    def still_waiting(self, core: _core.Handle, ticket_kind: int, seconds: float) -> None:
+        if self.on_wait:
+            self.on_wait(core, seconds)
+        expected = self.description.producers
+        if self.warned or not expected or ticket_kind == _core.TICKET_WRITER or seconds < ABSENT_PRODUCERS_SECONDS:
+            return
+        seen = Snapshot.of(core)
+        came = seen.producers_done + len(seen.of_kind(_core.TICKET_PRODUCER, _core.TICKET_LOST))
+        if came < expected:
+            self.warned = True
+            warnings.warn(
+                f"{self.description.label}: a read has waited {seconds:.0f} s, and only {came} of {expected} "
+                "producers have come. Each must run inside `with container.producing():`.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+    def error(
+        self,
+        core: _core.Handle,
+        status: int,
+        detail: int,
+        problem: str | None,
+        *want: int,
+    ) -> Exception:
+        if status == _core.ST_DETACHED and self.unlinked_here:
+            status = _core.ST_UNLINKED
+        return messages.explain(self.description, self.path, core, status, detail, problem, Want(*want))

@@ -1,0 +1,73 @@
+"""Making a segment. It is formatted under a scratch name and only then linked to its own, so nobody can attach to one
+that is half made. Its creator locks a byte of it meanwhile, by which others tell when a scratch file is abandoned.
+"""
+
+import contextlib
+import os
+import resource
+from collections.abc import Iterator
+
+from shmstage import _core
+from shmstage._broker import files, identity, shm
+from shmstage._broker.description import Description
+from shmstage._broker.messages import no_room
+from shmstage._broker.names import Address
+from shmstage._memory_file import create_memory_file
+
+LARGEST_RANGE = 256 << 30
+SMALLEST_RANGE = 1 << 20
+
+
+def _address_range(fd: int) -> int:
+    """Twice the file system, so that gaps between blocks cost no room; or a share of what RLIMIT_AS leaves."""
+    store = os.fstatvfs(fd)
+    memory = os.sysconf("SC_PHYS_PAGES") * resource.getpagesize()
+    size = min(2 * store.f_blocks * store.f_frsize or memory, LARGEST_RANGE)
+    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        import psutil
+
+        size = min(size, (limit - psutil.Process().memory_info().vms) // 4)
+    return max(size, SMALLEST_RANGE) // SMALLEST_RANGE * SMALLEST_RANGE
+
+
+def _remove_scratch(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        shm.unlink(path)
+
+
+@contextlib.contextmanager
+def formatted(description: Description, address: Address | None, mode: int) -> Iterator[int]:
+    """A descriptor of a new segment that does not have its name yet. Without an address it is private."""
+    with files.os_errors(description.label), contextlib.ExitStack() as cleanup:
+        if address:
+            scratch = address.scratch_path(description.id)
+            cleanup.callback(_remove_scratch, scratch)
+            cleanup.callback(os.close, fd := shm.create(scratch))
+            cleanup.enter_context(files.exclusively(fd, _core.BYTE_CREATING))
+        else:
+            cleanup.callback(os.close, fd := create_memory_file(f"shmstage-{description.id}"))
+        os.fchmod(fd, mode)
+        address_range = _address_range(fd)
+        if lacking := identity.format_segment(
+            fd,
+            description.encode(),
+            address_range=address_range,
+            features=description.kind.features,
+            capacity=description.capacity,
+            memory_limit=description.memory_limit,
+            producers=description.producers,
+            key_components=description.key_components,
+        ):
+            raise no_room(description.label, fd, address and address.path, lacking, address_range)
+        yield fd
+
+
+def give_name(description: Description, address: Address) -> bool:
+    """Call it inside `formatted`. If it returns False, look for the container again, and if need be format another."""
+    try:
+        os.link(address.scratch_path(description.id), address.path)
+    except FileExistsError:
+        return False
+    except FileNotFoundError:  # someone took the scratch file for abandoned, in the moment before we locked it
+        return False
+    return True

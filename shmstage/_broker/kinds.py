@@ -1,0 +1,26 @@
+"""The kinds of container, and all that sets them apart below their classes. The name of each is stored."""
+
+from typing import NamedTuple
+
+from shmstage import _core
+
+
+class Kind(NamedTuple):
+    name: str
+    has_keys: bool = False  # elements are stored by key, and not in order of arrival
+    holds_objects: bool = False  # an element is a pickle and its arrays
+    needs_dtypes: bool = True
+    allows_free_dimensions: bool = True
+    features: int = 0  # of the format, which its segments must have
+    insert: str = "put"  # the name of its method that inserts one element
+    read: str = "get"  # and of that which removes one
+
+
+STAGING_AREA = Kind("StagingArea", needs_dtypes=False)
+FIFO_QUEUE = Kind("FIFOQueue", allows_free_dimensions=False, insert="enqueue", read="dequeue")
+PADDING_FIFO_QUEUE = Kind("PaddingFIFOQueue", insert="enqueue", read="dequeue")
+MAP = Kind("MapStagingArea", has_keys=True)
+QUEUE = Kind("Queue", holds_objects=True, needs_dtypes=False)
+ARRAY_MAP = Kind("ArrayMap", has_keys=True, needs_dtypes=False, features=_core.FEATURE_WHOLE_KEYS)
+
+BY_NAME = {kind.name: kind for kind in (STAGING_AREA, FIFO_QUEUE, PADDING_FIFO_QUEUE, MAP, QUEUE, ARRAY_MAP)}

@@ -1,0 +1,102 @@
+"""All that the loader, the devices, the ops and Ray may use of a container beyond its public methods."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from numpy.typing import NDArray
+
+from shmstage import _core
+from shmstage._broker import files, messages
+from shmstage._broker.info import Snapshot
+from shmstage._containers.base import Container
+from shmstage._errors import PeerLostError
+from shmstage._schema import elements
+
+Arrays = tuple[NDArray[Any], ...]
+
+
+class Internals:
+    """The inside of one container. Its handle stays attached for as long as this object is kept."""
+
+    def __init__(self, container: Container) -> None:
+        self._handle, self._core = container._handle, container._core
+        self.description = self._handle.description
+        self.schema = self._handle.callbacks.schema
+
+    def is_unlinked(self) -> bool:
+        return self._core.unlinked
+
+    def get_expected(self, expected: elements.Expected | None, timeout: float | None) -> Arrays:
+        """Removes the oldest element. One that is not as expected stays, and the error's reason is an OtherElement."""
+        return self._core.get_expected(expected, timeout)
+
+    def peek_expected(self, position: int, expected: elements.Expected, timeout: float | None) -> Arrays:
+        return self._core.peek_expected(position, expected, timeout)
+
+    def reserve_bytes(self, nbytes: int, timeout: float | None) -> _core.Reservation:
+        """Waits for room for an element of this cost, and keeps it until `abort`. The container has no schema."""
+        return self._core.reserve(0, [elements.source_like(elements.BYTE, (nbytes,))], timeout)[0]
+
+    def begin_producing(self) -> _core.Producer:
+        """A producing() block that is ended by a call, on behalf of another process."""
+        return self._core.begin_producing()
+
+    def producer_lost(self) -> PeerLostError:
+        """What a read would say of the producer that was lost first."""
+        return messages.producer_lost(self.description.label, self.snapshot())
+
+    def take_role(self) -> bool:
+        """At most one live handle has the role, until it detaches or dies. A forked child does not inherit it."""
+        return files.try_lock(self._core.fd, _core.BYTE_ROLE)
+
+    def is_role_taken(self) -> bool:
+        """By another handle."""
+        return files.is_locked(self._core.fd, _core.BYTE_ROLE)
+
+    def watch_role(self, watcher: Callable[[bool, bool, float], None]) -> None:
+        """While a call of this handle waits, `watcher` is called a few times a second, and may raise to end the call.
+
+        It is told whether the role is taken, whether the stream is closed, and the seconds waited. It must not refer
+        to this container, or that would never be collected.
+        """
+
+        def on_wait(core: _core.Handle, seconds: float) -> None:
+            watcher(files.is_locked(core.fd, _core.BYTE_ROLE), core.shown(False)[2], seconds)
+
+        self._handle.callbacks.on_wait = on_wait
+
+    @contextlib.contextmanager
+    def turn(self, timeout: float | None) -> Iterator[bool]:
+        """One thread of one process has the turn at a time, until it leaves or dies. It gives False at the timeout."""
+        with open(f"/proc/self/fd/{self._core.fd}", "r+b", buffering=0) as own:  # for a lock of this thread's own
+            for _ in files.pauses(timeout):
+                with files.exclusively(own.fileno(), _core.BYTE_TURN) as is_ours:
+                    if is_ours:
+                        yield True
+                        return
+        yield False
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot.of(self._core)
+
+    def committed_bytes(self) -> int:
+        """Unlike stats(), this does none of the handle's chores."""
+        return os.fstat(self._core.fd).st_blocks * 512
+
+    def check(self) -> str | None:
+        """What is damaged, or None."""
+        return self._core.check()
+
+
+class RoleWord:
+    """An attribute of an Internals: the one number that the handle with the role shares with the others."""
+
+    def __get__(self, internals: Internals, owner: type) -> int:
+        return internals._core.role_word
+
+    def __set__(self, internals: Internals, word: int) -> None:
+        internals._core.role_word = word

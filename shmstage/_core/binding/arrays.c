@@ -1,0 +1,118 @@
+/* Turning a record into arrays: copies, or views that keep it held. */
+#include "binding.h"
+
+#define VIEW_BYTES (16 * KIB) /* a smaller component is copied, so that keeping a label does not keep its image */
+
+static PyArray_Descr *dtype_of(Handle *self, const Field *f) {
+    if (self->components)
+        return (PyArray_Descr *)Py_NewRef(self->components[f->index].dtype);
+    PyObject *text = PyBytes_FromStringAndSize(field_text(f), f->text_length);
+    PyObject *dtype = text ? PyObject_GetItem(self->text_dtypes, text) : NULL;
+    Py_XDECREF(text);
+    return (PyArray_Descr *)dtype;
+}
+
+static PyObject *new_array(Handle *self, const Field *f, char *data) {
+    PyArray_Descr *dtype = dtype_of(self, f);
+    PyObject *array = dtype ? PyArray_NewFromDescr(&PyArray_Type, dtype, f->rank, f->dims, NULL, data,
+                                                   data ? NPY_ARRAY_CARRAY : 0, NULL)
+                            : NULL;
+    PyArrayObject *a = (PyArrayObject *)array;
+    if (!a || f->variable || ((u64)PyArray_NBYTES(a) == f->nbytes && !PyDataType_REFCHK(PyArray_DESCR(a))))
+        return array;
+    Py_DECREF(array);
+    self->problem = "record: a component does not match its dtype";
+    return raise_status(self, ST_DAMAGED, NULL);
+}
+
+PyObject *field_copy(Handle *self, const Record *r, const Field *f) {
+    PyObject *array = new_array(self, f, NULL);
+    if (array && f->variable)
+        return PyObject_CallMethod(self->callbacks, "decode", "Ny#", array, field_payload(r, f), (Py_ssize_t)f->nbytes);
+    if (!array)
+        return NULL;
+    PyThreadState *thread = f->nbytes >= RELEASE_GIL_BYTES ? PyEval_SaveThread() : NULL;
+    copy_payload(PyArray_DATA((PyArrayObject *)array), field_payload(r, f), f->nbytes);
+    if (thread)
+        PyEval_RestoreThread(thread);
+    return array;
+}
+
+PyObject *field_view(Hold *hold, const Record *r, const Field *f) {
+    PyObject *array = new_array(hold->handle, f, field_payload(r, f));
+    if (array && PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef(hold)))
+        Py_CLEAR(array);
+    return array;
+}
+
+PyObject *structured(const Handle *self, PyObject *arrays, bool single) {
+    if (!arrays || (!single && self->structure != AS_DICT))
+        return arrays;
+    PyObject *element = single ? Py_NewRef(PyTuple_GET_ITEM(arrays, 0)) : PyDict_New();
+    for (Py_ssize_t i = 0; !single && element && i < self->component_count; i++)
+        if (PyDict_SetItem(element, self->components[i].name, PyTuple_GET_ITEM(arrays, i)))
+            Py_CLEAR(element);
+    Py_DECREF(arrays);
+    return element;
+}
+
+/* Once views hold about as much as is left, reads copy instead. So a reader that keeps every array leaves the writers
+ * room. */
+static bool memory_is_short(Handle *self, u64 size) {
+    const Header *h = self->s.h;
+    u64 used = h->used, warm = h->warm, staged = h->nbytes, held = used > staged ? used - staged : 0;
+    if (used + warm != self->free_bytes_at) {
+        self->free_bytes = MIN(os_free_bytes(&self->s), self->s.range - MIN(used + warm, self->s.range));
+        self->free_bytes_at = used + warm;
+    }
+    return self->free_bytes + warm < 4 * size + held + MIN(h->identity.memory_limit, held * 8);
+}
+
+/* How many of the mask's components come before this one. */
+static Py_ssize_t count_before(const u64 *mask, u64 index) {
+    Py_ssize_t before = index % 64 ? __builtin_popcountll(mask[index / 64] << (64 - index % 64)) : 0;
+    for (u64 word = 0; word < index / 64; word++)
+        before += __builtin_popcountll(mask[word]);
+    return before;
+}
+
+static PyObject *field_out(Handle *self, Read *read, Hold **view, const Record *r, const Field *f, Copying copying) {
+    if (!read->hold || f->variable || copying == COPY_ALWAYS || (copying == COPY_SMALL && f->nbytes < VIEW_BYTES))
+        return field_copy(self, r, f);
+    if (!*view && (*view = hold_new(self, &ViewType))) {
+        (*view)->ticket = read->hold;
+        (*view)->record = read->record;
+    }
+    return *view ? field_view(*view, r, f) : NULL;
+}
+
+PyObject *arrays_of(Handle *self, Read *read, Copying copying) {
+    const Segment *s = &self->s;
+    const u64 *mask = read->selection.mask;
+    if (read->is_shared || (read->hold && copying == COPY_SMALL && memory_is_short(self, block_size(read->record))))
+        copying = COPY_ALWAYS;
+    Hold *view = NULL;
+    PyObject *arrays =
+        PyTuple_New(mask_words(s) ? count_before(mask, s->h->identity.key_components) : read->record->fields);
+    Field *f;
+    FOR_PARTS(s, part, read->record)
+        FOR_FIELDS(s, f, part) {
+            if (!arrays || !mask_includes(s, mask, f->index))
+                continue;
+            PyObject *array = field_out(self, read, &view, part, f, copying);
+            /* The element has been removed already, so if there is no memory to copy it, a view must do. */
+            if (!array && read->hold && read->hold->kind == TICKET_VIEW && !f->variable &&
+                PyErr_ExceptionMatches(PyExc_MemoryError)) {
+                PyErr_Clear();
+                array = field_out(self, read, &view, part, f, COPY_NEVER);
+            }
+            if (array)
+                PyTuple_SET_ITEM(arrays, mask_words(s) ? count_before(mask, f->index) : f->index, array);
+            else
+                Py_CLEAR(arrays);
+        }
+    if (read->hold && !view)
+        let_go(self, read->hold);
+    Py_XDECREF(view);
+    return arrays;
+}

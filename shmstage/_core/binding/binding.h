@@ -1,0 +1,211 @@
+/* The binding of the engine to Python. _core.pyi describes what it offers. Each file calls only those above it here.
+ *
+ * The lock is only ever taken with the GIL held, and no Python code runs under it. So the threads of a process need no
+ * lock of their own. A function that returns false, NULL or ST_RAISED has set a Python exception. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL shmstage_numpy
+#ifndef BINDING_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include "engine/engine.h"
+
+_Static_assert(sizeof(npy_intp) == sizeof(i64), "shmstage needs a 64-bit platform");
+
+#define FOREVER (UINT64_MAX / 2)
+#define RELEASE_GIL_BYTES (64 * KIB) /* a shorter copy costs less than taking the GIL back */
+/* A method of Handle. Only our own typed Python calls these, so they do not count their arguments. */
+#define METHOD(name) PyObject *handle_##name(Handle *self, PyObject *const *args, Py_ssize_t count)
+
+typedef enum { AS_ARRAY, AS_TUPLE, AS_DICT, AS_GIVEN /* there is no schema */ } Structure;
+typedef struct {
+    PyArray_Descr *dtype;
+    PyObject *name;
+    const char *padding; /* one item, or NULL for zeros */
+    int rank;            /* -1: any */
+    i64 dims[RANK_LIMIT];
+} Component;
+
+/* `_core.Handle`: one attachment to a segment, with a slot, a descriptor and a mapping of its own. */
+typedef struct Handle {
+    PyObject_HEAD
+    Segment s;
+    PyObject *callbacks; /* Python's part: it converts input and words errors */
+
+    PyObject *schema;      /* keeps alive all that the next fields borrow */
+    PyObject *dtype_texts; /* from each dtype that Python has approved to its stored text */
+    PyObject *text_dtypes; /* the reverse */
+    Structure structure;
+    Component *components; /* NULL without a schema */
+    Py_ssize_t component_count;
+
+    Status state;         /* ST_OK, or why calls are refused */
+    u64 users;            /* calls and holds that need the mapping */
+    const char *problem;  /* what ST_DAMAGED is about */
+    bool verified;        /* its first visit has checked the segment */
+    bool knows_ml_dtypes; /* it has decoded such a dtype, so the package is there */
+    u64 next_upkeep;      /* when this handle next does its share of the chores */
+    u64 spin;             /* how long a call spins before it sleeps */
+    u64 free_bytes;       /* what the file system had left... */
+    u64 free_bytes_at;    /* ...when the heap had this many bytes of pages */
+
+    struct Hold *holds;         /* all that are alive, for a fork */
+    struct Handle *next, *prev; /* among this process's handles, for a fork */
+    int child_fd;               /* during a fork: the child's descriptor... */
+    u64 child;                  /* ...and its owner id */
+} Handle;
+
+/* A ticket that lasts as long as a Python object. The types View, Reservation, Producer and Bell are each one. */
+typedef struct Hold {
+    PyObject_HEAD
+    Handle *handle;
+    Ticket *ticket;       /* NULL if it has none yet, or no longer */
+    Ticket *child_ticket; /* during a fork */
+    Record *record;       /* a View's or Reservation's, whose arrays have this object as their base */
+    bool is_writable;     /* those arrays may be made writable */
+    bool is_open;         /* a Reservation that is neither published nor aborted */
+    struct Hold *next, *prev;
+} Hold;
+
+/* A call that may have to wait. */
+typedef struct {
+    Call call;
+    Want want;            /* what to spin for, and to name in an error */
+    u64 timeout;          /* nanoseconds from `began`, or FOREVER */
+    u64 began;            /* when it first had to wait, or 0 */
+    u64 lock_wait_began;  /* when it began to wait for the lock, or 0 */
+    u64 owner;            /* that of its place in line, by which a forked child knows that the place is not its own */
+    Hold *bell;           /* its event loop's. With one, it returns ST_WAIT where it would sleep. */
+    u64 delay;            /* how long to sleep before the next attempt */
+    Ticket *written;      /* the reservation of a put that has copied its element and is yet to publish it */
+    u64 rows_done;        /* of a put_many */
+    bool outlasts_detach; /* it goes on waiting for the lock after its handle has detached */
+} Wait;
+
+/* `_core.Waiter`: the Wait of an asyncio call, which lasts from one attempt to the next. */
+typedef struct {
+    PyObject_HEAD
+    Wait wait;
+} Waiter;
+
+/* mapping.c */
+extern Handle *joined_handles;
+bool mapping_open(Handle *self, int fd, bool whole); /* on failure errno is set, and no exception */
+void mapping_enrol(Handle *self);                    /* in `joined_handles` */
+void mapping_close(Handle *self);
+void mapping_unuse(Handle *self); /* undoes `users++`. The last user of a detached handle closes it. */
+static inline Status usable(const Handle *self) {
+    return self->state ? self->state : LOAD(self->s.h->unlinked) ? ST_UNLINKED : ST_OK;
+}
+
+/* visit.c */
+Status visit(Handle *self, Wait *w, Operation *operation, void *argument);
+bool visit_if_free(Handle *self);              /* raises nothing. On success the caller calls lock_release. */
+void let_go(Handle *self, Ticket *t);          /* releases a ticket now, or leaves that to the next holder */
+bool sweep(Handle *self, bool even_if_recent); /* looks for dead peers. Returns whether there is something to tidy. */
+void purge(Handle *self, u64 duration);        /* gives back the pages of retired blocks */
+void upkeep(Handle *self);
+bool reclaim(Handle *self); /* gives back every page that is not in use. False if a busy lock cut that short. */
+
+/* call.c. `patience` is None, a number of seconds, or a Waiter. */
+extern PyTypeObject WaiterType;
+extern PyObject *WouldBlock;
+bool wait_prepare(Handle *self, Wait *w, PyObject *timeout);
+Wait *call_begin(Handle *self, Wait *own, PyObject *patience); /* unless it fails, call_end must follow */
+Status call_drive(Handle *self, Wait *w, Operation *operation, void *argument);
+PyObject *call_end(Handle *self, Wait *w, Status status, PyObject *result); /* raises `status`, or returns `result` */
+PyObject *call_simply(Handle *self, PyObject *patience, Operation *operation, void *argument); /* all three */
+PyObject *raise_status(Handle *self, Status status, const Wait *w);
+
+/* hold.c */
+extern PyTypeObject ViewType;
+extern PyBufferProcs hold_buffer;
+Hold *hold_new(Handle *self, PyTypeObject *type);
+void hold_dealloc(PyObject *hold);
+#define HOLD_TYPE(name)                                                                                                \
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shmstage._core." name, .tp_basicsize = sizeof(Hold),                     \
+                                .tp_dealloc = hold_dealloc
+
+/* producer.c and bell.c */
+extern PyTypeObject ProducerType, BellType;
+METHOD(begin_producing);
+METHOD(bell);
+
+/* source.c: the caller's values */
+typedef struct {
+    PyObject *owner; /* the array; for strings, a list with the payload of each row */
+    PyArray_Descr *dtype;
+    PyObject *text;   /* of the dtype, where there is no schema */
+    const char *data; /* NULL if NumPy has to convert it, or if it is only reserved */
+    u64 nbytes;
+    u64 offset; /* of its payload, in the record */
+    u64 scalar; /* `data` points here for a Python number */
+    uint16_t index;
+    bool variable;
+    int rank;
+    i64 dims[RANK_LIMIT];
+} Source;
+typedef struct {
+    Handle *handle;
+    Source *sources; /* one for each component */
+    Py_ssize_t count;
+    u64 rows;       /* how many elements they hold, which is 1 except in put_many */
+    uint32_t flags; /* RECORD_... */
+    u64 mask[MASK_WORDS];
+    Source first_sources[8];
+} Element;
+/* After either of these two has succeeded, call element_clear. */
+bool element_read(Element *e, Handle *self, PyObject *values, PyObject *indices, bool many);
+bool element_adopt(Element *e, Handle *self, PyObject *sources); /* from Python's checked list */
+void element_select_row(Element *e, u64 row);
+void element_clear(Element *e);
+void mask_read(const Handle *self, PyObject *indices, u64 *mask); /* None is every component */
+bool key_read(Handle *self, PyObject *key, i64 *value);
+
+/* arrays.c: records as arrays */
+typedef enum { COPY_NEVER, COPY_ALWAYS, COPY_SMALL } Copying;
+PyObject *field_copy(Handle *self, const Record *r, const Field *f);
+PyObject *field_view(Hold *hold, const Record *r, const Field *f);
+PyObject *arrays_of(Handle *self, Read *read, Copying copying);          /* a tuple. It takes over `read->hold`. */
+PyObject *structured(const Handle *self, PyObject *arrays, bool single); /* it takes over `arrays` */
+
+/* put.c */
+METHOD(put);
+METHOD(put_key);
+METHOD(put_many);
+Status reserve_element(Handle *self, Wait *w, Element *e, Insert *in); /* sets `in->reservation` */
+Operation publish_own;
+
+/* reservation.c */
+extern PyTypeObject ReservationType;
+METHOD(reserve);
+
+/* get.c */
+METHOD(get);
+METHOD(peek);
+METHOD(get_expected);
+METHOD(peek_expected);
+METHOD(get_key);
+METHOD(peek_key);
+
+/* batch.c */
+METHOD(get_batch);
+PyObject *pad_rows_into(PyObject *module, PyObject *args);
+
+/* report.c */
+METHOD(shown);
+METHOD(snapshot);
+METHOD(check);
+
+/* fork.c */
+bool fork_watch(void);
+
+/* handle.c */
+extern PyTypeObject HandleType;

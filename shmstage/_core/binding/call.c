@@ -1,0 +1,200 @@
+/* The life of a blocking call: try, spin briefly, stand in line and sleep, and give up cleanly. */
+#include "binding.h"
+
+#include <sched.h>
+#include <structmember.h>
+
+#define LONGEST_SPIN (100 * MICROSECOND)
+#define SHORTEST_SPIN (2 * MICROSECOND)
+
+PyObject *WouldBlock;
+
+bool wait_prepare(Handle *self, Wait *w, PyObject *timeout) {
+    *w = (Wait){.timeout = FOREVER};
+    if (timeout == Py_None)
+        return true;
+    double seconds = PyFloat_CheckExact(timeout) ? PyFloat_AS_DOUBLE(timeout) : -1;
+    if (!(seconds >= 0)) {
+        PyObject *checked = PyObject_CallMethod(self->callbacks, "seconds", "(O)", timeout);
+        if (!checked)
+            return false;
+        seconds = PyFloat_AsDouble(checked);
+        Py_DECREF(checked);
+    }
+    w->timeout = seconds < 1e9 ? (u64)(seconds * 1e9) : FOREVER;
+    return true;
+}
+
+Wait *call_begin(Handle *self, Wait *own, PyObject *patience) {
+    bool resumed = Py_IS_TYPE(patience, &WaiterType);
+    if (!resumed && !wait_prepare(self, own, patience))
+        return NULL;
+    if (self->state) {
+        raise_status(self, self->state, NULL);
+        return NULL;
+    }
+    self->users++;
+    return resumed ? &((Waiter *)patience)->wait : own;
+}
+
+/* Spins until the other side's total has grown enough, and returns whether it did. The time allowed doubles when that
+ * works and halves when it does not, so it costs little where elements are rare or processes outnumber cores. */
+static bool spin(Handle *self, const Wait *w) {
+    Header *h = self->s.h;
+    _Atomic u64 *total = w->want.kind == TICKET_WRITER ? &h->shown.total_out : &h->shown.total_in;
+    u64 target = w->want.kind == TICKET_READER ? LOAD(h->shown.total_out) + w->want.elements : LOAD(*total) + 1;
+    if (w->want.kind == TICKET_READER && LOAD(h->shown.size) < w->want.elements)
+        target = MAX(target, LOAD(*total) - LOAD(h->shown.size) + w->want.elements);
+    u64 now = os_now(), end = w->began + MIN(self->spin, w->timeout);
+    if (now >= end)
+        return false;
+    PyThreadState *thread = PyEval_SaveThread();
+    for (u64 start = now; LOAD(*total) < target && now < end; now = os_now()) {
+        if (now - start > SHORTEST_SPIN)
+            sched_yield();
+        for (unsigned i = 0; i < 4; i++)
+            os_relax();
+    }
+    PyEval_RestoreThread(thread);
+    bool lucky = now < end;
+    self->spin = lucky ? MIN(2 * self->spin, LONGEST_SPIN) : MAX(self->spin / 2, SHORTEST_SPIN);
+    return lucky;
+}
+
+static Status sleep_in_line(Handle *self, Wait *w, u64 now) {
+    if (now - w->began >= POLL_INTERVAL) {
+        PyObject *done = PyObject_CallMethod(self->callbacks, "still_waiting", "Oid", self, (int)w->want.kind,
+                                             (double)(now - w->began) / 1e9);
+        if (!done)
+            return ST_RAISED;
+        Py_DECREF(done);
+    }
+    if (w->bell)
+        return ST_WAIT;
+    if (PyErr_CheckSignals())
+        return ST_RAISED;
+    atomic_thread_fence(memory_order_seq_cst); /* see line_wake_all */
+    Status status = usable(self);
+    if (status || w->owner != self->s.me)
+        return status;
+    PyThreadState *thread = PyEval_SaveThread();
+    os_sleep_on(&w->call.place->semaphore, w->delay);
+    PyEval_RestoreThread(thread);
+    /* If the wait was this short, spinning a little longer would have saved the sleep. */
+    if (os_now() - w->began < LONGEST_SPIN)
+        self->spin = MIN(4 * self->spin, LONGEST_SPIN);
+    return PyErr_CheckSignals() ? ST_RAISED : ST_OK;
+}
+
+/* Repeats the operation until it is done or has failed. It returns ST_WAIT only to an event loop's call. */
+Status call_drive(Handle *self, Wait *w, Operation *operation, void *argument) {
+    for (bool reclaimed = false, swept = false;;) {
+        Status status = usable(self);
+        if (status)
+            return status;
+        if (os_coarse_now() >= self->next_upkeep)
+            upkeep(self);
+        status = visit(self, w, operation, argument);
+        if ((status == ST_NO_SPACE || status == ST_NO_RANGE) && !reclaimed) {
+            reclaimed = reclaim(self);
+            continue;
+        }
+        if ((status != ST_WAIT && status != ST_DEFER) || w->lock_wait_began)
+            return status;
+        u64 now = os_now();
+        w->began = w->began ? w->began : now;
+        /* A call that defers is only letting an earlier waiter go first. That ends within GRACE, so it is no timeout.
+         */
+        u64 deadline = w->began + w->timeout + (status == ST_DEFER ? 2 * GRACE : 0);
+        if (now >= deadline) {
+            if (swept || !sweep(self, true))
+                return ST_TIMEOUT;
+            swept = true;
+        } else if (!w->call.place) {
+            w->call.joins = w->bell || !spin(self, w);
+        } else {
+            w->delay = MIN(deadline - now, status == ST_DEFER ? GRACE / 2 : POLL_INTERVAL);
+            if ((status = sleep_in_line(self, w, now)))
+                return status;
+        }
+    }
+}
+
+/* Gives up its place in line and its reservation. A get of a key leaves word of that key, for key_is_awaited. */
+static void call_withdraw(Handle *self, Wait *w) {
+    if (w->want.kind == TICKET_WATCHER && !(w->want.flags & WANT_PEEK) && w->began && self->s.me) {
+        Peer *peer = peer_of(&self->s, self->s.me);
+        peer->missed_key = w->want.key_or_position;
+        __atomic_store_n(&peer->has_missed, 1, __ATOMIC_RELEASE);
+    }
+    if (w->call.place && w->owner == self->s.me)
+        let_go(self, w->call.place);
+    if (w->written)
+        let_go(self, w->written);
+    w->call.place = w->written = NULL;
+    w->want.kind = TICKET_FREE;
+}
+
+PyObject *raise_status(Handle *self, Status status, const Wait *w) {
+    Want want = w ? w->want : (Want){0};
+    PyObject *error = PyObject_CallMethod(self->callbacks, "error", "OiLziKKL", self, (int)status,
+                                          (long long)self->s.detail, self->problem, (int)want.kind, want.elements,
+                                          want.next_bytes, (long long)want.key_or_position);
+    if (error) {
+        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+        Py_DECREF(error);
+    }
+    return NULL;
+}
+
+PyObject *call_end(Handle *self, Wait *w, Status status, PyObject *result) {
+    if (status == ST_WAIT) {
+        PyErr_SetNone(WouldBlock);
+    } else if (status) {
+        Wait failed = *w;
+        u64 detail = self->s.detail;
+        call_withdraw(self, w);
+        self->s.detail = detail;
+        if (status != ST_RAISED)
+            raise_status(self, status, &failed);
+    }
+    w->want.kind = status == ST_WAIT ? w->want.kind : TICKET_FREE;
+    mapping_unuse(self);
+    return result;
+}
+
+PyObject *call_simply(Handle *self, PyObject *patience, Operation *operation, void *argument) {
+    Wait own, *w = call_begin(self, &own, patience);
+    if (!w)
+        return NULL;
+    Status status = call_drive(self, w, operation, argument);
+    return call_end(self, w, status, status ? NULL : Py_NewRef(Py_None));
+}
+
+static PyObject *waiter_withdraw(Waiter *waiter, PyObject *unused) {
+    call_withdraw(waiter->wait.bell->handle, &waiter->wait);
+    Py_RETURN_NONE;
+}
+
+static PyObject *waiter_is_woken(Waiter *waiter, PyObject *unused) {
+    const Wait *w = &waiter->wait;
+    return PyBool_FromLong(w->call.place && LOAD(w->call.place->woken));
+}
+
+static void waiter_dealloc(Waiter *waiter) {
+    call_withdraw(waiter->wait.bell->handle, &waiter->wait);
+    Py_DECREF(waiter->wait.bell);
+    PyObject_Free(waiter);
+}
+
+PyTypeObject WaiterType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shmstage._core.Waiter",
+    .tp_basicsize = sizeof(Waiter),
+    .tp_dealloc = (destructor)waiter_dealloc,
+    .tp_methods = (PyMethodDef[]){{"withdraw", (PyCFunction)waiter_withdraw, METH_NOARGS, NULL},
+                                  {"is_woken", (PyCFunction)waiter_is_woken, METH_NOARGS, NULL},
+                                  {0}},
+    .tp_members = (PyMemberDef[]){{"delay_ns", T_ULONG, offsetof(Waiter, wait.delay), READONLY, NULL},
+                                  {"rows_done", T_ULONG, offsetof(Waiter, wait.rows_done), READONLY, NULL},
+                                  {0}},
+};

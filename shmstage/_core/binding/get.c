@@ -1,0 +1,165 @@
+/* The ways to read one element. Each says what it wants and how the result is shaped, and `read_one` does the rest. */
+#include "binding.h"
+
+typedef struct {
+    Operation *operation; /* read_take or read_peek */
+    TicketKind waits_as;  /* TICKET_READER for whichever element is next, or TICKET_WATCHER for a chosen one */
+    PyObject *chosen;     /* a watcher's key or position */
+    PyObject *copy;       /* the caller's argument */
+    PyObject *indices;    /* a tuple of the components to read, or None for all */
+    PyObject *expected;   /* None, or for each component (dtype text, packed dimensions or None) */
+
+    Handle *handle;
+    i64 key; /* of the element that was read */
+} Request;
+
+static bool field_is(const Field *f, PyObject *expected) {
+    PyObject *text = PyTuple_GET_ITEM(expected, 0), *shape = PyTuple_GET_ITEM(expected, 1);
+    if (f->text_length &&
+        (f->text_length != PyBytes_GET_SIZE(text) || memcmp(field_text(f), PyBytes_AS_STRING(text), f->text_length)))
+        return false;
+    if (shape == Py_None)
+        return true;
+    if ((size_t)PyBytes_GET_SIZE(shape) != f->rank * sizeof(i64))
+        return false;
+    const i64 *dims = (const i64 *)PyBytes_AS_STRING(shape);
+    for (unsigned axis = 0; axis < f->rank; axis++)
+        if (dims[axis] >= 0 && dims[axis] != f->dims[axis])
+            return false;
+    return true;
+}
+
+/* An element is removed only once we know that we can return it. */
+static bool accept_record(const Segment *s, const Read *read) {
+    const Request *request = read->reader;
+    const Record *r = read->selection.first;
+    if (r->flags & RECORD_ML_DTYPES && !request->handle->knows_ml_dtypes)
+        return false;
+    if (request->expected == Py_None)
+        return true;
+    if (r->fields != PyTuple_GET_SIZE(request->expected))
+        return false;
+    Field *f;
+    FOR_FIELDS(s, f, r)
+        if (!field_is(f, PyTuple_GET_ITEM(request->expected, f->index)))
+            return false;
+    return true;
+}
+
+/* Takes over the copy of an element that was refused. Python raises the mismatch, if there is one. If not, it was
+ * refused only for its ml_dtypes, which we have now decoded, and the read can be tried again. */
+static bool explain_refusal(Handle *self, const Request *request, PyObject *arrays, uint32_t record_flags) {
+    self->knows_ml_dtypes |= (record_flags & RECORD_ML_DTYPES) != 0;
+    PyObject *matched = PyObject_CallMethod(self->callbacks, "compare", "NO", arrays, request->expected);
+    Py_XDECREF(matched);
+    return matched != NULL;
+}
+
+static bool copying_read(Handle *self, PyObject *copy, Copying *copying) {
+    *copying = copy == Py_None ? COPY_SMALL : copy == Py_True ? COPY_ALWAYS : COPY_NEVER;
+    if (copy == Py_None || PyBool_Check(copy))
+        return true;
+    PyObject *checked = PyObject_CallMethod(self->callbacks, "copy", "(O)", copy);
+    *copying = checked == Py_True ? COPY_ALWAYS : COPY_NEVER;
+    Py_XDECREF(checked);
+    return checked != NULL;
+}
+
+static void forget_miss(Segment *s, i64 key) {
+    Peer *peer = peer_of(s, s->me);
+    if (peer->has_missed && peer->missed_key == key)
+        peer->has_missed = 0;
+}
+
+/* Returns the element in its structure. With `indices` or `expected`, it returns a tuple of arrays instead. */
+static PyObject *read_one(Handle *self, Request *request, PyObject *patience) {
+    Wait own, *w = call_begin(self, &own, patience);
+    if (!w)
+        return NULL;
+    _Alignas(LINE) char buffer[SMALL_RECORD];
+    u64 mask[MASK_WORDS];
+    Copying copying;
+    bool is_peek = request->operation == read_peek;
+    Read read = {.want = {request->waits_as, is_peek ? WANT_PEEK : 0, .elements = 1},
+                 .selection.mask = mask,
+                 .accept = accept_record,
+                 .reader = request};
+    request->handle = self;
+    if (!copying_read(self, request->copy, &copying) ||
+        (request->waits_as == TICKET_WATCHER && !key_read(self, request->chosen, &read.want.key_or_position)))
+        return call_end(self, w, ST_RAISED, NULL);
+    read.buffer = copying == COPY_NEVER ? NULL : buffer;
+    mask_read(self, request->indices, mask);
+    w->want = read.want;
+
+    PyObject *result;
+    uint32_t record_flags;
+    do {
+        Status status = call_drive(self, w, request->operation, &read);
+        if (status)
+            return call_end(self, w, status, NULL);
+        request->key = read.record->key;
+        record_flags = read.record->flags; /* arrays_of may let the record go */
+        result = arrays_of(self, &read, copying);
+        if (result && read.refused && !explain_refusal(self, request, result, record_flags))
+            result = NULL;
+    } while (result && read.refused);
+
+    if (result && !is_peek)
+        forget_miss(&self->s, request->key);
+    if (request->indices == Py_None && request->expected == Py_None)
+        result =
+            structured(self, result, self->components ? self->structure == AS_ARRAY : record_flags & RECORD_SINGLE);
+    return call_end(self, w, ST_OK, result);
+}
+
+static Request taking_next(PyObject *copy) {
+    return (Request){read_take, TICKET_READER, .copy = copy, .indices = Py_None, .expected = Py_None};
+}
+
+static Request peeking_at(PyObject *chosen) {
+    return (Request){read_peek, TICKET_WATCHER, chosen, .copy = Py_True, .indices = Py_None, .expected = Py_None};
+}
+
+/* (copy, patience) */
+METHOD(get) {
+    Request request = taking_next(args[0]);
+    return read_one(self, &request, args[1]);
+}
+
+/* (position, patience) */
+METHOD(peek) {
+    Request request = peeking_at(args[0]);
+    return read_one(self, &request, args[1]);
+}
+
+/* (expected, patience) */
+METHOD(get_expected) {
+    Request request = taking_next(Py_None);
+    request.expected = args[0];
+    return read_one(self, &request, args[1]);
+}
+
+/* (position, expected, patience) */
+METHOD(peek_expected) {
+    Request request = peeking_at(args[0]);
+    request.expected = args[1];
+    return read_one(self, &request, args[2]);
+}
+
+/* (key or None, indices, copy, patience) -> (key, values) */
+METHOD(get_key) {
+    Request request = taking_next(args[2]);
+    request.waits_as = args[0] == Py_None ? TICKET_READER : TICKET_WATCHER;
+    request.chosen = args[0];
+    request.indices = args[1];
+    PyObject *values = read_one(self, &request, args[3]);
+    return values ? Py_BuildValue("LN", (long long)request.key, values) : NULL;
+}
+
+/* (key, indices, patience) */
+METHOD(peek_key) {
+    Request request = peeking_at(args[0]);
+    request.indices = args[1];
+    return read_one(self, &request, args[2]);
+}

@@ -1,0 +1,153 @@
+/* `_core.Handle`: joining a segment, leaving it, and the table of its methods. */
+#include "binding.h"
+
+#include <fcntl.h>
+#include <structmember.h>
+
+static void handle_dealloc(Handle *self) {
+    mapping_close(self);
+    PyMem_Free(self->components);
+    Py_XDECREF(self->callbacks);
+    Py_XDECREF(self->schema);
+    PyObject_Free(self);
+}
+
+/* (dtype, name, shape or None, padding bytes or None) */
+static bool component_read(Component *c, PyObject *item) {
+    PyObject *shape, *padding;
+    if (!PyArg_ParseTuple(item, "O!OOO", &PyArrayDescr_Type, &c->dtype, &c->name, &shape, &padding))
+        return false;
+    c->padding = padding == Py_None ? NULL : PyBytes_AsString(padding);
+    c->rank = shape == Py_None ? -1 : PyArray_IntpFromSequence(shape, c->dims, RANK_LIMIT);
+    return !PyErr_Occurred();
+}
+
+static bool schema_read(Handle *self) {
+    PyObject *components;
+    if (!(self->schema = PyObject_CallMethod(self->callbacks, "schema_for_core", NULL)) ||
+        !PyArg_ParseTuple(self->schema, "iO!O!O", &self->structure, &PyTuple_Type, &components, &PyDict_Type,
+                          &self->dtype_texts, &self->text_dtypes))
+        return false;
+    self->component_count = PyTuple_GET_SIZE(components);
+    if (self->component_count && !(self->components = PyMem_Calloc((size_t)self->component_count, sizeof(Component))))
+        return PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < self->component_count; i++)
+        if (!component_read(&self->components[i], PyTuple_GET_ITEM(components, i)))
+            return false;
+    return true;
+}
+
+static bool join(Handle *self) {
+    Segment *s = &self->s;
+    if (os_lock_byte(s->fd, BYTE_ATTACHED, F_RDLCK))
+        return PyErr_SetFromErrno(PyExc_OSError);
+    u64 owner = peer_take_slot(s, s->fd);
+    if (!owner)
+        return raise_status(self, ST_NO_SLOT, NULL);
+    peer_adopt(s, owner);
+    mapping_enrol(self);
+    if (!visit_if_free(self))
+        return !self->problem || raise_status(self, ST_DAMAGED, NULL);
+    lock_release(s);
+    return true;
+}
+
+/* (fd, callbacks). With None for callbacks it only looks, and takes no slot. */
+static PyObject *handle_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    int fd;
+    PyObject *callbacks;
+    Handle *self = PyArg_ParseTuple(args, "iO", &fd, &callbacks) ? (Handle *)type->tp_alloc(type, 0) : NULL;
+    if (!self)
+        return NULL;
+    self->s.fd = -1;
+    self->callbacks = Py_NewRef(callbacks);
+    bool joining = callbacks != Py_None;
+    self->spin = 16 * MICROSECOND;
+    if (!mapping_open(self, fd, joining))
+        PyErr_SetFromErrno(PyExc_OSError);
+    else if (!joining || (schema_read(self) && join(self)))
+        return (PyObject *)self;
+    self->state = ST_DETACHED;
+    mapping_close(self);
+    Py_DECREF(self);
+    return NULL;
+}
+
+/* (give_back_pages) */
+static METHOD(detach) {
+    Segment *s = &self->s;
+    if (self->state == ST_DETACHED)
+        Py_RETURN_NONE;
+    self->state = ST_DETACHED;
+    if (s->me) {
+        peer_of(s, s->me)->detached = 1;
+        line_wake_all(s, s->me);
+        os_lock_byte(s->fd, BYTE_ROLE, F_UNLCK);
+        os_lock_byte(s->fd, BYTE_ATTACHED, F_UNLCK);
+        /* The last to leave gives back the idle pages, since nobody else will be there to. */
+        if (args[0] == Py_True && !LOAD(s->h->unlinked) && !os_byte_is_locked(s->fd, BYTE_ATTACHED))
+            reclaim(self);
+    }
+    self->users++;
+    mapping_unuse(self);
+    Py_RETURN_NONE;
+}
+
+static METHOD(mark_unlinked) {
+    if (!self->s.h)
+        return raise_status(self, self->state, NULL);
+    STORE(self->s.h->unlinked, 1);
+    CRASH_POINT();
+    line_wake_all(&self->s, 0);
+    Py_RETURN_NONE;
+}
+
+static Status close_stream(Segment *s, Call *call, void *cancel) {
+    stream_close(s, cancel == Py_True);
+    return ST_OK;
+}
+
+static Status clear_stream(Segment *s, Call *call, void *unused) {
+    stream_clear(s);
+    return ST_OK;
+}
+
+/* (cancel, patience) */
+static METHOD(close) { return call_simply(self, args[1], close_stream, args[0]); }
+
+/* (patience) */
+static METHOD(clear) { return call_simply(self, args[0], clear_stream, NULL); }
+
+static PyObject *get_unlinked(Handle *self, void *unused) {
+    return PyBool_FromLong(!self->s.h || LOAD(self->s.h->unlinked));
+}
+
+static PyObject *get_role_word(Handle *self, void *unused) {
+    return self->s.h ? PyLong_FromUnsignedLongLong(LOAD(self->s.h->role_word)) : raise_status(self, self->state, NULL);
+}
+
+static int set_role_word(Handle *self, PyObject *value, void *unused) {
+    u64 word = PyLong_AsUnsignedLongLong(value);
+    if (self->s.h && !PyErr_Occurred())
+        STORE(self->s.h->role_word, word);
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+#define FAST(name) {#name, (PyCFunction)(void (*)(void))handle_##name, METH_FASTCALL, NULL}
+PyTypeObject HandleType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shmstage._core.Handle",
+    .tp_basicsize = sizeof(Handle),
+    .tp_new = handle_new,
+    .tp_dealloc = (destructor)handle_dealloc,
+    .tp_methods =
+        (PyMethodDef[]){
+            FAST(put),          FAST(put_key),       FAST(put_many), FAST(reserve),         FAST(get),  FAST(peek),
+            FAST(get_expected), FAST(peek_expected), FAST(get_key),  FAST(peek_key),
+
+            FAST(get_batch),    FAST(close),         FAST(clear),    FAST(begin_producing), FAST(bell), FAST(shown),
+            FAST(snapshot),     FAST(check),         FAST(detach),   FAST(mark_unlinked),   {0}},
+    .tp_members = (PyMemberDef[]){{"fd", T_INT, offsetof(Handle, s.fd), READONLY, NULL}, {0}},
+    .tp_getset = (PyGetSetDef[]){{"unlinked", (getter)get_unlinked, NULL, NULL, NULL},
+                                 {"role_word", (getter)get_role_word, (setter)set_role_word, NULL, NULL},
+                                 {0}},
+};

@@ -1,0 +1,70 @@
+/* The module: its types, its constants, and the functions that need no handle. */
+#define BINDING_IMPORTS_NUMPY
+#include "binding.h"
+
+#include <sys/mman.h>
+
+/* (fd, identity) -> (status, bytes needed) */
+static PyObject *format(PyObject *module, PyObject *args) {
+    Segment s = {0};
+    Identity identity;
+    const char *packed;
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(args, "iy#", &s.fd, &packed, &length))
+        return NULL;
+    if (length != sizeof identity)
+        return PyErr_Format(PyExc_ValueError, "an identity has %zu bytes", sizeof identity);
+    memcpy(&identity, packed, sizeof identity);
+    s.range = identity.range;
+    void *address = mmap(NULL, s.range, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, s.fd, 0);
+    if (address == MAP_FAILED)
+        return PyErr_SetFromErrno(PyExc_OSError);
+    Status status = segment_format(&s, address, &identity);
+    munmap(address, s.range);
+    return Py_BuildValue("iK", (int)status, s.detail);
+}
+
+enum {
+    HEADER_BYTES = sizeof(Header),
+    EXTENSION_BYTES = sizeof(Extension),
+    EXTENSION_FIXED_BYTES = offsetof(Extension, lists),
+    EXTENT_OFFSET = offsetof(Header, extent),
+    FIRST_HEAP_BYTES = FIRST_HEAP,
+};
+#define CONSTANT(name) {#name, name},
+#define STATUS_CONSTANT(name) {"ST_" #name, ST_##name},
+static const struct {
+    const char *name;
+    long value;
+} constants[] = {
+    /* clang-format off */
+    STATUSES(STATUS_CONSTANT)
+    CONSTANT(FORMAT_VERSION) CONSTANT(FEATURE_WHOLE_KEYS) CONSTANT(KNOWN_FEATURES) CONSTANT(LINE)
+    CONSTANT(HEADER_BYTES) CONSTANT(EXTENSION_BYTES) CONSTANT(EXTENSION_FIXED_BYTES) CONSTANT(EXTENT_OFFSET)
+    CONSTANT(FIRST_HEAP_BYTES) CONSTANT(PEER_LIMIT) CONSTANT(COMPONENT_LIMIT) CONSTANT(RANK_LIMIT)
+    CONSTANT(BYTE_ATTACHED) CONSTANT(BYTE_REMOVING) CONSTANT(BYTE_ROLE) CONSTANT(BYTE_TURN) CONSTANT(BYTE_CREATING)
+    CONSTANT(TICKET_WRITER) CONSTANT(TICKET_READER) CONSTANT(TICKET_WATCHER)
+    CONSTANT(TICKET_RESERVATION) CONSTANT(TICKET_PRODUCER) CONSTANT(TICKET_LOST)
+    CONSTANT(AS_ARRAY) CONSTANT(AS_TUPLE) CONSTANT(AS_DICT) CONSTANT(AS_GIVEN)
+    /* clang-format on */
+};
+
+static PyMethodDef functions[] = {
+    {"format", format, METH_VARARGS, NULL}, {"pad_rows_into", pad_rows_into, METH_VARARGS, NULL}, {0}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "shmstage._core", .m_size = -1,
+                                 .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__core(void) {
+    import_array();
+    PyObject *module = PyModule_Create(&definition);
+    bool ready = module && (WouldBlock = PyErr_NewException("shmstage._core.WouldBlock", NULL, NULL)) &&
+                 !PyModule_AddObjectRef(module, "WouldBlock", WouldBlock) && fork_watch();
+    PyTypeObject *types[] = {&HandleType, &ViewType, &ReservationType, &ProducerType, &BellType, &WaiterType};
+    for (size_t i = 0; ready && i < sizeof types / sizeof *types; i++)
+        ready = !PyModule_AddType(module, types[i]);
+    for (size_t i = 0; ready && i < sizeof constants / sizeof *constants; i++)
+        ready = !PyModule_AddIntConstant(module, constants[i].name, constants[i].value);
+    if (!ready)
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,211 @@
+/* Reading the caller's values. Input that already fits the schema is recognised here. Anything else
+ * goes to `callbacks.convert`, which alone decides what is allowed and words the errors. */
+#include "binding.h"
+
+static bool fits(const Component *c, int rank, const npy_intp *dims) {
+    if (c->rank < 0)
+        return rank <= RANK_LIMIT;
+    for (int axis = 0; rank == c->rank && axis < rank; axis++)
+        if (c->dims[axis] >= 0 && c->dims[axis] != dims[axis])
+            return false;
+    return rank == c->rank;
+}
+
+static bool same_dtype(PyArray_Descr *a, PyArray_Descr *b) {
+    return a == b || (a->type_num == b->type_num && PyArray_EquivTypes(a, b));
+}
+
+static const Component *component_of(const Element *e, const Source *source) {
+    return e->handle->components ? &e->handle->components[source->index] : NULL;
+}
+
+static void set_shape(Source *source, int rank, const npy_intp *dims) {
+    source->rank = rank;
+    source->nbytes = (u64)PyDataType_ELSIZE(source->dtype);
+    for (int axis = 0; axis < rank; axis++)
+        source->nbytes *= (u64)(source->dims[axis] = dims[axis]);
+}
+
+/* Without a schema, only dtypes that `callbacks.convert` has approved are known. */
+static bool set_dtype(Element *e, Source *source, PyArray_Descr *given) {
+    const Component *c = component_of(e, source);
+    source->dtype = c ? c->dtype : given;
+    if (c)
+        return true;
+    if (!(source->text = PyDict_GetItem(e->handle->dtype_texts, (PyObject *)given)))
+        return false;
+    if (strncmp(PyBytes_AS_STRING(source->text), "ml_dtypes.", 10) == 0)
+        e->flags |= RECORD_ML_DTYPES;
+    return true;
+}
+
+static void set_array(Source *source, PyArrayObject *array, int skipped_axes) {
+    source->owner = Py_NewRef(array);
+    set_shape(source, PyArray_NDIM(array) - skipped_axes, PyArray_DIMS(array) + skipped_axes);
+    if (PyArray_IS_C_CONTIGUOUS(array) && same_dtype(PyArray_DESCR(array), source->dtype))
+        source->data = PyArray_DATA(array);
+}
+
+static bool recognise_number(const Component *c, Source *source, PyObject *value) {
+    int overflow = 0;
+    if (PyLong_CheckExact(value) && c->dtype->type_num == NPY_INT64)
+        source->scalar = (u64)PyLong_AsLongLongAndOverflow(value, &overflow);
+    else if (PyFloat_CheckExact(value) && c->dtype->type_num == NPY_DOUBLE)
+        memcpy(&source->scalar, &((PyFloatObject *)value)->ob_fval, sizeof(double));
+    else if (Py_IS_TYPE(value, c->dtype->typeobj) && PyDataType_ISNUMBER(c->dtype) && PyDataType_ELSIZE(c->dtype) <= 8)
+        PyArray_ScalarAsCtype(value, &source->scalar);
+    else
+        return false;
+    source->dtype = c->dtype;
+    source->data = (const char *)&source->scalar;
+    set_shape(source, 0, NULL);
+    return !overflow && c->rank <= 0;
+}
+
+static bool recognise(Element *e, Source *source, PyObject *value) {
+    const Component *c = component_of(e, source);
+    if (!value || !PyArray_CheckExact(value))
+        return value && c && recognise_number(c, source, value);
+    PyArrayObject *array = (PyArrayObject *)value;
+    PyArray_Descr *dtype = PyArray_DESCR(array);
+    if (PyDataType_REFCHK(dtype) || PyArray_NDIM(array) > RANK_LIMIT ||
+        (c && !(same_dtype(dtype, c->dtype) && fits(c, PyArray_NDIM(array), PyArray_DIMS(array)))) ||
+        !set_dtype(e, source, dtype))
+        return false;
+    set_array(source, array, 0);
+    return true;
+}
+
+static bool element_start(Element *e, Handle *self, Py_ssize_t count, PyObject *indices) {
+    bool few = (size_t)count <= sizeof e->first_sources / sizeof(Source);
+    e->handle = self;
+    e->flags = 0;
+    e->rows = 1;
+    e->sources = few ? e->first_sources : PyMem_Malloc((size_t)count * sizeof(Source));
+    e->count = e->sources ? count : 0;
+    for (Py_ssize_t i = 0; i < e->count; i++) {
+        memset(&e->sources[i], 0, offsetof(Source, dims));
+        e->sources[i].index = (uint16_t)(indices == Py_None ? i : PyLong_AsLong(PyTuple_GET_ITEM(indices, i)));
+    }
+    mask_read(self, indices, e->mask);
+    return e->sources || PyErr_NoMemory();
+}
+
+void element_clear(Element *e) {
+    for (Py_ssize_t i = 0; i < e->count; i++)
+        Py_XDECREF(e->sources[i].owner);
+    if (e->sources != e->first_sources)
+        PyMem_Free(e->sources);
+}
+
+static bool recognise_all(Element *e, Handle *self, PyObject *values) {
+    Structure structure = self->structure;
+    bool single = structure == AS_ARRAY || (structure == AS_GIVEN && PyArray_CheckExact(values));
+    Py_ssize_t count = single                       ? 1
+                       : structure == AS_DICT       ? (PyDict_CheckExact(values) ? PyDict_GET_SIZE(values) : 0)
+                       : PyTuple_CheckExact(values) ? PyTuple_GET_SIZE(values)
+                       : PyList_CheckExact(values)  ? PyList_GET_SIZE(values)
+                                                    : 0;
+    if (!count || count > COMPONENT_LIMIT || (structure != AS_GIVEN && count != self->component_count))
+        return false;
+    bool known = element_start(e, self, count, Py_None);
+    e->flags = single ? RECORD_SINGLE : 0;
+    for (Py_ssize_t i = 0; known && i < count; i++)
+        known = recognise(e, &e->sources[i],
+                          single                 ? values
+                          : structure == AS_DICT ? PyDict_GetItem(values, self->components[i].name)
+                                                 : PySequence_Fast_GET_ITEM(values, i));
+    if (!known) {
+        PyErr_Clear();
+        element_clear(e);
+    }
+    return known;
+}
+
+/* `checked` is an array, or (dtype, shape, payloads) for strings, or (dtype, shape, None) to reserve. */
+static bool adopt_source(Element *e, Source *source, PyObject *checked, bool many) {
+    if (PyArray_Check(checked)) {
+        if (!set_dtype(e, source, PyArray_DESCR((PyArrayObject *)checked)))
+            return false;
+        set_array(source, (PyArrayObject *)checked, many);
+        e->rows = many ? (u64)PyArray_DIM((PyArrayObject *)checked, 0) : 1;
+        return true;
+    }
+    PyObject *dtype, *shape, *payloads;
+    npy_intp dims[RANK_LIMIT];
+    if (!PyArg_ParseTuple(checked, "O!OO", &PyArrayDescr_Type, &dtype, &shape, &payloads) ||
+        !set_dtype(e, source, (PyArray_Descr *)dtype))
+        return false;
+    int rank = PyArray_IntpFromSequence(shape, dims, RANK_LIMIT);
+    if (rank < 0 || rank > RANK_LIMIT)
+        return false;
+    set_shape(source, rank, dims);
+    if ((source->variable = payloads != Py_None)) {
+        source->owner = Py_NewRef(payloads);
+        e->rows = (u64)PyList_GET_SIZE(payloads);
+    }
+    return true;
+}
+
+static bool adopt(Element *e, Handle *self, PyObject *sources, PyObject *indices, bool many) {
+    bool adopted = element_start(e, self, PyList_GET_SIZE(sources), indices);
+    for (Py_ssize_t i = 0; adopted && i < e->count; i++)
+        adopted = adopt_source(e, &e->sources[i], PyList_GET_ITEM(sources, i), many);
+    if (!adopted)
+        element_clear(e);
+    else if (e->rows)
+        element_select_row(e, 0);
+    return adopted;
+}
+
+bool element_adopt(Element *e, Handle *self, PyObject *sources) { return adopt(e, self, sources, Py_None, false); }
+
+bool element_read(Element *e, Handle *self, PyObject *values, PyObject *indices, bool many) {
+    if (!many && indices == Py_None && recognise_all(e, self, values))
+        return true;
+    PyObject *sources, *converted = PyObject_CallMethod(self->callbacks, "convert", "OOi", values, indices, many);
+    int single;
+    bool read = converted && PyArg_ParseTuple(converted, "O!Op", &PyList_Type, &sources, &indices, &single) &&
+                adopt(e, self, sources, indices, many);
+    if (read && single)
+        e->flags |= RECORD_SINGLE;
+    Py_XDECREF(converted);
+    return read;
+}
+
+void element_select_row(Element *e, u64 row) {
+    for (Source *source = e->sources; source < e->sources + e->count; source++) {
+        if (source->variable) {
+            PyObject *payload = PyList_GET_ITEM(source->owner, row);
+            source->data = PyBytes_AS_STRING(payload);
+            source->nbytes = (u64)PyBytes_GET_SIZE(payload);
+        } else if (row) {
+            source->data = PyArray_BYTES((PyArrayObject *)source->owner) + row * source->nbytes;
+        }
+    }
+}
+
+void mask_read(const Handle *self, PyObject *indices, u64 *mask) {
+    if (!mask_words(&self->s))
+        return;
+    memset(mask, 0, mask_words(&self->s) * sizeof(u64));
+    Py_ssize_t count = indices == Py_None ? self->component_count : PyTuple_GET_SIZE(indices);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        long index = indices == Py_None ? i : PyLong_AsLong(PyTuple_GET_ITEM(indices, i));
+        mask[index / 64] |= (u64)1 << index % 64;
+    }
+}
+
+bool key_read(Handle *self, PyObject *key, i64 *value) {
+    int overflow = 1;
+    if (PyLong_CheckExact(key))
+        *value = PyLong_AsLongLongAndOverflow(key, &overflow);
+    if (!overflow)
+        return true;
+    PyObject *checked = PyObject_CallMethod(self->callbacks, "key", "(O)", key);
+    if (!checked)
+        return false;
+    *value = PyLong_AsLongLong(checked);
+    Py_DECREF(checked);
+    return true;
+}

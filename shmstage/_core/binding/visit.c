@@ -1,0 +1,141 @@
+/* Visits to the lock, and the chores that every peer shares. Nothing here waits for a stopped lock
+ * holder, except `visit`, which does so without the GIL and for a bounded time. */
+#include "binding.h"
+
+#include <sched.h>
+
+#define LOCK_PATIENCE (100 * MILLISECOND)
+#define SWEEP_INTERVAL (100 * MILLISECOND)
+#define FULL_CHECK_BYTES (2 * MIB)
+enum { LOCK_SPINS = 40, LOCK_YIELDS = 16, FEW_PEERS = 64 };
+
+static Status wait_for_lock(Handle *self, Wait *w) {
+    Segment *s = &self->s;
+    u64 start = os_now();
+    w->began = w->began ? w->began : start;
+    w->lock_wait_began = w->lock_wait_began ? w->lock_wait_began : start;
+    u64 limit = MAX(w->began + w->timeout, w->lock_wait_began) + LOCK_PATIENCE;
+    for (unsigned round = 0; !lock_take_over(s); round++) {
+        u64 now = os_now(), pause = MIN((now - w->lock_wait_began) / 4, 10 * MILLISECOND);
+        s->detail = LOAD(s->h->lock);
+        if (now >= limit)
+            return ST_LOCK_TIMEOUT;
+        w->delay = MIN(pause, limit - now);
+        if (w->bell && now - start > MILLISECOND)
+            return ST_WAIT;
+        PyThreadState *thread = PyEval_SaveThread();
+        if (round < LOCK_YIELDS)
+            sched_yield();
+        else
+            os_sleep(w->bell ? 50 * MICROSECOND : w->delay);
+        PyEval_RestoreThread(thread);
+        Status status = PyErr_CheckSignals() ? ST_RAISED : usable(self);
+        if (status && !(status == ST_DETACHED && w->outlasts_detach))
+            return status;
+        if (lock_try(s, LOCK_SPINS))
+            break;
+    }
+    return ST_OK;
+}
+
+/* A handle's first visit checks the segment before anything follows an offset in it. */
+static bool verify(Handle *self) {
+    Segment *s = &self->s;
+    if (s->took_over && !lock_recover(s))
+        return false;
+    u64 extent = LOAD(s->h->extent);
+    self->problem = extent <= FULL_CHECK_BYTES ? check_all(s, extent) : check_header(s, extent);
+    if (self->problem)
+        lock_forfeit(s);
+    return self->verified = !self->problem;
+}
+
+static bool enter(Handle *self) {
+    if ((self->verified || verify(self)) && lock_enter(&self->s))
+        return true;
+    self->problem = self->problem ? self->problem : "journal: an entry lies outside the segment";
+    return false;
+}
+
+Status visit(Handle *self, Wait *w, Operation *operation, void *argument) {
+    Segment *s = &self->s;
+    Status status = lock_try(s, LOCK_SPINS) ? ST_OK : wait_for_lock(self, w);
+    if (status)
+        return status;
+    if (!enter(self))
+        return ST_DAMAGED;
+    w->lock_wait_began = 0;
+    if (w->owner != s->me) /* a signal handler has forked, and the place stayed with the parent */
+        w->call.place = NULL;
+    w->owner = s->me;
+    if (w->bell && !w->bell->ticket && !(status = ticket_ensure(s))) {
+        w->bell->ticket = ticket_new(s, TICKET_BELL, 0);
+        journal_commit(s);
+    }
+    w->call.bell = w->bell ? w->bell->ticket : NULL;
+    status = status ? status : operation(s, &w->call, argument);
+    lock_release(s);
+    return status;
+}
+
+bool visit_if_free(Handle *self) {
+    Segment *s = &self->s;
+    return s->me && (lock_try(s, LOCK_SPINS) || lock_take_over(s)) && enter(self);
+}
+
+void let_go(Handle *self, Ticket *t) {
+    Segment *s = &self->s;
+    if (t->owner != s->me)
+        return;
+    if (visit_if_free(self)) {
+        ticket_release(s, t);
+        lock_release(s);
+    } else {
+        ticket_decide(s, t, FATE_ABANDONED);
+    }
+}
+
+/* The kernel's cost for each probe grows with the number of peers. So a crowd is swept less often, and whoever sweeps
+ * does it for all. */
+bool sweep(Handle *self, bool even_if_recent) {
+    Header *h = self->s.h;
+    u64 now = os_now(), peers = LOAD(h->peers_used), interval = SWEEP_INTERVAL + peers * 200 * MICROSECOND;
+    /* True if `next_sweep` is past, and also if it is too far ahead, as a peer in another time namespace may set it. */
+    if (LOAD(h->next_sweep) - now > interval || (even_if_recent && peers <= FEW_PEERS)) {
+        STORE(h->next_sweep, now + interval);
+        peer_sweep(&self->s);
+    }
+    return LOAD(h->untidy);
+}
+
+void purge(Handle *self, u64 duration) {
+    Segment *s = &self->s;
+    for (u64 end = os_now() + duration; s->h->retired && os_now() < end && visit_if_free(self);) {
+        if (s->h->retired)
+            pages_purge_step(s);
+        lock_release(s);
+    }
+}
+
+void upkeep(Handle *self) {
+    Segment *s = &self->s;
+    self->next_upkeep = os_coarse_now() + SWEEP_INTERVAL;
+    sweep(self, false);
+    if (!visit_if_free(self))
+        return;
+    s->storage->shrink(s);
+    heap_retire_idle(s, os_now());
+    lock_release(s);
+    purge(self, 20 * MILLISECOND);
+}
+
+bool reclaim(Handle *self) {
+    Segment *s = &self->s;
+    sweep(self, true);
+    if (!visit_if_free(self))
+        return false;
+    heap_retire_all_free(s);
+    lock_release(s);
+    purge(self, FOREVER);
+    return !s->h->retired;
+}

@@ -1,0 +1,100 @@
+/* The engine's lowest layer: the types that all of it shares, system calls, peers and the journal.
+ * Only the journal needs the lock. */
+#pragma once
+
+#include "engine/layout.h"
+
+#define MICROSECOND ((u64)1000)
+#define MILLISECOND ((u64)1000000)
+#define KIB ((u64)1024)
+#define MIB (KIB * KIB)
+
+/* clang-format off */
+#define STATUSES(X)                                                                             \
+    X(OK)                                                                                       \
+    X(WAIT)         /* there is no element or no room yet */                                    \
+    X(DEFER)        /* there is, but an earlier waiter is on its way to go first */             \
+    X(REFUSED)      /* the reader's `accept` did not take the batch */                          \
+    X(RAISED)       /* a Python exception is set */                                             \
+    X(TIMEOUT)                                                                                  \
+    X(LOCK_TIMEOUT) /* detail: the owner id of the lock's holder */                             \
+    X(END)          /* the stream has ended, so this read can never be served */                \
+    X(LOST)         /* a producer has failed, and what it staged has been read */               \
+    X(CLOSED)       /* the stream takes no more inserts */                                      \
+    X(UNLINKED)                                                                                 \
+    X(DETACHED)                                                                                 \
+    X(NO_SLOT)      /* there are PEER_LIMIT peers already */                                    \
+    X(TOO_LARGE)    /* for memory_limit. detail: the element's cost */                          \
+    X(NO_SPACE)     /* in the file system. detail: the bytes needed */                          \
+    X(NO_RANGE)     /* in the address range. detail: the bytes needed */                        \
+    X(DUPLICATE)    /* the key has one of these components already. detail: the key */          \
+    X(TAKEN)        /* one of these components has been read already. detail: the key */        \
+    X(DAMAGED)
+/* clang-format on */
+#define AS_ENUM(name) ST_##name,
+typedef enum { STATUSES(AS_ENUM) } Status;
+
+/* One handle's way into a segment. It is private to its process. */
+typedef struct {
+    Header *h;                     /* the start of the mapping */
+    Extension *extension;          /* NULL in format 1 */
+    const struct Storage *storage; /* a ring or an index */
+    u64 range;                     /* mapped bytes; a handle that only looks maps just what exists */
+    int fd;               /* carries our locks. It is never mapped, as a mapping would keep them after a fork. */
+    u64 me;               /* our owner id; 0 without a slot */
+    Journal *journal;     /* the one that we write */
+    u64 detail;           /* the number that goes with the last Status */
+    bool took_over;       /* the lock came from a dead holder, whose work is not yet undone */
+    bool added;           /* this visit has completed an element... */
+    i64 added_key;        /* ...under this key */
+    u64 *last_quick_list; /* which the next visit will probably use too */
+    unsigned bell_count;
+    Ticket *bells[16]; /* whose semaphores are to be posted once the lock is free */
+} Segment;
+
+#define AT(s, offset) ((void *)((char *)(s)->h + (offset)))
+#define OFFSET(s, pointer) ((u64)((const char *)(pointer) - (const char *)(s)->h))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define LOAD(word) atomic_load_explicit(&(word), memory_order_acquire)
+#define STORE(word, value) atomic_store_explicit(&(word), value, memory_order_release)
+
+static inline u64 round_up(u64 n, u64 unit) { return (n + unit - 1) & ~(unit - 1); }
+static inline void *follow(const Segment *s, u64 offset) { return offset ? AT(s, offset) : NULL; }
+
+/* Starts to fetch lines that we are about to write, so that a visit's cache misses overlap. */
+static inline void prefetch(const void *start, u64 lines) {
+    for (const char *line = start; lines--; line += LINE)
+#if defined(__x86_64__)
+        __asm__ volatile("prefetchw (%0)" : : "r"(line));
+#else
+        __builtin_prefetch(line, 1);
+#endif
+}
+
+#include "faults.h"
+#include "journal.h"
+
+/* os.c. Times are in nanoseconds. */
+u64 os_now(void);        /* monotonic */
+u64 os_coarse_now(void); /* the same to a few milliseconds, and cheaper */
+u64 os_wall_time(void);
+u64 os_page(void);
+void os_relax(void); /* for a spinning loop */
+void os_sleep(u64 duration);
+bool os_sleep_on(sem_t *semaphore, u64 duration); /* true if it was posted; a signal cuts it short too */
+int os_reopen(int fd);                            /* unlike dup, the result has locks of its own */
+int os_lock_byte(int fd, u64 byte, short type);
+bool os_byte_is_locked(int fd, u64 byte);             /* other than through `fd` */
+bool os_allocate(Segment *s, u64 offset, u64 length); /* gives it pages, so that touching it is no bus error */
+void os_populate(Segment *s, u64 offset, u64 length); /* maps those pages in one call, instead of a fault for each */
+void os_punch(Segment *s, u64 start, u64 end);        /* gives back the whole pages in between */
+u64 os_free_bytes(const Segment *s);                  /* of the file system */
+
+/* peer.c */
+u64 peer_take_slot(Segment *s, int fd); /* returns an owner id that is alive for as long as `fd` is open, or 0 */
+void peer_adopt(Segment *s, u64 owner); /* makes that id this handle's own */
+void peer_leave(Segment *s);
+bool peer_is_alive(const Segment *s, u64 owner); /* asks the kernel */
+void peer_sweep(Segment *s); /* frees the slots of the dead, which leaves their tickets to be released */
+static inline Peer *peer_of(const Segment *s, u64 owner) { return &s->h->peers[owner % PEER_LIMIT]; }

@@ -1,0 +1,139 @@
+/* Delivery: who may insert and read, and when, and what each peer holds. Everything here needs the lock, unless it says
+ * otherwise. A function that "may commit" must be called between transactions, which the tests' build asserts. */
+#pragma once
+
+#include "engine/storage/storage.h"
+
+#define POLL_INTERVAL STRETCHED(200 * MILLISECOND) /* a sleeper looks for itself this often, which finds the dead */
+#define GRACE (40 * MILLISECOND)                   /* later waiters defer to a woken one for this long */
+
+/* ---- ticket.c ---- */
+
+/* May commit. Makes one ticket_new safe. */
+Status ticket_ensure(Segment *s);
+Ticket *ticket_new(Segment *s, TicketKind kind, u64 record);
+/* Moves it to the end of its new kind's list. */
+void ticket_become(Segment *s, Ticket *t, TicketKind kind);
+/* Makes a slab whose transaction has committed visible. Outside the journal, so call it after every rollback too. */
+void ticket_count_slab(Segment *s);
+/* Needs no lock. Adds a FATE_..., on which the next holder acts. */
+void ticket_decide(Segment *s, Ticket *t, u64 fate);
+/* Needs no lock, and trusts no offset. NULL past the last. */
+Ticket *ticket_at(const Segment *s, u64 index);
+/* Its owner has abandoned it, or has been found dead. */
+bool ticket_is_orphan(const Segment *s, const Ticket *t);
+
+/* NULL for a kind that has no list. */
+static inline List *ticket_list(const Segment *s, u64 kind) {
+    if (kind < HEADER_LISTS)
+        return &s->h->lists[kind];
+    u64 index = kind - FIRST_EXTENSION_KIND;
+    return s->extension && index < EXTENSION_LISTS ? &s->extension->lists[index] : NULL;
+}
+static inline Ticket *ticket_first(const Segment *s, TicketKind kind) { return follow(s, ticket_list(s, kind)->first); }
+static inline bool ticket_exists(const Segment *s, TicketKind kind) { return ticket_list(s, kind)->first != 0; }
+static inline bool kind_waits(u64 kind) {
+    return kind == TICKET_WRITER || kind == TICKET_READER || kind == TICKET_WATCHER;
+}
+static inline bool kind_is_view(u64 kind) { return kind == TICKET_VIEW || kind == TICKET_PEEK || kind == TICKET_BATCH; }
+static inline Holders ticket_holders(const Ticket *t) { return t->kind == TICKET_PEEK ? ONE_PEEKER : ONE_HOLDER; }
+#define FOR_LIST(s, t, kind) for (Ticket *t = ticket_first(s, kind); t; t = follow(s, t->next))
+#define FOR_TICKETS(s, t) for (u64 i_ = 0; (t = ticket_at(s, i_)); i_++)
+
+/* ---- keys.c: the rules that only keys need. In a ring each says no, or does nothing. ---- */
+
+bool key_is_being_written(const Segment *s, const Arrival *arrival); /* by a live peer's reservation */
+bool key_is_awaited(const Segment *s, i64 key);                      /* by a get, now or when it timed out */
+bool key_is_incomplete(const Segment *s, i64 key);
+bool key_has_no_writer(const Segment *s, i64 key); /* none is waiting for room, or has reserved it */
+void key_hurry_writers(Segment *s, i64 key);       /* may commit. Lets its waiting writers past the limits. */
+
+/* ---- verdict.c ---- */
+
+/* What a call needs in order to go. The fields are those of its ticket. */
+typedef struct {
+    TicketKind kind; /* TICKET_WRITER, TICKET_READER or TICKET_WATCHER */
+    u64 flags, elements, bytes, next_bytes;
+    i64 key_or_position;
+} Want;
+/* What the waiters before it in line want, in all. */
+typedef struct {
+    u64 elements, bytes;
+    bool is_moving; /* one of them has been woken within GRACE */
+} Ahead;
+/* ST_OK, ST_WAIT, ST_DEFER, or why the call can never go. It changes nothing. */
+Status verdict(const Segment *s, const Want *want, Ahead ahead);
+/* It is closed, and no insert that began before can still arrive. */
+bool stream_has_ended(const Segment *s);
+
+/* ---- claim.c ---- */
+
+void claim_extend(Segment *s); /* may commit */
+void claim_release(Segment *s);
+
+/* ---- line.c ---- */
+
+/* What one call keeps from visit to visit. */
+typedef struct {
+    Ticket *place; /* in line, once it has joined */
+    Ticket *bell;  /* its event loop's, or NULL */
+    bool joins;    /* if it must wait, it takes a place; otherwise it is just told so */
+} Call;
+/* May commit. Returns the call's verdict, and keeps its place in line up to date. With ST_OK no transaction is open. */
+Status line_ask(Segment *s, Call *call, const Want *want);
+void line_leave(Segment *s, Call *call); /* does nothing without a place */
+void line_remove(Segment *s, Ticket *place);
+/* May commit. Finds the waiters that can now go. lock_release calls it, and posts their semaphores. */
+void line_wake(Segment *s);
+/* Needs no lock. Wakes one peer's waiters, or with 0 everyone's, whether or not they can go. */
+void line_wake_all(Segment *s, u64 owner);
+
+/* ---- release.c ---- */
+
+/* Gives back a reservation's room. Its ticket goes on as a view of the record. */
+void reservation_refund(Segment *s, Ticket *t);
+void ticket_release(Segment *s, Ticket *t); /* commits */
+void tickets_tidy(Segment *s);              /* may commit. Releases every orphan, and acts on every fate. */
+
+/* ---- stream.c ---- */
+
+void stream_close(Segment *s, bool cancel);
+void stream_clear(Segment *s);                        /* commits */
+Status producer_begin(Segment *s, Ticket **producer); /* may commit */
+void producer_finish(Segment *s, Ticket *producer);
+void producer_fail(Segment *s, Ticket *producer, const char *traceback, u64 length); /* may commit */
+
+/* ---- insert.c and read.c ---- */
+
+/* One visit's work. It may commit, and leaves its last transaction for lock_release to commit. If it fails, no element
+ * has been added or removed, and with ST_WAIT or ST_DEFER it can be tried again. */
+typedef Status Operation(Segment *s, Call *call, void *argument);
+
+typedef struct {
+    Arrival arrival;
+    u64 size;                       /* of its record */
+    u64 elements_left;              /* this one, and those that the same call inserts after it */
+    void (*fill)(Record *, void *); /* for insert_small: writes fields and payloads, outside the journal */
+    void *source;                   /* its second argument */
+    Ticket *reservation;            /* from insert_reserve, for insert_publish */
+    bool keeps_view;                /* the writer's arrays outlast insert_publish */
+} Insert;
+Operation insert_small;   /* in one visit */
+Operation insert_reserve; /* the caller then fills the record without the lock */
+Operation insert_publish;
+
+typedef struct Read {
+    Want want;
+    Selection selection;                                  /* the caller sets its mask */
+    bool (*accept)(const Segment *, const struct Read *); /* is shown the selection before anything is removed */
+    void *reader;                                         /* for `accept` */
+    void *buffer; /* room for a SMALL_RECORD, or NULL. Copying one there saves the visit that would release it. */
+
+    Record *record; /* the result: the first record, or its copy in `buffer` */
+    Ticket *hold;   /* keeps it, until the caller releases this; NULL for a copy */
+    bool is_shared; /* this read or another is a peek at it, so nobody may be given writable views */
+    bool refused;   /* by `accept` */
+} Read;
+Operation read_peek;  /* select and hold */
+Operation read_take;  /* select, remove and hold. An element that is refused is only peeked. */
+Operation read_batch; /* likewise for several, of a ring. A batch that is refused is ST_REFUSED. */

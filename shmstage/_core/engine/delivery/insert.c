@@ -1,0 +1,115 @@
+/* Inserting: in one visit for a small record, and otherwise reserve, copy without the lock, and publish.
+ * All that can fail or commit comes first. Then one transaction makes the element appear. */
+#include "delivery.h"
+
+/* Waits for the call's turn, and makes room in the storage. A call that was in line before a close still goes on. */
+static Status admit(Segment *s, Call *call, const Insert *in, Effect *effect) {
+    if (s->h->closed && !call->place)
+        return ST_CLOSED;
+    Status status = s->storage->foresee(s, &in->arrival, effect);
+    if (status)
+        return status;
+    if (key_is_being_written(s, &in->arrival))
+        return ST_DUPLICATE;
+    Want want = {TICKET_WRITER, .elements = effect->completes ? in->elements_left : 0,
+                 .bytes = in->arrival.cost * in->elements_left, .next_bytes = in->arrival.cost,
+                 .key_or_position = in->arrival.key};
+    if ((status = line_ask(s, call, &want)))
+        return status;
+    return s->storage->make_room(s, &in->arrival, *effect);
+}
+
+static Status new_record(Segment *s, const Insert *in, Record **record) {
+    void *block;
+    Status status = heap_alloc(s, in->size, true, &block);
+    if (status)
+        return status;
+    Record *r = *record = block;
+    SET(s, r->holders, ONE_HOLDER);
+    SET(s, r->cost, in->arrival.cost);
+    SET_UNJOURNALLED(r->later_parts, 0);
+    SET_UNJOURNALLED(r->key, in->arrival.key);
+    for (u64 i = 0; i < mask_words(s); i++)
+        SET(s, record_mask(r)[i], in->arrival.mask[i]);
+    return ST_OK;
+}
+
+static void add(Segment *s, Record *r, Effect effect) {
+    s->storage->add(s, r, effect);
+    if (effect.completes) {
+        s->added = true;
+        s->added_key = r->key;
+    }
+}
+
+/* A call with more elements to insert keeps its place, so that it stays ahead of later calls and outlasts a close. */
+static void move_on(Segment *s, Call *call, const Insert *in) {
+    if (call->place && in->elements_left > 1) {
+        SET(s, call->place->elements, in->elements_left - 1);
+        SET(s, call->place->bytes, (in->elements_left - 1) * in->arrival.cost);
+    } else {
+        line_leave(s, call);
+    }
+}
+
+Status insert_small(Segment *s, Call *call, void *insert) {
+    Insert *in = insert;
+    Effect effect;
+    Record *r;
+    Status status;
+    if ((status = admit(s, call, in, &effect)) || (status = new_record(s, in, &r)))
+        return status;
+    in->fill(r, in->source);
+    add(s, r, effect);
+    move_on(s, call, in);
+    return ST_OK;
+}
+
+Status insert_reserve(Segment *s, Call *call, void *insert) {
+    Insert *in = insert;
+    Effect effect;
+    Record *r;
+    Status status;
+    if ((status = admit(s, call, in, &effect)) || (status = ticket_ensure(s)) || (status = new_record(s, in, &r)))
+        return status;
+    Ticket *t = in->reservation = ticket_new(s, TICKET_RESERVATION, OFFSET(s, r));
+    SET(s, t->flags, 0);
+    SET(s, t->elements, effect.completes);
+    SET(s, t->bytes, in->arrival.cost);
+    SET(s, t->key, in->arrival.key);
+    ADD(s, s->h->reserved, t->elements);
+    ADD(s, s->h->nbytes, t->bytes);
+    move_on(s, call, in);
+    return ST_OK;
+}
+
+Status insert_publish(Segment *s, Call *call, void *insert) {
+    Insert *in = insert;
+    Ticket *t = in->reservation;
+    if (s->h->closed == CANCELLED)
+        return ST_CLOSED;
+    in->arrival.is_reserved = true;
+    Effect effect;
+    Status status = s->storage->foresee(s, &in->arrival, &effect);
+    if (status)
+        return status;
+    /* If the key's other components have arrived during the copy, it needs capacity that was not reserved. */
+    if (effect.completes && !t->elements &&
+        (status = line_ask(s, call, &(Want){TICKET_WRITER, .elements = 1, .key_or_position = in->arrival.key})))
+        return status;
+    if ((status = s->storage->make_room(s, &in->arrival, effect)))
+        return status;
+
+    Record *r = AT(s, t->record);
+    if (r->size & BLOCK_COLD) /* its writer has allocated its pages since */
+        SET(s, r->size, block_size(r));
+    reservation_refund(s, t);
+    if (in->keeps_view)
+        ADD(s, r->holders, ONE_HOLDER);
+    else
+        ticket_become(s, t, TICKET_FREE);
+    add(s, r, effect);
+    if (in->elements_left <= 1)
+        line_leave(s, call);
+    return ST_OK;
+}

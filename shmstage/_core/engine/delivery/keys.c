@@ -1,0 +1,59 @@
+/* The delivery rules that only keys need. Their aim is that a reader who waits for keys in order cannot deadlock with
+ * writers who have filled the container with later keys. */
+#include "delivery.h"
+
+static bool has_ticket(const Segment *s, TicketKind kind, i64 key) {
+    FOR_LIST(s, t, kind)
+        if (t->key == key && !(t->flags & WANT_PEEK))
+            return true;
+    return false;
+}
+
+static bool shares_a_component(const Segment *s, const u64 *mask, const u64 *other) {
+    for (u64 i = 0; i < mask_words(s); i++)
+        if (mask[i] & other[i])
+            return true;
+    return !mask_words(s);
+}
+
+bool key_is_being_written(const Segment *s, const Arrival *arrival) {
+    if (!s->storage->has_keys)
+        return false;
+    FOR_LIST(s, t, TICKET_RESERVATION)
+        if (t->key == arrival->key && shares_a_component(s, record_mask(AT(s, t->record)), arrival->mask) &&
+            peer_is_alive(s, t->owner))
+            return true;
+    return false;
+}
+
+/* A reader that polls with a timeout is in line only now and then, so its last miss counts too. */
+static bool was_missed(const Segment *s, i64 key) {
+    for (const Peer *peer = s->h->peers; peer < s->h->peers + s->h->peers_used; peer++)
+        if (__atomic_load_n(&peer->has_missed, __ATOMIC_ACQUIRE) && peer->missed_key == key &&
+            LOAD(peer->owner) & PEER_LIVE && !peer->detached)
+            return true;
+    return false;
+}
+
+bool key_is_awaited(const Segment *s, i64 key) {
+    return s->storage->has_keys && (was_missed(s, key) || has_ticket(s, TICKET_WATCHER, key));
+}
+
+bool key_is_incomplete(const Segment *s, i64 key) {
+    return s->h->incomplete && index_find(s, s->h->incomplete_index, key);
+}
+
+bool key_has_no_writer(const Segment *s, i64 key) {
+    return s->storage->has_keys && !has_ticket(s, TICKET_WRITER, key) && !has_ticket(s, TICKET_RESERVATION, key);
+}
+
+void key_hurry_writers(Segment *s, i64 key) {
+    MAY_COMMIT(s);
+    if (!s->storage->has_keys)
+        return;
+    FOR_LIST(s, t, TICKET_WRITER)
+        if (t->key == key && !(t->flags & WANT_URGENT)) {
+            SET(s, t->flags, t->flags | WANT_URGENT);
+            journal_commit(s);
+        }
+}

@@ -1,0 +1,165 @@
+/* Standing in line, and waking. What each waiter wants is set aside from the calls that come after it.
+ *
+ * Nothing is handed to a sleeper: a woken waiter takes its element or room itself, so its death loses nothing. Those
+ * behind it defer for GRACE, which serves waiters in order of arrival unless one has been stopped. */
+#include "delivery.h"
+
+static Want want_of(const Ticket *t) {
+    return (Want){(TicketKind)t->kind, t->flags, t->elements, t->bytes, t->next_bytes, t->key};
+}
+
+static void count_ahead(Ahead *ahead, const Ticket *t, u64 now) {
+    ahead->elements += t->elements;
+    ahead->bytes += t->bytes;
+    ahead->is_moving |= t->ready_since && now - t->ready_since < GRACE;
+}
+
+/* A call that is not in line need not let woken waiters go first, since their share is set aside. If it did, every
+ * element would cost a context switch. But a reader must if the oldest elements are claimed for a batch, or if the
+ * stream is closed, when it could otherwise take the last elements from those who were there first. */
+static bool newcomer_defers(const Segment *s, TicketKind kind) {
+    return kind == TICKET_READER && (s->h->claimed || s->h->closed);
+}
+
+static Ahead ahead_of(const Segment *s, const Ticket *place, TicketKind kind) {
+    Ahead ahead = {0};
+    if (kind == TICKET_WATCHER || ticket_first(s, kind) == place)
+        return ahead;
+    u64 now = os_coarse_now();
+    FOR_LIST(s, t, kind) {
+        if (t == place)
+            return ahead;
+        count_ahead(&ahead, t, now);
+    }
+    ahead.is_moving &= newcomer_defers(s, kind);
+    return ahead;
+}
+
+static bool is_urgent(const Segment *s, const Call *call, const Want *want) {
+    return want->kind == TICKET_WRITER &&
+           ((call->place && call->place->flags & WANT_URGENT) || key_is_awaited(s, want->key_or_position));
+}
+
+static Status join(Segment *s, Call *call, const Want *want) {
+    Status status = ticket_ensure(s);
+    if (status)
+        return status;
+    Ticket *t = call->place = ticket_new(s, want->kind, 0);
+    SET(s, t->flags, want->flags);
+    SET(s, t->key, want->key_or_position);
+    SET(s, t->since, os_now());
+    SET(s, t->bell, OFFSET(s, call->bell ? call->bell : t));
+    SET_UNJOURNALLED(t->ready_since, 0);
+    while (sem_trywait(&t->semaphore) == 0) { /* posts that were meant for its last user */
+    }
+    return ST_OK;
+}
+
+static void update_place(Segment *s, Ticket *t, const Want *want, Status status) {
+    SET(s, t->elements, want->elements);
+    SET(s, t->bytes, want->bytes);
+    SET(s, t->next_bytes, want->next_bytes);
+    STORE(t->woken, 0);
+    if (status == ST_WAIT)
+        SET_UNJOURNALLED(t->ready_since, 0);
+}
+
+Status line_ask(Segment *s, Call *call, const Want *want) {
+    MAY_COMMIT(s);
+    Status status = verdict(s, want, ahead_of(s, call->place, want->kind));
+    if (status != ST_WAIT && status != ST_DEFER)
+        return status;
+    if (is_urgent(s, call, want))
+        return ST_OK;
+    if (want->kind == TICKET_WATCHER && !(want->flags & WANT_PEEK))
+        key_hurry_writers(s, want->key_or_position);
+    if (!call->place && (call->joins || status == ST_DEFER)) {
+        Status failure = join(s, call, want);
+        if (failure)
+            return failure;
+    }
+    if (call->place)
+        update_place(s, call->place, want, status);
+    return status;
+}
+
+void line_remove(Segment *s, Ticket *place) {
+    Header *h = s->h;
+    u64 now = os_now(), *blocked = place->kind == TICKET_WRITER ? &h->writers_blocked : &h->readers_blocked;
+    if (now > place->since)
+        ADD(s, *blocked, now - place->since);
+    if (ticket_first(s, TICKET_READER) == place)
+        claim_release(s);
+    ticket_become(s, place, TICKET_FREE);
+}
+
+void line_leave(Segment *s, Call *call) {
+    if (call->place)
+        line_remove(s, call->place);
+    call->place = NULL;
+}
+
+/* Posting a semaphore is a system call, so it waits until the lock is free if there is room to remember it. */
+static void wake(Segment *s, Ticket *t) {
+    if (LOAD(t->woken))
+        return;
+    STORE(t->woken, 1);
+    Ticket *bell = AT(s, t->bell);
+    if (s->bell_count < sizeof s->bells / sizeof *s->bells)
+        s->bells[s->bell_count++] = bell;
+    else
+        sem_post(&bell->semaphore);
+}
+
+static bool has_news_for_all(const Segment *s) { return s->h->closed || ticket_exists(s, TICKET_LOST); }
+
+/* Usually a waiter that must go on waiting holds up all those behind it. With `may_overtake`, that is not so. */
+static void wake_in_order(Segment *s, TicketKind kind, bool may_overtake) {
+    Ahead ahead = {0};
+    u64 now = 0;
+    FOR_LIST(s, t, kind) {
+        Want want = want_of(t);
+        Status status = verdict(s, &want, ahead);
+        if (status == ST_WAIT && !may_overtake)
+            return;
+        now = now ? now : os_coarse_now();
+        if (status != ST_WAIT && !t->ready_since)
+            SET_UNJOURNALLED(t->ready_since, now);
+        if (status != ST_WAIT && status != ST_DEFER)
+            wake(s, t);
+        count_ahead(&ahead, t, now);
+    }
+}
+
+static void wake_watchers(Segment *s) {
+    bool concerns_all = has_news_for_all(s) || !s->storage->has_keys; /* in a ring, each insert fills a position */
+    FOR_LIST(s, t, TICKET_WATCHER) {
+        Want want = want_of(t);
+        if ((concerns_all || t->key == s->added_key) && verdict(s, &want, (Ahead){0}) != ST_WAIT)
+            wake(s, t);
+    }
+}
+
+void line_wake(Segment *s) {
+    if (ticket_exists(s, TICKET_READER)) {
+        claim_extend(s);
+        wake_in_order(s, TICKET_READER, has_news_for_all(s));
+    }
+    if (ticket_exists(s, TICKET_WRITER))
+        wake_in_order(s, TICKET_WRITER, s->storage->has_keys);
+    if (ticket_exists(s, TICKET_WATCHER) && (s->added || has_news_for_all(s)))
+        wake_watchers(s);
+    s->added = false;
+}
+
+void line_wake_all(Segment *s, u64 owner) {
+    /* The caller has just set a flag, such as `unlinked`. A call has a like fence before it sleeps, so either we see
+     * its ticket or it sees that flag. */
+    atomic_thread_fence(memory_order_seq_cst);
+    Ticket *t;
+    FOR_TICKETS(s, t)
+        if ((kind_waits(t->kind) || t->kind == TICKET_BELL) && (!owner || t->owner == owner)) {
+            STORE(t->woken, 1);
+            sem_post(&t->semaphore);
+        }
+}

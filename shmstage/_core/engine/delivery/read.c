@@ -1,0 +1,87 @@
+/* Reading. Each way to read is made of three steps: select records, remove them from the storage, and hold them for the
+ * reader. Removing and holding share one transaction, so a record is always either staged or held. */
+#include "delivery.h"
+
+#include <string.h>
+
+static bool has_components(const Segment *s, const Selection *selection) {
+    for (u64 i = 0; i < mask_words(s); i++)
+        if (selection->mask[i] & ~record_mask(selection->first)[i])
+            return false;
+    return true;
+}
+
+/* May commit. Waits for the call's turn, and chooses its records. */
+static inline Status select_records(Segment *s, Call *call, Read *read) {
+    const Want *want = &read->want;
+    Selection *selection = &read->selection;
+    Status status = line_ask(s, call, want);
+    if (status)
+        return status;
+    selection->first = want->kind == TICKET_WATCHER ? s->storage->find(s, want->key_or_position) : s->storage->first(s);
+    selection->count = MIN(want->elements, s->h->count);
+    selection->is_batch = want->flags & WANT_BATCH;
+    if (!has_components(s, selection)) {
+        s->detail = (u64)selection->first->key;
+        return ST_TAKEN;
+    }
+    read->refused = !read->accept(s, read);
+    return ST_OK;
+}
+
+/* May commit. Afterwards hold_records cannot fail. */
+static inline Status prepare_to_hold(Segment *s, Read *read) {
+    Record *r = read->record = read->selection.first;
+    if (!read->buffer || block_size(r) > SMALL_RECORD || r->later_parts)
+        return ticket_ensure(s);
+    read->record = memcpy(read->buffer, r, block_size(r));
+    return ST_OK;
+}
+
+/* Returns whether the records have left the storage. They have not if some of a key's components are left. */
+static inline bool remove_records(Segment *s, Read *read) {
+    claim_release(s);
+    return s->storage->remove(s, &read->selection);
+}
+
+/* A record that was removed passes from the container to the ticket. One that stays gets a further holder. */
+static inline void hold_records(Segment *s, Call *call, Read *read, TicketKind kind, bool removed) {
+    Record *r = read->selection.first;
+    bool is_copied = read->record != r;
+    read->is_shared = kind == TICKET_PEEK || record_is_being_peeked(r);
+    read->hold = is_copied ? NULL : ticket_new(s, kind, OFFSET(s, r));
+    if (is_copied && removed)
+        record_drop(s, r, ONE_HOLDER);
+    else if (!is_copied && !removed)
+        ADD(s, r->holders, ticket_holders(read->hold));
+    line_leave(s, call);
+}
+
+Status read_peek(Segment *s, Call *call, void *read) {
+    Status status;
+    if ((status = select_records(s, call, read)) || (status = prepare_to_hold(s, read)))
+        return status;
+    hold_records(s, call, read, TICKET_PEEK, false);
+    return ST_OK;
+}
+
+Status read_take(Segment *s, Call *call, void *argument) {
+    Read *read = argument;
+    Status status;
+    if ((status = select_records(s, call, read)) || (status = prepare_to_hold(s, read)))
+        return status;
+    bool removed = !read->refused && remove_records(s, read);
+    hold_records(s, call, read, read->refused ? TICKET_PEEK : TICKET_VIEW, removed);
+    return ST_OK;
+}
+
+Status read_batch(Segment *s, Call *call, void *argument) {
+    Read *read = argument;
+    Status status = select_records(s, call, read);
+    if (status || read->refused)
+        return status ? status : ST_REFUSED;
+    if ((status = prepare_to_hold(s, read)))
+        return status;
+    hold_records(s, call, read, TICKET_BATCH, remove_records(s, read));
+    return ST_OK;
+}

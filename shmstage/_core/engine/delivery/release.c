@@ -1,0 +1,65 @@
+/* Releasing tickets. The same code runs whether the owner is done with one, has abandoned it or has died. */
+#include "delivery.h"
+
+void reservation_refund(Segment *s, Ticket *t) {
+    SUBTRACT(s, s->h->reserved, t->elements);
+    SUBTRACT(s, s->h->nbytes, t->bytes);
+    ticket_become(s, t, TICKET_VIEW);
+}
+
+static void release_view(Segment *s, Ticket *t) {
+    if (LOAD(t->fate) & FATE_PINNED)
+        return;
+    record_drop(s, AT(s, t->record), ticket_holders(t));
+    ticket_become(s, t, TICKET_FREE);
+}
+
+/* One record a transaction, because a batch may have any number. */
+static void release_batch(Segment *s, Ticket *t) {
+    for (Record *r; (r = follow(s, t->record)); journal_commit(s)) {
+        SET(s, t->record, r->next_in_batch);
+        record_drop(s, r, ONE_HOLDER);
+    }
+    ticket_become(s, t, TICKET_FREE);
+}
+
+void ticket_release(Segment *s, Ticket *t) {
+    MAY_COMMIT(s);
+    switch (t->kind) {
+    case TICKET_WRITER:
+    case TICKET_READER:
+    case TICKET_WATCHER:
+        line_remove(s, t);
+        break;
+    case TICKET_PRODUCER:
+        ticket_become(s, t, TICKET_LOST);
+        break;
+    case TICKET_RESERVATION:
+        reservation_refund(s, t);
+        release_view(s, t);
+        break;
+    case TICKET_VIEW:
+    case TICKET_PEEK:
+        release_view(s, t);
+        break;
+    case TICKET_BATCH:
+        release_batch(s, t);
+        break;
+    default:
+        ticket_become(s, t, TICKET_FREE);
+    }
+    journal_commit(s);
+}
+
+void tickets_tidy(Segment *s) {
+    MAY_COMMIT(s);
+    Ticket *t;
+    FOR_TICKETS(s, t) {
+        if (t->kind != TICKET_FREE && t->kind != TICKET_LOST && ticket_is_orphan(s, t)) {
+            ticket_release(s, t);
+        } else if (t->kind == TICKET_RESERVATION && LOAD(t->fate) & FATE_ABORTED) {
+            reservation_refund(s, t);
+            journal_commit(s);
+        }
+    }
+}

@@ -1,0 +1,25 @@
+/* The engine as the binding sees it. It has no Python in it. Its layers, each of which calls only those before it, are
+ * base, heap, storage, delivery, and the files of this folder. */
+#pragma once
+
+#include "engine/delivery/delivery.h"
+
+/* lock.c. A visit is lock_try or lock_take_over, then lock_enter, the work, and lock_release. */
+bool lock_try(Segment *s, unsigned spins);
+bool lock_take_over(Segment *s); /* succeeds only if its holder is dead */
+/* Finishes or undoes what others have left. If the journal is damaged, it gives the lock up and returns false. */
+bool lock_enter(Segment *s);
+bool lock_recover(Segment *s); /* just the undoing, for a caller that must check the segment before lock_enter */
+void lock_release(Segment *s); /* commits, and wakes whoever can now go */
+void lock_forfeit(Segment *s); /* leaves the lock as a dead holder would, and touches nothing else */
+
+/* segment.c. These need no lock. */
+#define FIRST_HEAP (48 * KIB) /* the warm block that a new segment starts with */
+/* Makes an empty container in an empty file, which `address` maps. The caller then writes the description. */
+Status segment_format(Segment *s, void *address, const Identity *identity);
+/* Chooses the rules for the format and features of a mapped segment, whose identity the caller has verified. */
+void segment_open(Segment *s);
+
+/* check.c. These return what is wrong, or NULL. They need the lock or a private copy, and trust no offset. */
+const char *check_header(const Segment *s, u64 file_size); /* in constant time */
+const char *check_all(const Segment *s, u64 file_size);

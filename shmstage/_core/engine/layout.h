@@ -1,0 +1,311 @@
+/* The segment format: the one definition of everything that lies in shared memory.
+ *
+ * A reference is a byte offset from the start of the segment, and 0 means none. Unless a comment says otherwise, a
+ * field is written only by the lock's holder, through the journal.
+ *
+ * Nothing that is here can change: frozen.h asserts each offset and number. The format grows inside Extension, and
+ * each addition has a feature bit. docs/format.md says how. */
+#pragma once
+
+#include <semaphore.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef uint64_t u64;
+typedef int64_t i64;
+
+enum {
+    FORMAT_VERSION = 2,     /* of new segments. Format 1 is the same without an Extension. */
+    LINE = 64,              /* a cache line: the alignment of every block and payload */
+    PEER_LIMIT = 2048,      /* handles of one segment */
+    COMPONENT_LIMIT = 1024, /* of one element */
+    RANK_LIMIT = 32,        /* axes of one component */
+    MASK_WORDS = 16,        /* of the largest mask, which has a bit for each component */
+    JOURNALS = 8,           /* peers share these out, so that each tends to stay in one core's cache */
+    JOURNAL_ENTRIES = 255,  /* the most stores of one transaction */
+    BINS = 320,             /* size classes of free blocks */
+    QUICK_CLASSES = 144,    /* a block of fewer lines than this can be kept in a quick list */
+    SLAB_LIMIT = 28,        /* slabs of tickets, each twice the size of the last */
+    FIRST_SLAB_TICKETS = 64,
+    NODE_KEYS = 29, /* of one node of an index */
+};
+
+/* ---- Blocks, which tile the heap ---- */
+
+enum {
+    BLOCK_FREE = 1,
+    BLOCK_COLD = 2, /* some of its pages may not be allocated, so touching them could be a bus error */
+};
+typedef struct {
+    u64 size;   /* a multiple of LINE, with BLOCK_FREE and BLOCK_COLD in the low bits */
+    u64 before; /* the size of the block that ends where this one starts */
+    u64 next;   /* in a bin, a quick list, the garbage or the retired blocks */
+    union {
+        u64 prev;      /* in a bin */
+        u64 purged_to; /* while retired: its pages below this offset have been given back */
+    };
+} Block;
+
+/* Two counts in one word, so that one journalled store changes both. The low half counts all holders of a record: the
+ * container and each ticket that names it. The high half counts those that are peeks. */
+typedef u64 Holders;
+#define ONE_HOLDER ((Holders)1)
+#define ONE_PEEKER (((Holders)1 << 32) + ONE_HOLDER)
+
+enum {
+    RECORD_SINGLE = 1,    /* it was put as a bare array, not as a tuple of one */
+    RECORD_ML_DTYPES = 2, /* its reader needs the ml_dtypes package */
+};
+/* One element, or one part of it. Behind it come a mask (if keys have one), the Fields, and the payloads.
+ * Each partial put of a key is a part, and the first part stands for the whole key.
+ * Until a record is added, only its first four words and its mask go through the journal. */
+typedef struct {
+    u64 size;   /* as in Block */
+    u64 before; /* as in Block */
+    union {
+        Holders holders; /* in a first part */
+        u64 next_part;   /* in a later part */
+    };
+    u64 cost;          /* bytes charged against memory_limit; in a first part, for all that the key still has */
+    u64 next_in_batch; /* set when a batch is taken; outside the journal, as it means nothing before that */
+    u64 later_parts;   /* the latest of this key's other parts */
+    i64 key;           /* 0 in a ring */
+    uint32_t fields;   /* how many Fields it has */
+    uint32_t flags;    /* RECORD_... */
+} Record;
+
+/* Describes one component. Without a schema, the text of its dtype follows the dimensions. */
+typedef struct {
+    uint16_t index;       /* of the component, in its element */
+    uint8_t rank;         /* how many dimensions follow */
+    uint8_t variable;     /* it holds strings: its payload is one u64 length per item, and then the items */
+    uint32_t text_length; /* of the dtype; 0 with a schema */
+    u64 offset;           /* of the payload, from the start of the record */
+    u64 nbytes;           /* of the payload */
+    i64 dims[];
+} Field;
+
+/* A node of an index, which is a B+ tree. */
+typedef struct {
+    Block block;
+    u64 count;             /* of the entries in use */
+    u64 level;             /* 0 in a leaf */
+    i64 keys[NODE_KEYS];   /* ascending. Above the leaves, keys[i] is the least that values[i] may hold, for i > 0. */
+    u64 values[NODE_KEYS]; /* records in a leaf, and nodes above */
+} Node;
+
+/* ---- Tickets ---- */
+
+typedef enum {
+    /* Each of these kinds has a list in the Header. Apart from the free tickets, it is in order of arrival. */
+    TICKET_FREE = 0,
+    TICKET_WRITER = 1,      /* waits for room */
+    TICKET_READER = 2,      /* waits for the next elements, in line with the other readers */
+    TICKET_WATCHER = 3,     /* waits for one key or position, and delays nobody */
+    TICKET_RESERVATION = 4, /* holds room, and a record that is being written */
+    TICKET_PRODUCER = 5,    /* a producing() block */
+    TICKET_LOST = 6,        /* a producer that has failed or died; it outlasts its owner */
+    /* These are on no list. */
+    TICKET_VIEW = 7,  /* holds a record that its owner reads or has arrays of */
+    TICKET_PEEK = 8,  /* holds a record that its owner is copying, so no reader may write to it */
+    TICKET_BATCH = 9, /* holds a chain of records that its owner is stacking */
+    TICKET_BELL = 10, /* has the one semaphore that wakes all the waiters of an event loop */
+} TicketKind;
+enum {
+    HEADER_LISTS = 7,
+    FIRST_EXTENSION_KIND = 16, /* kinds that come with a feature are numbered from here, and listed in the Extension */
+    EXTENSION_LISTS = 16,
+};
+enum {
+    WANT_BATCH = 1,  /* a reader that takes all its elements at once */
+    WANT_UP_TO = 2,  /* and makes do with fewer once no more can come */
+    WANT_PEEK = 4,   /* a watcher that removes nothing */
+    WANT_URGENT = 8, /* a writer whose key a reader is waiting for */
+};
+enum {
+    FATE_HELD = 0,
+    FATE_ABANDONED = 1, /* the next lock holder is to release it */
+    FATE_PINNED = 2,    /* a forked child with no ticket of its own may be using the record, so it is never freed */
+    FATE_ABORTED = 4,   /* the next lock holder is to give back this reservation's room */
+};
+/* One thing that a peer holds or waits for. A ticket never moves, and its memory is never anything else, so it may be
+ * read, abandoned and woken without the lock. */
+typedef struct {
+    u64 kind;  /* a TicketKind */
+    u64 flags; /* a waiter's WANT_... */
+    u64 owner; /* the owner id of its peer */
+    u64 next;  /* in its kind's list */
+    u64 prev;  /* likewise, except among the free */
+    union {
+        u64 record;    /* that it holds; the first, in a batch */
+        u64 traceback; /* a lost producer's: a block whose text starts at its second line, or 0 */
+    };
+    u64 elements; /* how many a waiter wants or wants room for; the capacity that a reservation takes up */
+    union {
+        u64 bytes;            /* of memory_limit, that a writer wants in all, or a reservation takes up */
+        u64 traceback_length; /* a lost producer's */
+    };
+    u64 next_bytes; /* what the next of a writer's elements costs */
+    union {
+        i64 key;      /* in an index: what a writer, reservation or watcher is about */
+        i64 position; /* in a ring: what a watcher waits for, counted from the oldest element */
+        i64 pid;      /* a producer's, for messages */
+    };
+    u64 since;         /* when a waiter joined the line, in monotonic nanoseconds */
+    u64 bell;          /* the ticket whose semaphore wakes this waiter: itself, or a TICKET_BELL */
+    u64 ready_since;   /* when a waiter became able to go, or 0; a hint, outside the journal */
+    _Atomic u64 woken; /* a waiter's semaphore has been posted since it last looked; a hint, outside the journal */
+    _Atomic u64 fate;  /* FATE_...: the one word that the owner stores without the lock */
+    u64 spare[5];      /* zero; for features */
+    union {
+        sem_t semaphore; /* only ever wakes a sleeper, and counts nothing */
+        u64 semaphore_room[4];
+    };
+} Ticket;
+
+typedef struct {
+    u64 first, last; /* tickets */
+} List;
+
+/* ---- Peers ---- */
+
+/* An owner id is generation * PEER_GENERATION | PEER_LIVE | slot. A peer keeps that byte of the file locked. */
+enum { PEER_LIVE = PEER_LIMIT, PEER_GENERATION = 2 * PEER_LIMIT };
+enum { NOBODY = PEER_LIVE }; /* an owner id of generation 0, which no peer ever has */
+
+/* The other bytes of the file that are locked. */
+enum {
+    BYTE_ATTACHED = 0, /* by every attached handle, shared */
+    BYTE_REMOVING = 1, /* by whoever is removing the name */
+    BYTE_ROLE = 2,     /* by the one handle that has the role, such as the device that reads this infeed */
+    BYTE_TURN = 3,     /* by an op that feeds or reads all devices, so that two of them do not mix */
+    BYTE_CREATING = 4, /* by the creator, while the file has its scratch name */
+};
+
+/* A slot. All of it is outside the journal, and only its peer writes the fields after `owner`. */
+typedef struct {
+    _Atomic u64 owner;      /* without PEER_LIVE, the slot is free */
+    uint32_t pid;           /* for messages; it decides nothing */
+    uint32_t pid_namespace; /* the inode of that in which `pid` is valid */
+    i64 missed_key;         /* that of its last get which timed out. An insert of this key ignores the limits. */
+    uint32_t has_missed;    /* whether `missed_key` is set */
+    uint32_t detached;      /* it keeps the slot only for its views */
+} Peer;
+
+/* ---- The start of the segment: Header, Extension (from format 2), the description as JSON, and the heap ---- */
+
+/* Written once, before the segment has a name. _broker/identity.py writes and verifies it. */
+typedef struct {
+    char magic[8];
+    u64 version;
+    u64 checksum;           /* of all that never changes */
+    u64 range;              /* bytes that every peer maps */
+    u64 heap_start;         /* the offset of the first block */
+    u64 description_length; /* in bytes */
+    u64 capacity;           /* elements; 0 is no limit */
+    u64 memory_limit;       /* bytes; 0 is no limit */
+    u64 producers;          /* the stream closes once this many have finished; 0 is never */
+    u64 key_components;     /* how many components make a key complete; 0 where keys have no masks */
+} Identity;
+
+/* The old values of the words that the open transaction has changed. */
+typedef struct {
+    _Atomic u64 count; /* of the entries; 0 between transactions */
+    u64 unused;
+    struct {
+        u64 offset; /* of the word */
+        u64 old;    /* its value before */
+    } entries[JOURNAL_ENTRIES];
+} Journal;
+
+typedef struct {
+    u64 occupied[BINS / 64]; /* a bit for each bin that has a block */
+    u64 first[BINS];         /* the most recently freed block of each */
+} Bins;
+
+enum { OPEN = 0, CLOSED = 1, CANCELLED = 2 /* closed, and inserts that are under way fail */ };
+typedef struct {
+    Identity identity;
+
+    /* These three only grow, and need no lock. */
+    _Atomic u64 unlinked;   /* 1 once it is destroyed */
+    _Atomic u64 extent;     /* the file is at least this long */
+    _Atomic u64 peers_used; /* no later slot has ever been taken */
+
+    _Alignas(2 * LINE) _Atomic u64 lock; /* its holder's owner id, or 0 */
+    _Atomic u64 untidy;                  /* some ticket awaits release; set without the lock */
+    struct {                             /* for those who look without the lock; copied at the end of each visit */
+        _Atomic u64 size;                /* `count`, less what is claimed */
+        _Atomic u64 incomplete;
+        _Atomic u64 nbytes; /* less what is claimed */
+        _Atomic u64 total_in, total_out, closed;
+    } shown;
+
+    /* The ledger. Every insert and read writes this line. */
+    _Alignas(2 * LINE) u64 count; /* complete elements, claimed ones included */
+    u64 nbytes;                   /* the cost of all that is staged and reserved */
+    u64 total_in;                 /* elements that have ever become complete */
+    u64 total_out;                /* elements that have ever been read and removed */
+    u64 bytes_in;                 /* the cost of all that has ever been inserted */
+    u64 bytes_out;                /* and removed by reads */
+    u64 reserved;                 /* capacity that reservations take up */
+    u64 cached;                   /* bytes in the quick lists */
+
+    _Alignas(2 * LINE) u64 claimed; /* the oldest elements, which the first reader has gathered towards its batch */
+    u64 claimed_bytes;              /* their cost. Neither counts against the limits. */
+    u64 ring;                       /* a block whose cells, from its second line on, refer to records */
+    u64 ring_size;                  /* in cells: a power of two, or 0 before the first insert */
+    u64 closed;                     /* OPEN, CLOSED or CANCELLED */
+    u64 garbage;                    /* blocks to free at the end of this visit */
+    u64 retired;                    /* blocks whose pages are being given back */
+    u64 incomplete;                 /* keys that still lack components */
+    List lists[HEADER_LISTS];       /* by TicketKind; the free tickets use `first` alone */
+    u64 complete_index;             /* the root node of the keys that can be read */
+    u64 incomplete_index;           /* and of the others */
+    u64 free_tickets;               /* how many */
+    u64 slab_count;                 /* outside the journal: raised only once the new slab has committed */
+    u64 slabs[SLAB_LIMIT];          /* blocks with tickets from their second line on */
+    u64 clearing;                   /* 1 while a clear is under way, which the next holder must finish */
+    u64 closed_by;                  /* a pid */
+    u64 closed_at;                  /* nanoseconds of the Unix epoch */
+    u64 producers_done;             /* producing() blocks that have ended well */
+    u64 writers_blocked;            /* nanoseconds, over all waits that have ended */
+    u64 readers_blocked;            /* likewise, watchers included */
+    u64 used;                       /* bytes of the blocks in use, the quick lists included */
+    u64 warm;                       /* bytes of the free blocks that have all their pages */
+    u64 peak;                       /* the most that `used` has been in this window of about a second */
+    u64 last_peak;                  /* and in the window before */
+    u64 peak_since;                 /* when this window began, in monotonic nanoseconds */
+    u64 quick[QUICK_CLASSES];       /* by size in lines: freed blocks that are kept unmerged, for reuse */
+    Bins bins[2];                   /* of the warm free blocks, and of the cold */
+
+    /* The rest is outside the journal. */
+    _Alignas(LINE) _Atomic u64 next_sweep; /* when someone should next look for dead peers */
+    _Alignas(
+        LINE) _Atomic u64 role_word; /* what the handle with the role tells the others; the engine never reads it */
+    _Alignas(LINE) Journal journals[JOURNALS];
+    Peer peers[PEER_LIMIT];
+} Header;
+
+/* A process may use a segment only if it knows every feature that the segment has. */
+enum {
+    FEATURE_WHOLE_KEYS = 1, /* elements are stored by key, but with no masks: each is put and taken whole */
+    KNOWN_FEATURES = FEATURE_WHOLE_KEYS,
+};
+/* Room to grow. What no feature of a segment uses is zero. */
+typedef struct {
+    /* Written once, and covered by the checksum. */
+    u64 features;           /* FEATURE_... */
+    u64 spare_settings[15]; /* options that are fixed at creation */
+
+    /* Written by the lock's holder, through the journal. */
+    List lists[EXTENSION_LISTS]; /* by kind, from FIRST_EXTENSION_KIND */
+    u64 spare_ledger[208];       /* counts, and references to blocks */
+
+    /* For protocols that do without the lock. Each has a pair of cache lines, as the CPU fetches them in pairs. */
+    _Alignas(2 * LINE) u64 spare_lines[16][16];
+} Extension;
+
+#include "frozen.h"

@@ -1,0 +1,109 @@
+/* Storage by key. A key is in one of two indexes: that of the incomplete keys while its components arrive in parts,
+ * and then that of the complete ones. Its mask says which components it has. */
+#include "storage.h"
+
+#include <string.h>
+
+static Status foresee(Segment *s, const Arrival *arrival, Effect *effect) {
+    const Header *h = s->h;
+    s->detail = (u64)arrival->key;
+    if (index_find(s, h->complete_index, arrival->key))
+        return ST_DUPLICATE;
+    Record *earlier = index_find(s, h->incomplete_index, arrival->key);
+    u64 components = 0;
+    for (u64 i = 0; i < mask_words(s); i++) {
+        u64 present = earlier ? record_mask(earlier)[i] : 0;
+        if (present & arrival->mask[i])
+            return ST_DUPLICATE;
+        components += (u64)__builtin_popcountll(present | arrival->mask[i]);
+    }
+    if (earlier && h->identity.memory_limit && earlier->cost + arrival->cost > h->identity.memory_limit) {
+        s->detail = earlier->cost + arrival->cost;
+        return ST_TOO_LARGE;
+    }
+    *effect = (Effect){earlier, .completes = components == h->identity.key_components};
+    return ST_OK;
+}
+
+/* A reservation holds no room in an index, since other keys may fill its node meanwhile. */
+static Status make_room(Segment *s, const Arrival *arrival, Effect effect) {
+    return index_make_room(s, effect.completes ? &s->h->complete_index : &s->h->incomplete_index, arrival->key);
+}
+
+static void join_parts(Segment *s, Record *first, Record *later) {
+    SET(s, later->next_part, first->later_parts);
+    SET(s, first->later_parts, OFFSET(s, later));
+    ADD(s, first->cost, later->cost);
+    for (u64 i = 0; i < mask_words(s); i++)
+        SET(s, record_mask(first)[i], record_mask(first)[i] | record_mask(later)[i]);
+}
+
+static void add(Segment *s, Record *r, Effect effect) {
+    Header *h = s->h;
+    ledger_add(s, r, effect.completes);
+    if (effect.earlier)
+        join_parts(s, effect.earlier, r);
+    if (effect.completes && effect.earlier) {
+        index_remove(s, &h->incomplete_index, r->key);
+        SUBTRACT(s, h->incomplete, 1);
+        index_insert(s, h->complete_index, effect.earlier);
+    } else if (effect.completes) {
+        index_insert(s, h->complete_index, r);
+    } else if (!effect.earlier) {
+        index_insert(s, h->incomplete_index, r);
+        ADD(s, h->incomplete, 1);
+    }
+}
+
+static Record *first(const Segment *s) { return index_first(s, s->h->complete_index); }
+
+static Record *find(const Segment *s, i64 key) { return index_find(s, s->h->complete_index, key); }
+
+static bool remove_components(Segment *s, const Selection *selection) {
+    Record *r = selection->first;
+    const u64 *mask = selection->mask;
+    if (memcmp(record_mask(r), mask, mask_words(s) * sizeof(u64)) == 0) {
+        index_remove(s, &s->h->complete_index, r->key);
+        ledger_remove(s, 1, r->cost);
+        return true;
+    }
+    u64 cost = 0;
+    Field *f;
+    FOR_PARTS(s, part, r)
+        FOR_FIELDS(s, f, part)
+            cost += mask_has(mask, f->index) ? field_cost(f) : 0;
+    for (u64 i = 0; i < mask_words(s); i++)
+        SET(s, record_mask(r)[i], record_mask(r)[i] & ~mask[i]);
+    SUBTRACT(s, r->cost, cost);
+    ledger_remove(s, 0, cost);
+    return false;
+}
+
+static void drop_index(Segment *s, u64 *root, u64 *count) {
+    for (; *count; journal_commit(s)) {
+        Record *r = index_first(s, *root);
+        index_remove(s, root, r->key);
+        SUBTRACT(s, *count, 1);
+        SUBTRACT(s, s->h->nbytes, r->cost);
+        record_drop(s, r, ONE_HOLDER);
+    }
+}
+
+static void drop_all(Segment *s) {
+    MAY_COMMIT(s);
+    drop_index(s, &s->h->complete_index, &s->h->count);
+    drop_index(s, &s->h->incomplete_index, &s->h->incomplete);
+}
+
+/* An index frees each node as it empties. */
+static void shrink(Segment *s) {}
+
+const Storage KEYED_STORAGE = {.has_keys = true,
+                               .foresee = foresee,
+                               .make_room = make_room,
+                               .add = add,
+                               .first = first,
+                               .find = find,
+                               .remove = remove_components,
+                               .drop_all = drop_all,
+                               .shrink = shrink};

@@ -1,0 +1,79 @@
+/* Storage: where the staged records are, and the ledger's counts of them. It knows nothing of who may insert or read,
+ * or when. Everything here needs the lock, unless it says otherwise. */
+#pragma once
+
+#include "engine/heap/heap.h"
+
+#include "record.h"
+
+/* What an insert brings. */
+typedef struct {
+    i64 key;
+    const u64 *mask; /* its components, where keys have masks */
+    u64 cost;
+    bool is_reserved; /* it has been reserved, so a ring has a cell for it already */
+} Arrival;
+
+/* What an arrival would do. */
+typedef struct {
+    Record *earlier; /* the first part of its key, if one has come */
+    bool completes;  /* it would leave an element that can be read */
+} Effect;
+
+/* What a read has chosen. */
+typedef struct {
+    Record *first;
+    u64 count;       /* of elements from `first` on; more than one only in a ring */
+    const u64 *mask; /* of their components, where keys have masks */
+    bool is_batch;   /* removing them links them by `next_in_batch` */
+} Selection;
+
+typedef struct Storage {
+    bool has_keys;
+    /* Changes nothing. It fails if the arrival could never be added. */
+    Status (*foresee)(Segment *, const Arrival *, Effect *);
+    /* May commit. Afterwards `add` cannot fail. */
+    Status (*make_room)(Segment *, const Arrival *, Effect);
+    /* Takes over the record's one holder. */
+    void (*add)(Segment *, Record *, Effect);
+    /* The element that is read next. There must be one. */
+    Record *(*first)(const Segment *);
+    /* The complete element with this key or position, or NULL. */
+    Record *(*find)(const Segment *, i64 key_or_position);
+    /* Returns true if the elements are gone, and their holders are now the caller's. Otherwise some components stay. */
+    bool (*remove)(Segment *, const Selection *);
+    /* May commit, as it does after each element. */
+    void (*drop_all)(Segment *);
+    /* May commit. Gives back room that has long been too large. */
+    void (*shrink)(Segment *);
+} Storage;
+
+extern const Storage RING_STORAGE;  /* ring.c: oldest first */
+extern const Storage KEYED_STORAGE; /* keyed.c: smallest key first */
+
+/* For batches, which only a ring has. A position counts from the oldest element. */
+static inline u64 *ring_cell(const Segment *s, u64 position) {
+    const Header *h = s->h;
+    u64 *cells = AT(s, h->ring + LINE);
+    return &cells[(h->total_in - h->count + position) & (h->ring_size - 1)];
+}
+static inline Record *ring_at(const Segment *s, u64 position) { return AT(s, *ring_cell(s, position)); }
+
+/* index.c. `root` is the root node, or the word of the header that refers to it. */
+Record *index_find(const Segment *s, u64 root, i64 key); /* or NULL */
+Record *index_first(const Segment *s, u64 root);         /* it must not be empty */
+Status index_make_room(Segment *s, u64 *root, i64 key);  /* may commit. It must precede index_insert. */
+void index_insert(Segment *s, u64 root, Record *r);
+void index_remove(Segment *s, u64 *root, i64 key); /* the key must be there */
+
+/* record.c */
+void record_drop(Segment *s, Record *r, Holders holders); /* frees it with its last holder */
+void ledger_add(Segment *s, const Record *r, bool completes);
+void ledger_remove(Segment *s, u64 count, u64 cost);
+
+/* copy.c. These need no lock. */
+void copy_payload(void *to, const void *from, u64 nbytes);
+/* Writes each byte of `to` once: an array in its leading corner, and elsewhere `padding`, which is one item or NULL for
+ * zeros. Both arrays are contiguous. */
+void copy_padded(char *to, const i64 *to_dims, const char *from, const i64 *from_dims, unsigned rank, u64 item_size,
+                 const char *padding);
