@@ -15,7 +15,7 @@ import pytest
 import shmstage
 from shmstage import Loader
 from shmstage._containers.array_map import ArrayMap
-from tests.helpers import START_METHODS, finish, is_gone, run_script, start, unshared, wait_until
+from tests.helpers import START_METHODS, assert_sound, finish, is_gone, run_script, start, unshared, wait_until
 from tests.loader.datasets import Counting, Cursed, Noisy, Pids, plain
 
 
@@ -292,7 +292,10 @@ def test_a_worker_reports_a_refused_batch_and_does_not_try_it_for_ever(monkeypat
 
 @pytest.mark.parametrize("sample", [[np.arange(3)] * 1100, [np.ones((1,) * 32, np.int64)]])
 def test_a_batch_may_have_more_arrays_or_axes_than_an_element(sample):
-    (batch,) = shmstage.Loader([sample] * 2, 2, num_workers=1)
+    epoch = iter(shmstage.Loader([sample] * 2, 2, num_workers=1))
+    wait_until(epoch.pool._results.size)
+    assert_sound(epoch.pool._results)
+    (batch,) = epoch
     assert [field.tolist() for field in batch] == [[field.tolist()] * 2 for field in sample]
     assert all(field.flags.writeable for field in batch)
 
