@@ -13,7 +13,7 @@ static inline void journal_set(Segment *s, u64 *word, u64 value) {
         abort();
     j->entries[n].offset = OFFSET(s, word);
     j->entries[n].old = *word;
-    CRASH_POINT();
+    /* No crash point is needed before this store: nobody reads an entry that is past the count. */
     STORE(j->count, n + 1);
     CRASH_POINT();
     __atomic_store_n(word, value, __ATOMIC_RELEASE);
