@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shlex
 import shutil
@@ -11,16 +12,24 @@ import pytest
 from tests.helpers import ROOT, finish, start
 
 
-@pytest.fixture(scope="session")
-def faulty_build(tmp_path_factory):
-    """A copy of the package whose core has its crash points compiled in."""
-    directory = tmp_path_factory.mktemp("faults")
+def build(directory):
     shutil.copytree(ROOT / "shmstage", directory / "shmstage", ignore=shutil.ignore_patterns("*.so"))
     includes = [f"-I{path}" for path in (ROOT / "shmstage/_core", np.get_include(), sysconfig.get_path("include"))]
     flags = ["-shared", "-fPIC", "-O1", "-D_GNU_SOURCE=1", "-DSHMSTAGE_FAULTS", "-fno-strict-aliasing", "-pthread"]
     flags += shlex.split(os.environ.get("CFLAGS", ""))
     sources = (ROOT / "shmstage/_core").rglob("*.c")
     subprocess.run(["cc", *flags, *includes, *sources, "-o", directory / "shmstage/_core.so"], check=True)
+
+
+@pytest.fixture(scope="session")
+def faulty_build(tmp_path_factory, worker_id):
+    """A copy of the package whose core has its crash points compiled in. The workers of a run share it."""
+    own = tmp_path_factory.getbasetemp()
+    directory = (own if worker_id == "master" else own.parent) / "faults"
+    with directory.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not directory.exists():
+            build(directory)
     return directory
 
 

@@ -15,9 +15,10 @@ import numpy as np
 import shmstage
 from shmstage import _core
 from tests.conformance import samples
-from tests.crash.scenarios import LARGE, SCENARIOS
+from tests.crash.scenarios import LARGE, MAP, SCENARIOS
 from tests.helpers import Child, Uniform, assert_sound, element, segments, snapshot
 
+EVERY_KIND = bool(os.environ.get("SHMSTAGE_TEST_EVERY_KIND"))
 JOURNAL_ENTRIES = 255
 MEMORY_LIMIT = 6 * LARGE + 100_000
 FILLS_THE_LIMIT = element(7, MEMORY_LIMIT - 1000)
@@ -113,15 +114,23 @@ def every_step(kind, name):
             return step - 1
 
 
+def is_due(kind, turn, scenario):
+    """The kinds that are rings run the same C, so unless all are asked for, they take turns at the scenarios."""
+    rings = [each for each in scenario.kinds if each not in MAP]
+    return kind in scenario.kinds and (EVERY_KIND or kind in MAP or kind == rings[turn % len(rings)])
+
+
 def operations(kind):
-    return sum(every_step(kind, name) for name, scenario in SCENARIOS.items() if kind in scenario.kinds)
+    due = [name for turn, (name, scenario) in enumerate(SCENARIOS.items()) if is_due(kind, turn, scenario)]
+    return sum(every_step(kind, name) for name in due)
 
 
 def rollback(kind):
     """The victim dies with its journal at its longest. Whoever repairs that dies at each of its own steps."""
     points = 0
-    for name in ("put", "get", "clear"):
-        scenario = SCENARIOS[name]
+    for turn, name in enumerate(["put", "get", "clear", "get_a_view_and_drop_it"]):
+        if not is_due(kind, turn, scenario := SCENARIOS[name]):
+            continue
         before, after = scenario.outcomes
         turning = next(step for step in itertools.count(1) if crash(kind, scenario, step)[1] == after)
         for step, outcome in ((turning - 1, before), (turning + 3, after)):

@@ -313,9 +313,14 @@ def put_that_appends_to_the_index(u):
     u.put(28), u.put(29)
 
 
-@scenario(*[range(n, 30) for n in range(31)], filled=30, kinds=MAP)
+def nearly_empty_the_first_leaf(u):
+    for _ in range(12):
+        u.take()
+
+
+@scenario(*[range(n, 30) for n in range(12, 16)], filled=30, kinds=MAP, setup=nearly_empty_the_first_leaf)
 def gets_that_shrink_the_index(u):
-    u.drain()
+    u.take(), u.take(), u.take()
 
 
 def leave_one_free_line(u):

@@ -6,11 +6,11 @@ pytestmark = pytest.mark.timeout(600)
 
 
 def test_a_kill_at_any_step_of_any_operation_loses_nothing(drive, kind):
-    assert drive("operations", kind) > 1000
+    assert drive("operations", kind) > 200
 
 
 def test_a_kill_at_any_step_of_a_repair_loses_nothing(drive, kind):
-    assert drive("rollback", kind) > 100
+    assert drive("rollback", kind) > 20
 
 
 def test_a_kill_at_any_step_of_creation_leaves_the_name_usable(drive, kind):
