@@ -57,7 +57,7 @@ def tensor_bits(tensor: Any) -> NDArray[Any]:
 
 
 class Pickler(pickle.Pickler):
-    most_arrays, most_axes = COMPONENT_LIMIT, RANK_LIMIT  # any others stay in the pickle
+    most_arrays = COMPONENT_LIMIT  # any others stay in the pickle
 
     def __init__(self) -> None:
         self.frames: list[bytes] = []
@@ -92,7 +92,7 @@ class Pickler(pickle.Pickler):
         return tensor_of, (tensor_bits(tensor), dtype_name(tensor), tensor.requires_grad)
 
     def set_aside(self, array: Any) -> Any:
-        if len(self.arrays) == self.most_arrays or array.ndim > self.most_axes:
+        if len(self.arrays) == self.most_arrays or array.ndim > RANK_LIMIT:
             return NotImplemented
         self.arrays.append(array)
         return _component, (len(self.arrays) - 1,)

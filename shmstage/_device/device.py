@@ -103,8 +103,7 @@ class Device:
             time.sleep(nbytes / self.settings.bandwidth)
 
     def _echo(self) -> None:
-        arrays = self.take(None, None)
-        self.send(arrays if type(arrays) is tuple else (arrays,), None)
+        self.send(self.take(None, None), None)
 
     def take(self, expected: Expected | None, timeout: float | None) -> Any:
         if self._sent != self._sent_at_mark:  # the program loops by itself

@@ -103,8 +103,7 @@ Status call_drive(Handle *self, Wait *w, Operation *operation, void *argument) {
             return status;
         u64 now = os_now();
         w->began = w->began ? w->began : now;
-        /* A call that defers is only letting an earlier waiter go first. That ends within GRACE, so it is no timeout.
-         */
+        /* Letting an earlier waiter go first ends within GRACE, so it is no reason to time out. */
         u64 deadline = w->began + w->timeout + (status == ST_DEFER ? 2 * GRACE : 0);
         if (now >= deadline) {
             if (swept || !sweep(self, true))

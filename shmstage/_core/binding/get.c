@@ -8,6 +8,7 @@ typedef struct {
     PyObject *copy;       /* the caller's argument */
     PyObject *indices;    /* a tuple of the components to read, or None for all */
     PyObject *expected;   /* None, or for each component (dtype text, packed dimensions or None) */
+    bool as_tuple;
 
     Handle *handle;
     i64 key; /* of the element that was read */
@@ -71,7 +72,7 @@ static void forget_miss(Segment *s, i64 key) {
         peer->has_missed = 0;
 }
 
-/* Returns the element in its structure. With `indices` or `expected`, it returns a tuple of arrays instead. */
+/* Returns the element in its structure. With `indices` or `as_tuple`, it returns a tuple of arrays instead. */
 static PyObject *read_one(Handle *self, Request *request, PyObject *patience) {
     Wait own, *w = call_begin(self, &own, patience);
     if (!w)
@@ -107,7 +108,7 @@ static PyObject *read_one(Handle *self, Request *request, PyObject *patience) {
 
     if (result && !is_peek)
         forget_miss(&self->s, request->key);
-    if (request->indices == Py_None && request->expected == Py_None)
+    if (request->indices == Py_None && !request->as_tuple)
         result =
             structured(self, result, self->components ? self->structure == AS_ARRAY : record_flags & RECORD_SINGLE);
     return call_end(self, w, ST_OK, result);
@@ -137,6 +138,7 @@ METHOD(peek) {
 METHOD(get_expected) {
     Request request = taking_next(Py_None);
     request.expected = args[0];
+    request.as_tuple = true;
     return read_one(self, &request, args[1]);
 }
 
@@ -144,6 +146,7 @@ METHOD(get_expected) {
 METHOD(peek_expected) {
     Request request = peeking_at(args[0]);
     request.expected = args[1];
+    request.as_tuple = true;
     return read_one(self, &request, args[2]);
 }
 

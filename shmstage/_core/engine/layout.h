@@ -283,8 +283,7 @@ typedef struct {
 
     /* The rest is outside the journal. */
     _Alignas(LINE) _Atomic u64 next_sweep; /* when someone should next look for dead peers */
-    _Alignas(
-        LINE) _Atomic u64 role_word; /* what the handle with the role tells the others; the engine never reads it */
+    _Alignas(LINE) _Atomic u64 role_word;  /* from the handle with the role to the others; the engine ignores it */
     _Alignas(LINE) Journal journals[JOURNALS];
     Peer peers[PEER_LIMIT];
 } Header;
