@@ -99,9 +99,10 @@ def main(
         if key.startswith(names or ""):
             if no_peers:
                 case = dataclasses.replace(case, contenders=dict(list(case.contenders.items())[:1]))
-            if released:
-                earlier = {RELEASED: partial(release.trial, released, key)}
-                case = dataclasses.replace(case, contenders=case.contenders | earlier)
+            if released:  # both start afresh, since one layout of memory may be faster than another
+                folders = {next(iter(case.contenders)): None, RELEASED: released}
+                both = {name: partial(release.trial, folder, key) for name, folder in folders.items()}
+                case = dataclasses.replace(case, contenders=case.contenders | both)
             measured[key] = measure(case, repeats)
             console.print(table(case, measured[key]), "")
     if json_path:

@@ -17,8 +17,10 @@ def built(revision: str) -> Path:
     return Path(subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip())
 
 
-def trial(folder: Path, key: str) -> Figures:
-    """One trial of a case's first contender."""
-    command = [sys.executable, BENCH, "--one-trial", key]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(folder)}, stdout=subprocess.PIPE, check=True)
+def trial(folder: Path | None, key: str) -> Figures:
+    """One trial of a case's first contender, with the shmstage in that folder or else the installed one."""
+    command = [sys.executable, BENCH.resolve(), "--one-trial", key]
+    environment = os.environ | ({"PYTHONPATH": str(folder)} if folder else {})
+    # Ray's workers import from the working directory first.
+    done = subprocess.run(command, cwd=folder, env=environment, stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout.splitlines()[-1])
