@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+import os
 import re
 import reprlib
 import time
@@ -13,6 +14,7 @@ import numpy as np
 from shmstage._errors import InvalidArgumentError
 
 INT64_MAX = 2**63 - 1
+MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
 
 

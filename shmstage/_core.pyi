@@ -40,6 +40,10 @@ ST_CLOSED: int
 ST_UNLINKED: int
 ST_DETACHED: int
 ST_NO_SLOT: int
+ST_NO_ACCESS: int
+ST_FORKED: int
+ST_OTHER_LIBC: int
+ST_NO_SHAPE: int
 ST_TOO_LARGE: int
 ST_NO_SPACE: int
 ST_NO_RANGE: int
@@ -73,6 +77,7 @@ class Waiter:
     """An asyncio call's timeout and place in line, which last from one attempt to the next."""
 
     delay_ns: int  # before the next attempt, unless it is woken
+    kind: int  # of its ticket, while it waits
     rows_done: int  # of a put_many
     def withdraw(self) -> None: ...
     def is_woken(self) -> bool: ...
@@ -80,8 +85,8 @@ class Waiter:
 class Bell:
     """The one semaphore of all the waiters that it makes."""
 
-    def listen(self) -> bool:
-        """Sleeps for a fraction of a second, and returns whether a waiter was woken."""
+    def listen(self) -> int:
+        """Sleeps for a fraction of a second, and returns at most how many waiters were woken."""
     def new_waiter(self, timeout: float | None, /) -> Waiter: ...
 
 class View:
@@ -97,6 +102,11 @@ class Producer:
     def finish(self, traceback: bytes | None, /) -> None:
         """With a traceback it has failed. This works after its handle has detached too."""
 
+class ByteLock:
+    def __init__(self, fd: int, byte: int, /) -> None:
+        """Locks the byte exclusively, or raises BlockingIOError. No forked child keeps the lock."""
+    def release(self) -> None: ...
+
 class Handle:
     fd: int
     unlinked: bool
@@ -107,6 +117,7 @@ class Handle:
     # For a ring.
     def put(self, values: Any, patience: _Patience, /) -> None: ...
     def put_many(self, values: Any, patience: _Patience, /) -> None: ...
+    def reserve_filled(self, values: Any, patience: _Patience, /) -> Reservation: ...
     def get(self, copy: bool | None, patience: _Patience, /) -> Any: ...
     def peek(self, position: int, patience: _Patience, /) -> Any: ...
     def get_expected(self, expected: _Expected | None, patience: _Patience, /) -> _Arrays: ...
@@ -128,9 +139,9 @@ class Handle:
     def bell(self) -> Bell: ...
     def shown(self, thorough: bool, /) -> tuple[int, int, bool]:
         """The size, the incomplete size, and whether it is closed. If thorough, it first looks for dead peers."""
-    def snapshot(self) -> dict[str, Any]: ...
+    def snapshot(self, brief: bool, /) -> dict[str, Any]: ...
     def check(self) -> str | None: ...
-    def detach(self, give_back_pages: bool, /) -> None: ...
+    def detach(self, is_temporary: bool, /) -> None: ...
     def mark_unlinked(self) -> None: ...
 
 def format(fd: int, identity: bytes, /) -> tuple[int, int]: ...

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from typing import Any
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_GET_DUMPABLE = 1, 3
 
 
 def start_module(module: str, *arguments: object, **options: Any) -> "subprocess.Popen[bytes]":
@@ -22,6 +22,11 @@ def die_with(parent: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         os._exit(1)
+
+
+def is_dumpable() -> bool:
+    """A process that has changed its user is not, and then others cannot open its descriptors in /proc."""
+    return bool(ctypes.CDLL(None).prctl(_PR_GET_DUMPABLE) == 1)
 
 
 def fate(exit_code: int | None) -> str:

@@ -1,18 +1,21 @@
 """One function per TensorFlow op. Values are lists of arrays.
 
 Inserting ops create their container, and reading ops wait for it. An empty `shared_name` means one
-temporary default container per kind.
+temporary default staging area or map.
 """
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from shmstage._arguments import Deadline, integer, refuse
 from shmstage._broker import kinds
 from shmstage._containers.fifo import FIFOQueue, PaddingFIFOQueue
 from shmstage._containers.internals import Internals
-from shmstage._containers.lookup import Lookup, Where, name_or_default
+from shmstage._containers.lookup import ANY_DTYPES, Lookup, Where
+from shmstage._core import COMPONENT_LIMIT
 from shmstage._device.ops import (
     infeed_dequeue,
     infeed_dequeue_tuple,
@@ -24,6 +27,7 @@ from shmstage._device.ops import (
     outfeed_enqueue_tuple,
 )
 from shmstage._device.sharding import infeed_enqueue_sharded, outfeed_dequeue_sharded
+from shmstage._schema import dtypes as dtype_rules
 from shmstage._schema import elements
 from shmstage._schema.schema import Schema
 
@@ -87,6 +91,9 @@ def stage_clear(dtypes: Any, **where: Unpack[Where]) -> None:
         area.clear()
 
 
+_WIDEST = Schema("tuple", dtypes=(dtype_rules.BYTES,) * COMPONENT_LIMIT)  # for the indices of a map that is yet to come
+
+
 def _listed(values: Any) -> Arrays:
     return list(values.values()) if isinstance(values, dict) else list(values)
 
@@ -105,9 +112,20 @@ class _MapOps:
         return Lookup(kinds.MAP, self._ordered, dtypes, **where)
 
     def _reader(self, indices: Any, dtypes: Any, deadline: Deadline, where: Where) -> tuple[Any, Any]:
-        lookup = self._lookup(dtypes, where)
-        indices = range(len(dtypes)) if indices is None else indices
-        return lookup.awaited(lambda schema: elements.parse_indices(schema, indices), deadline), indices
+        """`dtypes` are those of the whole map or, as in TensorFlow, one for each index."""
+        expected = elements.expectation(dtypes)
+        indices = indices.tolist() if isinstance(indices, np.ndarray) else indices
+        if not isinstance(indices, list | tuple | range) or len(indices[: len(expected) + 1]) != len(expected):
+            indices = range(len(dtypes)) if indices is None else indices
+            lookup = self._lookup(dtypes, where)
+            return lookup.awaited(lambda schema: elements.parse_indices(schema, indices), deadline), indices
+        area = self._lookup(ANY_DTYPES, where).awaited(lambda _: elements.parse_indices(_WIDEST, indices), deadline)
+        schema = Internals(area).schema
+        selected = [schema.dtypes[position] for position in sorted(elements.parse_indices(schema, indices))]
+        if [dtype_rules.text_of(dtype) for dtype in selected] != [text for text, _ in expected]:
+            has = ", ".join(map(dtype_rules.show, selected))
+            raise refuse("dtypes", dtypes, f"[{has}], which components {list(indices)} of {area!r} have")
+        return area, indices
 
     def stage(
         self,
@@ -189,9 +207,10 @@ def fifo_queue(
     container: str = "",
     shared_name: str = "",
 ) -> FIFOQueue:
-    """Create a FIFOQueue, or attach to it."""
-    name = name_or_default(kinds.FIFO_QUEUE.name, shared_name)
-    return FIFOQueue(capacity, component_types, shapes, memory_limit=memory_limit, container=container, **name)
+    """Create a FIFOQueue, or attach to it. Without a name it is a new, private one."""
+    return FIFOQueue(
+        capacity, component_types, shapes, memory_limit=memory_limit, container=container, shared_name=shared_name
+    )
 
 
 def padding_fifo_queue(
@@ -203,6 +222,7 @@ def padding_fifo_queue(
     container: str = "",
     shared_name: str = "",
 ) -> PaddingFIFOQueue:
-    """Create a PaddingFIFOQueue, or attach to it."""
-    name = name_or_default(kinds.PADDING_FIFO_QUEUE.name, shared_name)
-    return PaddingFIFOQueue(capacity, component_types, shapes, memory_limit=memory_limit, container=container, **name)
+    """Create a PaddingFIFOQueue, or attach to it. Without a name it is a new, private one."""
+    return PaddingFIFOQueue(
+        capacity, component_types, shapes, memory_limit=memory_limit, container=container, shared_name=shared_name
+    )

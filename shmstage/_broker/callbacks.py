@@ -27,7 +27,7 @@ class Callbacks:
         self.path = path
         self.schema = Schema.from_json(description.schema)
         self.unlinked_here = False
-        self.warned = False
+        self.has_counted_producers = False
         self.on_wait: Callable[[_core.Handle, float], None] | None = None
 
     def labelled(self, check: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
@@ -74,12 +74,13 @@ class Callbacks:
         if self.on_wait:
             self.on_wait(core, seconds)
         expected = self.description.producers
-        if self.warned or not expected or ticket_kind == _core.TICKET_WRITER or seconds < ABSENT_PRODUCERS_SECONDS:
+        is_long_read = ticket_kind != _core.TICKET_WRITER and seconds >= ABSENT_PRODUCERS_SECONDS
+        if self.has_counted_producers or not expected or not is_long_read:
             return
         seen = Snapshot.of(core)
         came = seen.producers_done + len(seen.of_kind(_core.TICKET_PRODUCER, _core.TICKET_LOST))
+        self.has_counted_producers = True
         if came < expected:
-            self.warned = True
             warnings.warn(
                 f"{self.description.label}: a read has waited {seconds:.0f} s, and only {came} of {expected} "
                 "producers have come. Each must run inside `with container.producing():`.",

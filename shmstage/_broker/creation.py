@@ -8,25 +8,32 @@ import resource
 from collections.abc import Iterator
 
 from shmstage import _core
+from shmstage._arguments import MEMORY_BYTES
 from shmstage._broker import files, identity, shm
 from shmstage._broker.description import Description
 from shmstage._broker.messages import no_room
 from shmstage._broker.names import Address
 from shmstage._memory_file import create_memory_file
 
+ADDRESS_SPACE = 1 << 47
 LARGEST_RANGE = 256 << 30
 SMALLEST_RANGE = 1 << 20
 
 
-def _address_range(fd: int) -> int:
-    """Twice the file system, so that gaps between blocks cost no room; or a share of what RLIMIT_AS leaves."""
-    store = os.fstatvfs(fd)
-    memory = os.sysconf("SC_PHYS_PAGES") * resource.getpagesize()
-    size = min(2 * store.f_blocks * store.f_frsize or memory, LARGEST_RANGE)
-    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        import psutil
+def _mapped_bytes() -> int:
+    import psutil
 
-        size = min(size, (limit - psutil.Process().memory_info().vms) // 4)
+    return int(psutil.Process().memory_info().vms)
+
+
+def _address_range(fd: int) -> int:
+    """Twice the file system, so that gaps between blocks cost no room; or a share of the address space that is left."""
+    store = os.fstatvfs(fd)
+    size = min(2 * store.f_blocks * store.f_frsize or MEMORY_BYTES, LARGEST_RANGE)
+    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        size = min(size, (limit - _mapped_bytes()) // 4)
+    if size > ADDRESS_SPACE // 2048:  # so that thousands of containers fit in one process
+        size = min(size, (ADDRESS_SPACE - _mapped_bytes()) // 512)
     return max(size, SMALLEST_RANGE) // SMALLEST_RANGE * SMALLEST_RANGE
 
 
@@ -43,10 +50,10 @@ def formatted(description: Description, address: Address | None, mode: int) -> I
             scratch = address.scratch_path(description.id)
             cleanup.callback(_remove_scratch, scratch)
             cleanup.callback(os.close, fd := shm.create(scratch))
+            os.fchmod(fd, mode)
             cleanup.enter_context(files.exclusively(fd, _core.BYTE_CREATING))
-        else:
+        else:  # its mode stays open: only /proc leads to it, and a process must reach it still after a setuid
             cleanup.callback(os.close, fd := create_memory_file(f"shmstage-{description.id}"))
-        os.fchmod(fd, mode)
         address_range = _address_range(fd)
         if lacking := identity.format_segment(
             fd,

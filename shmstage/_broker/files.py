@@ -29,7 +29,10 @@ _FLOCK = struct.Struct("hhqqi4x")
 _REMEDIES = {
     errno.EMFILE: "a handle needs a file descriptor. Detach some, or raise `ulimit -n`.",
     errno.ENFILE: "the system has no file descriptor left. Close some files.",
-    errno.ENOMEM: "there is no address space to map it. Raise `ulimit -v`, or create it under the same limit.",
+    errno.ENOMEM: (
+        "there is no address space to map it. Detach other containers, raise `ulimit -v`, or create it under the "
+        "same limit."
+    ),
     errno.ENOSPC: "the file system is full. Run `shmstage gc`, or start Docker with a larger --shm-size.",
     errno.ENOLCK: "the system has no file lock left. Detach some handles.",
 }
@@ -45,7 +48,8 @@ def os_errors(label: str) -> Iterator[None]:
         if error.errno in _REMEDIES:
             raise ResourceExhaustedError(f"{label}: {_REMEDIES[error.errno]}") from error
         raise InvalidArgumentError(
-            f"{label}: {error}. shmstage needs /proc, and a writable tmpfs at /dev/shm or SHMSTAGE_DIR."
+            f"{label}: {error}. shmstage needs /proc, a writable tmpfs at /dev/shm or SHMSTAGE_DIR, and locks on open "
+            "file descriptions (F_OFD_SETLK), which old releases of gVisor lack."
         ) from error
 
 
@@ -65,11 +69,16 @@ def is_locked(fd: int, byte: int) -> bool:
 
 @contextlib.contextmanager
 def exclusively(fd: int, byte: int) -> Iterator[bool]:
+    """Gives whether it has the lock, which is apart from any that `fd` carries."""
     try:
-        yield try_lock(fd, byte)
+        lock = _core.ByteLock(fd, byte)
+    except BlockingIOError:
+        yield False
+        return
+    try:
+        yield True
     finally:
-        # Closing `fd` might not unlock it, since another thread may have forked a child that has a copy.
-        try_lock(fd, byte, fcntl.F_UNLCK)
+        lock.release()
 
 
 def _require_genuine(address: Address, file: os.stat_result) -> None:
@@ -123,17 +132,17 @@ def stuck_in_removal(label: str) -> DeadlineExceededError:
     return DeadlineExceededError(f"{label} is being removed by a process that has stopped. Resume or kill it.")
 
 
-def remove(fd: int, address: Address) -> None:
+def remove(fd: int, address: Address, patience: float = REMOVAL_PATIENCE) -> None:
     """Destroys this very segment, waking whoever is blocked in it."""
     if os.geteuid() not in (0, address.uid):
         raise InvalidArgumentError(f"{address.label} belongs to user {address.uid}, who alone may unlink it")
     with contextlib.suppress(identity.UnreadableError):  # a damaged segment has only its name to lose
         identity.verify(fd)
         _core.Handle(fd, None).mark_unlinked()
-    _remove_name(fd, address, REMOVAL_PATIENCE)
+    remove_name(fd, address, patience)
 
 
-def _remove_name(fd: int, address: Address, patience: float) -> None:
+def remove_name(fd: int, address: Address, patience: float) -> None:
     for _ in pauses(patience):
         with exclusively(fd, _core.BYTE_REMOVING) as ours:
             if not is_named(fd, address.path):
@@ -142,39 +151,6 @@ def _remove_name(fd: int, address: Address, patience: float) -> None:
                 shm.unlink(address.path)
                 return
     raise stuck_in_removal(address.label)
-
-
-def remove_if_abandoned(address: Address) -> bool:
-    """Removes a temporary container that has no process left, or one whose unlinking was cut short."""
-    with contextlib.suppress(Error), opened(address) as fd:
-        if fd is None or is_locked(fd, _core.BYTE_ATTACHED):
-            return False
-        if Description.read(fd, address.label).temporary or _core.Handle(fd, None).unlinked:
-            with exclusively(fd, _core.BYTE_ATTACHED) as last:
-                # It is not marked as unlinked, which would make the blocked daemon threads of an exiting process raise.
-                if last:
-                    _remove_name(fd, address, patience=0)
-                return last
-    return False
-
-
-def _is_being_made(scratch: Address) -> bool:
-    try:
-        with opened(scratch) as fd:
-            return fd is None or is_locked(fd, _core.BYTE_CREATING)
-    except InvalidArgumentError:  # it still has the mode that a strict umask gave it. A live creator will start over.
-        return False
-
-
-def remove_abandoned() -> int:
-    """Removes all that killed processes have left, and returns how many containers were among it."""
-    with os_errors("the directory of containers"):
-        own = names.own_files()
-        for path in own.scratch:
-            with contextlib.suppress(Error, OSError):  # it is another user's, or has just gone
-                if not _is_being_made(Address.of_own_file(path)):
-                    shm.unlink(path)
-        return sum(remove_if_abandoned(Address.of_own_file(path)) for path in own.containers)
 
 
 def read_description(fd: int, address: Address) -> Description:

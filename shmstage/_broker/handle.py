@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
+import sys
 import threading
 import weakref
 from typing import NamedTuple
 
-from shmstage import _core
-from shmstage._broker import creation, files
+from shmstage import _core, _process
+from shmstage._broker import abandoned, creation, files
 from shmstage._broker.callbacks import Callbacks
 from shmstage._broker.description import Description
 from shmstage._broker.names import Address
-from shmstage._errors import AlreadyExistsError, NotFoundError
+from shmstage._errors import AlreadyExistsError, DeadlineExceededError, Error, NotFoundError, ResourceExhaustedError
 
 
 class Reference(NamedTuple):
@@ -24,11 +26,10 @@ class Reference(NamedTuple):
     private: bool
 
 
-def _leave(core: _core.Handle, temporary: Address | None, persistent: bool) -> None:
-    """`temporary` is the address of a named container that goes with its last handle."""
-    core.detach(persistent)
-    if temporary:
-        files.remove_if_abandoned(temporary)
+def _leave(core: _core.Handle, is_temporary: bool, address: Address | None) -> None:
+    core.detach(is_temporary)
+    if is_temporary and address:
+        abandoned.remove_if_abandoned(address)
 
 
 class _Temporaries(weakref.WeakSet["Handle"]):
@@ -61,7 +62,7 @@ class _Temporaries(weakref.WeakSet["Handle"]):
         for handle in list(self):
             if handle.address and handle.core.fd >= 0:
                 files.try_lock(handle.core.fd, _core.BYTE_ATTACHED, fcntl.F_UNLCK)
-                files.remove_if_abandoned(handle.address)
+                abandoned.remove_if_abandoned(handle.address)
 
     def _release_after(self, thread: threading.Thread) -> None:
         thread.join()
@@ -79,13 +80,12 @@ class Handle:
         self.address = address
         self.callbacks = Callbacks(description, address and address.path)
         self.core = _core.Handle(fd, self.callbacks)
-        self._temporary = address if description.temporary else None
-        weakref.finalize(self, _leave, self.core, self._temporary, not description.temporary).atexit = False
-        if self._temporary:
+        weakref.finalize(self, _leave, self.core, description.temporary, address).atexit = False
+        if description.temporary and address:
             _temporaries.watch(self)
 
     def detach(self) -> None:
-        _leave(self.core, self._temporary, not self.description.temporary)
+        _leave(self.core, self.description.temporary, self.address)
 
     def unlink(self) -> None:
         if self.address:
@@ -104,31 +104,31 @@ class Handle:
 
 
 def find(address: Address) -> Handle | None:
-    for _ in files.pauses(files.REMOVAL_PATIENCE):
+    """It never waits: a container that is being removed counts as gone."""
+    while True:
         with files.opened(address) as fd:
             if fd is None:
                 return None
-            try:
+            # These two mean that someone else is removing it.
+            with contextlib.suppress(BlockingIOError, DeadlineExceededError):
                 handle = Handle(fd, files.read_description(fd, address), address)
-            except BlockingIOError:  # its last user is removing it
-                continue
-            if not handle.core.unlinked and files.is_named(fd, address.path):
-                return handle
-            if handle.core.unlinked:
-                if os.geteuid() != address.uid:
-                    return None
-                files.remove(fd, address)
-            handle.detach()
-    raise files.stuck_in_removal(address.label)
+                is_unlinked = handle.core.unlinked
+                if not is_unlinked and files.is_named(fd, address.path):
+                    return handle
+                handle.detach()
+                if is_unlinked and os.geteuid() == address.uid:
+                    files.remove(fd, address, patience=0)
+            if files.is_named(fd, address.path):
+                return None
 
 
 def attach(address: Address, timeout: float | None) -> Handle:
     for _ in files.pauses(timeout):
         if os.path.lexists(address.path):
-            files.remove_abandoned()
+            abandoned.remove_some(address)
             if handle := find(address):
                 return handle
-    files.remove_abandoned()
+    abandoned.remove_some(address)
     waited = f" after {timeout:g} s" if timeout else ""
     raise NotFoundError(
         f"{address.label} does not exist{waited}. `shmstage ls` shows what does; timeout= waits for its creator."
@@ -137,28 +137,53 @@ def attach(address: Address, timeout: float | None) -> Handle:
 
 def unlink(address: Address) -> bool:
     with files.opened(address) as fd:
-        if fd is not None:
-            files.remove(fd, address)
-        return fd is not None
+        if fd is None:
+            return False
+        files.remove(fd, address)
+        # Its peers may keep it mapped for long. A handle that leaves gives back the pages that they cannot use.
+        with contextlib.suppress(Error, OSError):
+            description = Description.read(fd, address.label)
+            if _core.Handle(fd, None).snapshot(True)["peers"]:
+                Handle(fd, description, None).detach()
+        return True
+
+
+def _find_once_settled(address: Address) -> Handle | None:
+    """None means that the name is free."""
+    for _ in files.pauses(files.REMOVAL_PATIENCE):
+        if (found := find(address)) or not os.path.lexists(address.path):
+            return found
+    raise files.stuck_in_removal(address.label)
+
+
+def _create(description: Description, address: Address | None, mode: int) -> Handle | None:
+    """None if another creator has won the name."""
+    with creation.formatted(description, address, mode) as fd:
+        handle = Handle(fd, description, address)
+        if not address or creation.give_name(description, address):
+            return handle
+    handle.detach()
+    return None
 
 
 def create(description: Description, address: Address | None, mode: int, if_exists: str) -> Handle:
     """A handle of the new container, or of the one that has the name, if that is allowed."""
     if address:
-        files.remove_abandoned()
+        abandoned.remove_some(address)
     while True:
         if address and if_exists == "replace":
             unlink(address)
-        elif address and (existing := find(address)):
+        elif address and (existing := _find_once_settled(address)):
             if if_exists == "attach":
                 return existing
             existing.detach()
             raise AlreadyExistsError(f'{address.label} already exists. Use if_exists="attach" or "replace".')
-        with creation.formatted(description, address, mode) as fd:
-            handle = Handle(fd, description, address)
-            if not address or creation.give_name(description, address):
+        try:
+            if handle := _create(description, address, mode):
                 return handle
-            handle.detach()
+        except ResourceExhaustedError:
+            if not address or not abandoned.remove_all():
+                raise
 
 
 def _find_private(reference: Reference) -> Handle | None:
@@ -169,13 +194,40 @@ def _find_private(reference: Reference) -> Handle | None:
             if f"memfd:shmstage-{reference.id}" not in os.readlink(path):
                 return None
             fd = os.open(path, os.O_RDWR)
-        except (FileNotFoundError, PermissionError, ProcessLookupError):
+        except (FileNotFoundError, ProcessLookupError):
             return None
+        except PermissionError:
+            raise NotFoundError(
+                f"{label} cannot be unpickled: this process may not open {path}. Its sender is another user's, has "
+                "changed its user, or has ended. Pass it as an argument of a new process, or give it a name."
+            ) from None
         try:
             attached = files.is_locked(fd, _core.BYTE_ATTACHED)
             return Handle(fd, Description.read(fd, label), None) if attached else None
+        except BlockingIOError:  # its last handle is leaving
+            return None
         finally:
             os.close(fd)
+
+
+def pass_to_new_process(handle: Handle) -> object:
+    """A descriptor for the process that multiprocessing is starting, if that could not open ours in /proc; or None."""
+    context = sys.modules.get("multiprocessing.context")
+    if handle.address or not (starter := context and context.get_spawning_popen()) or _process.is_dumpable():
+        return None
+    from multiprocessing.reduction import DupFd
+
+    with files.os_errors(handle.description.label):
+        fd = os.open(f"/proc/self/fd/{handle.core.fd}", os.O_RDWR)  # the handle's own carries its locks
+    weakref.finalize(starter, os.close, fd)
+    return DupFd(fd)
+
+
+def restore_passed(reference: Reference, fd: int) -> Handle:
+    try:
+        return restore(reference._replace(address=reference.address._replace(path=f"/proc/self/fd/{fd}")))
+    finally:
+        os.close(fd)
 
 
 def restore(reference: Reference) -> Handle:

@@ -78,20 +78,25 @@ class Snapshot(NamedTuple):
     range: int
     lock_holder: int
     views: int
+    unlisted_peers: int  # which a brief one leaves out
     peers: list[Peer]  # that are alive
     tickets: list[Ticket]  # of the kinds that have a list
     traceback: bytes  # of the first lost producer among them
 
     @classmethod
-    def of(cls, core: _core.Handle) -> Snapshot:
-        """Tickets of the dead are left out, except that their producers count as lost."""
-        fields = core.snapshot()
+    def of(cls, core: _core.Handle, *, brief: bool = False) -> Snapshot:
+        """Tickets of the dead are left out, except that their producers count as lost.
+
+        A brief one costs the same however much the container has. It has only the first few peers and tickets.
+        """
+        fields = core.snapshot(brief)
         peers = fields["peers"] = [Peer._make(_PEER_FIELDS(peer)) for peer in fields["peers"]]
         alive = {peer.owner for peer in peers}
+        outlasting = (_core.TICKET_LOST,) if brief else (_core.TICKET_PRODUCER, _core.TICKET_LOST)
         tickets = fields["tickets"] = [
             ticket if ticket.owner in alive else ticket._replace(kind=_core.TICKET_LOST)
             for ticket in (Ticket._make(_TICKET_FIELDS(each)) for each in fields["tickets"])
-            if ticket.owner in alive or ticket.kind in (_core.TICKET_PRODUCER, _core.TICKET_LOST)
+            if ticket.owner in alive or ticket.kind in outlasting
         ]
         fields["traceback"] = b""
         if lost := next((ticket for ticket in tickets if ticket.kind == _core.TICKET_LOST), None):

@@ -3,7 +3,7 @@
 import contextlib
 
 from shmstage import _core
-from shmstage._broker import files, handle, names
+from shmstage._broker import abandoned, files, handle, names
 from shmstage._broker.info import ContainerInfo, info_of
 from shmstage._broker.names import Address
 from shmstage._errors import DataLossError, InvalidArgumentError, NotFoundError
@@ -76,4 +76,4 @@ def reset(container: str) -> None:
 
 def gc() -> int:
     """Remove the temporary containers whose processes have all died, and return how many."""
-    return files.remove_abandoned()
+    return abandoned.remove_all()

@@ -1,6 +1,7 @@
 """The core's statuses as errors that name the container, the cause and the way out."""
 
 import os
+import resource
 import time
 
 from shmstage import _core, _errors
@@ -8,13 +9,14 @@ from shmstage._arguments import show_bytes
 from shmstage._broker.description import Description, damaged
 from shmstage._broker.info import PeerInfo, Snapshot, Want, awaited, peers_of
 
-PEERS_SHOWN = 8
-
 
 def no_room(label: str, fd: int, path: str | None, needed: int, address_range: int) -> _errors.Error:
     store = os.fstatvfs(fd)
     free, total = store.f_bavail * store.f_frsize, store.f_blocks * store.f_frsize
-    if path and total and (free < needed + (1 << 20) or address_range > total):
+    largest_file = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    if largest_file != resource.RLIM_INFINITY and os.fstat(fd).st_size + needed + (1 << 20) > largest_file:
+        cause = f"this process may make no file above {show_bytes(largest_file)}. Raise `ulimit -f`."
+    elif path and total and (free < needed + (1 << 20) or address_range > total):
         cause = (
             f"{os.path.dirname(path)} has {show_bytes(free)} of {show_bytes(total)} free. Lower capacity or "
             "memory_limit, run `shmstage gc`, or start Docker with a larger --shm-size."
@@ -44,9 +46,8 @@ def _show_peer(peer: PeerInfo) -> str:
 
 
 def _timed_out(description: Description, seen: Snapshot, want: Want) -> _errors.Error:
-    peers = peers_of(description, seen)
-    attached = ", ".join(map(_show_peer, peers[:PEERS_SHOWN]))
-    attached += f" and {len(peers) - PEERS_SHOWN} more" * (len(peers) > PEERS_SHOWN)
+    attached = ", ".join(map(_show_peer, peers_of(description, seen)))
+    attached += f" and {seen.unlisted_peers} more" * bool(seen.unlisted_peers)
     size = f"{seen.size} of {description.capacity}" if description.capacity else str(seen.size)
     limit = f" of {show_bytes(description.memory_limit)}" if description.memory_limit else ""
     return _errors.DeadlineExceededError(
@@ -89,6 +90,25 @@ def explain(
                 f"{label} has no slot for this process: the limit is {_core.PEER_LIMIT} handles, and a forked "
                 "child also needs a free file descriptor. Detach some handles, and attach anew."
             )
+        case _core.ST_NO_ACCESS:
+            return _errors.InvalidArgumentError(
+                f"{label} is closed to user {os.geteuid()}, so this forked child cannot use its parent's handle. "
+                "Create it after changing user, or with mode=0o660 or 0o666."
+            )
+        case _core.ST_FORKED:
+            return _errors.CancelledError(
+                f"{label}: this process was forked in the middle of the call, which only its parent can finish."
+            )
+        case _core.ST_OTHER_LIBC:
+            return _errors.DataLossError(
+                f"{label} cannot be opened: it was made with another C library, whose semaphores would not wake "
+                "ours. Run all its processes on glibc, or all on musl."
+            )
+        case _core.ST_NO_SHAPE:
+            return _errors.InvalidArgumentError(
+                f"{label}: padding these elements to one shape would make an array above 2**63 bytes. They stay "
+                "queued. Dequeue them one by one."
+            )
         case _core.ST_TOO_LARGE:
             return _errors.ResourceExhaustedError(
                 f"{label}: an element of {detail} bytes can never fit the memory_limit of "
@@ -101,7 +121,7 @@ def explain(
             return _errors.InvalidArgumentError(
                 f"{label}: a requested component of key {detail} has been taken. Ask for the rest with indices."
             )
-    seen = Snapshot.of(core)
+    seen = Snapshot.of(core, brief=status != _core.ST_LOCK_TIMEOUT)
     match status:
         case _core.ST_TIMEOUT:
             return _timed_out(description, seen, want)
@@ -118,5 +138,5 @@ def explain(
         case _core.ST_CLOSED:
             return _errors.CancelledError(f"{label} {closing(seen)}, and takes no more.{start_afresh(description)}")
         case _core.ST_LOST:
-            return producer_lost(label, seen)
+            return producer_lost(label, seen if seen.of_kind(_core.TICKET_LOST) else Snapshot.of(core))
     return no_room(label, core.fd, path, detail, seen.range)

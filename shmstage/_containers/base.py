@@ -75,8 +75,9 @@ class Container:
         producer = self._core.begin_producing()
         try:
             yield self
-        except BaseException:
-            producer.finish(failure_text())
+        except BaseException as error:
+            is_clean_exit = isinstance(error, SystemExit) and error.code in (None, 0)
+            producer.finish(None if is_clean_exit else failure_text())
             raise
         producer.finish(None)
 
@@ -95,7 +96,8 @@ class Container:
         self.detach()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._handle.reference(),)
+        reference, passed = self._handle.reference(), handle.pass_to_new_process(self._handle)
+        return (_unpickle_passed, (reference, passed)) if passed else (_unpickle, (reference,))
 
     def __repr__(self) -> str:
         description = self._handle.description
@@ -143,6 +145,10 @@ def find(container: str, shared_name: str) -> Any:
 def _unpickle(reference: handle.Reference) -> Any:
     """Stored pickles name this function, so it can be neither renamed nor moved."""
     return wrap(handle.restore(reference))
+
+
+def _unpickle_passed(reference: handle.Reference, descriptor: Any) -> Any:
+    return wrap(handle.restore_passed(reference, descriptor.detach()))
 
 
 def attach(shared_name: str, container: str = "", *, owner: str | int | None = None, timeout: float | None = 0) -> Any:

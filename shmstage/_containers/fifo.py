@@ -10,7 +10,7 @@ from shmstage._arguments import flag, integer, refuse
 from shmstage._broker import kinds
 from shmstage._containers.aio import Aio, reserve_twin, twin
 from shmstage._containers.base import Container
-from shmstage._containers.options import Options, Request
+from shmstage._containers.options import Options, Request, checked
 from shmstage._containers.reservation import Reservation
 from shmstage._errors import InvalidArgumentError
 
@@ -38,7 +38,7 @@ class FIFOQueue(Container, kind=kinds.FIFO_QUEUE):
     """
 
     def __init__(self, capacity: int | None, dtypes: Any, shapes: Any = None, **options: Unpack[Options]) -> None:
-        self._adopt(Request(kinds.FIFO_QUEUE, dtypes, shapes, _queue_capacity(capacity), **options).open())
+        self._adopt(Request(kinds.FIFO_QUEUE, dtypes, shapes, _queue_capacity(capacity), **checked(options)).open())
 
     def enqueue(self, values: Any, *, timeout: float | None = None) -> None:
         """Copy an element in, waiting for room.
@@ -123,7 +123,9 @@ class PaddingFIFOQueue(FIFOQueue, kind=kinds.PADDING_FIFO_QUEUE):
         **options: Unpack[Options],
     ) -> None:
         capacity = _queue_capacity(capacity)
-        self._adopt(Request(kinds.PADDING_FIFO_QUEUE, dtypes, shapes, capacity, padding_values, **options).open())
+        self._adopt(
+            Request(kinds.PADDING_FIFO_QUEUE, dtypes, shapes, capacity, padding_values, **checked(options)).open()
+        )
 
 
 class AioQueue(Aio):

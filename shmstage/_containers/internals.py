@@ -37,9 +37,9 @@ class Internals:
     def peek_expected(self, position: int, expected: elements.Expected, timeout: float | None) -> Arrays:
         return self._core.peek_expected(position, expected, timeout)
 
-    def reserve_bytes(self, nbytes: int, timeout: float | None) -> _core.Reservation:
-        """Waits for room for an element of this cost, and keeps it until `abort`. The container has no schema."""
-        return self._core.reserve(0, [elements.source_like(elements.BYTE, (nbytes,))], timeout)[0]
+    def reserve_filled(self, values: Any, timeout: float | None) -> _core.Reservation:
+        """Waits for room in a ring, and copies an element in. Nobody sees it until it is published."""
+        return self._core.reserve_filled(values, timeout)
 
     def begin_producing(self) -> _core.Producer:
         """A producing() block that is ended by a call, on behalf of another process."""
@@ -72,12 +72,11 @@ class Internals:
     @contextlib.contextmanager
     def turn(self, timeout: float | None) -> Iterator[bool]:
         """One thread of one process has the turn at a time, until it leaves or dies. It gives False at the timeout."""
-        with open(f"/proc/self/fd/{self._core.fd}", "r+b", buffering=0) as own:  # for a lock of this thread's own
-            for _ in files.pauses(timeout):
-                with files.exclusively(own.fileno(), _core.BYTE_TURN) as is_ours:
-                    if is_ours:
-                        yield True
-                        return
+        for _ in files.pauses(timeout):
+            with files.exclusively(self._core.fd, _core.BYTE_TURN) as is_ours:
+                if is_ours:
+                    yield True
+                    return
         yield False
 
     def snapshot(self) -> Snapshot:

@@ -6,9 +6,12 @@ so a cancelled call has taken nothing.
 
 import asyncio
 import contextlib
+import itertools
 import os
+import sys
 import threading
 import weakref
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -26,38 +29,68 @@ class _Listener:
     def __init__(self, core: _core.Handle, loop: asyncio.AbstractEventLoop) -> None:
         self.bell = core.bell()
         self._loop = loop
-        self._sleepers: dict[asyncio.Future[None], _core.Waiter] = {}
+        # For each kind of waiter, in order of arrival: what each sleeps on. A plain dict is slow to find its first.
+        self._lines: dict[int, OrderedDict[_core.Waiter, asyncio.Future[None]]] = defaultdict(OrderedDict)
+        self._unfound = 0  # posts heard, less woken waiters found
         self._listening = False
+        self._is_checking = False  # a call of _check is on its way to the loop
         self._handover = threading.Lock()
 
     async def sleep(self, waiter: _core.Waiter) -> None:
-        future = self._loop.create_future()
+        future = self._lines[waiter.kind][waiter] = self._loop.create_future()
         timer = self._loop.call_later(waiter.delay_ns / 1e9, _resolve, future)
         try:
             with self._handover:
-                self._sleepers[future] = waiter
                 if not self._listening:
                     threading.Thread(target=self._listen, name="shmstage-aio", daemon=True).start()
                     self._listening = True
             await future
         finally:
             timer.cancel()
-            del self._sleepers[future]
+
+    def forget(self, waiter: _core.Waiter) -> None:
+        waiter.withdraw()
+        for line in self._lines.values():
+            line.pop(waiter, None)
+        if self._lines and self._loop.is_running():
+            self._wake(0)  # whom this call has woken need not wait for the thread
 
     def _listen(self) -> None:
         while not self._loop.is_closed():
-            if self.bell.listen():
-                with contextlib.suppress(RuntimeError):  # the loop has just closed
-                    self._loop.call_soon_threadsafe(self._wake)
-                continue
+            woken = self.bell.listen()
             with self._handover:
-                self._listening = bool(self._sleepers)
-                if not self._listening:
+                if not woken and not any(list(self._lines.values())):
+                    self._listening = False
                     return
+            with contextlib.suppress(RuntimeError):  # the loop has just closed
+                if woken:
+                    self._loop.call_soon_threadsafe(self._wake, woken)
+                elif not self._is_checking:
+                    self._is_checking = True
+                    self._loop.call_soon_threadsafe(self._check)
+        for line in list(self._lines.values()):  # their tasks will never run again
+            for waiter in list(line):
+                waiter.withdraw()
 
-    def _wake(self) -> None:
-        for future, waiter in self._sleepers.items():
-            if waiter.is_woken():
+    def _wake(self, posts: int) -> None:
+        """Those that were woken are mostly the first of their lines. So it starts there, and stops once it has found
+        one for each post so far. It may find one before its post has been heard."""
+        self._unfound += posts
+        for sleepers in itertools.zip_longest(*(line.items() for line in self._lines.values())):
+            for waiter, future in filter(None, sleepers):
+                if not future.done() and waiter.is_woken():
+                    future.set_result(None)
+                    self._unfound -= 1
+            if self._unfound <= 0:
+                return
+        self._unfound = 0
+
+    def _check(self) -> None:
+        """In a crowd each waiter seldom looks for itself. So when all is quiet, the first of each line does for all."""
+        self._is_checking = False
+        self._wake(sys.maxsize)  # a waker may have been killed before its post
+        for line in self._lines.values():
+            for future in itertools.islice(line.values(), 1):
                 _resolve(future)
 
 
@@ -80,4 +113,4 @@ async def retry(core: _core.Handle, attempt: Callable[[Any], R], timeout: float 
         vars(cancellation)["enqueued"] = waiter.rows_done
         raise
     finally:
-        waiter.withdraw()
+        listener.forget(waiter)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypedDict
 
 from shmstage._arguments import Deadline
-from shmstage._broker import files, kinds, names
+from shmstage._broker import abandoned, files, kinds, names
 from shmstage._containers.base import find, wrap
 from shmstage._containers.options import Request
 from shmstage._errors import AlreadyExistsError, DeadlineExceededError, InvalidArgumentError
@@ -16,7 +16,7 @@ from shmstage._schema.schema import Schema
 
 
 class Where(TypedDict, total=False):
-    """The keywords that every staging, map and queue op takes."""
+    """The keywords that every staging and map op takes."""
 
     capacity: int | None
     memory_limit: int | str | None
@@ -30,16 +30,17 @@ class _Known:
     matched: set[Any] = dataclasses.field(default_factory=set)
 
 
+ANY_DTYPES = object()
 _known: dict[tuple[str, str], _Known] = {}
 
 
-def name_or_default(kind_name: str, shared_name: str) -> dict[str, Any]:
+def _name_or_default(kind_name: str, shared_name: str) -> dict[str, Any]:
     named = bool(names.checked_name("shared_name", shared_name))
     return {"shared_name": shared_name if named else f"shmstage.default.{kind_name}", "temporary": not named}
 
 
 class Lookup:
-    """One call's search. `dtypes` is None where any will do."""
+    """One call's search. `dtypes` is ANY_DTYPES where any will do, or None for a kind that needs none."""
 
     def __init__(
         self,
@@ -52,14 +53,16 @@ class Lookup:
         container: str = "",
         shared_name: str = "",
     ) -> None:
-        self._kind, self._dtypes = kind, dtypes
-        self.expected = None if dtypes is None and not kind.needs_dtypes else elements.expectation(dtypes)
+        self._kind = kind
+        takes_any = (dtypes is None and not kind.needs_dtypes) or dtypes is ANY_DTYPES
+        self._dtypes = None if takes_any else dtypes
+        self.expected = None if takes_any else elements.expectation(dtypes)
         self._options: dict[str, Any] = {
             "ordered": ordered,
             "capacity": capacity,
             "memory_limit": memory_limit,
             "container": names.resolve_container(container),
-            **name_or_default(f"Ordered{kind.name}" if ordered else kind.name, shared_name),
+            **_name_or_default(f"Ordered{kind.name}" if ordered else kind.name, shared_name),
         }
         self._key = self._options["container"], self._options["shared_name"]
 
@@ -72,7 +75,7 @@ class Lookup:
                 if stale.container._core.unlinked:
                     _known.pop(key, None)
             if self._options["temporary"]:
-                files.remove_abandoned()
+                abandoned.remove_some(names.Address.of(*self._key))
             if (found := find(*self._key)) is None:
                 return None
             known = _known[self._key] = _Known(found)

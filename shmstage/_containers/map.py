@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from shmstage._broker import kinds
 from shmstage._containers.aio import Aio, reserve_twin, twin
 from shmstage._containers.base import Container
-from shmstage._containers.options import Options, Request
+from shmstage._containers.options import Options, Request, checked
 from shmstage._containers.reservation import Reservation
 from shmstage._schema.elements import parse_indices
 
@@ -36,7 +36,7 @@ class MapStagingArea(Container, kind=kinds.MAP):
         capacity: int | None = None,
         **options: Unpack[Options],
     ) -> None:
-        self._adopt(Request(kinds.MAP, dtypes, shapes, capacity, ordered=ordered, **options).open())
+        self._adopt(Request(kinds.MAP, dtypes, shapes, capacity, ordered=ordered, **checked(options)).open())
 
     def put(self, key: int, values: Any, indices: Any = None, *, timeout: float | None = None) -> None:
         """Copy in an element, or just the components in `indices`, waiting for room.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import queue
+import types
 from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from shmstage._arguments import integer
 from shmstage._broker import kinds
 from shmstage._containers.aio import Aio, twin
 from shmstage._containers.base import Container
-from shmstage._containers.options import Options, Request
+from shmstage._containers.options import Options, Request, checked
 from shmstage._containers.pickling import pack, unpack
 from shmstage._errors import CancelledError, DeadlineExceededError
 
@@ -42,10 +43,11 @@ class Queue(Container, kind=kinds.QUEUE):
     """
 
     _closed_in = 0
+    __class_getitem__: Any = classmethod(types.GenericAlias)  # for annotations such as Queue[int]
 
     def __init__(self, maxsize: int = 0, **options: Unpack[Options]) -> None:
         capacity = max(integer("maxsize", maxsize, least=-(2**63)), 0) or None
-        self._adopt(Request(kinds.QUEUE, capacity=capacity, **options).open())
+        self._adopt(Request(kinds.QUEUE, capacity=capacity, **checked(options)).open())
 
     def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
         """Pickle an object and put it in, waiting for room.

@@ -25,6 +25,13 @@ class Options(TypedDict, total=False):
     mode: int
 
 
+def checked(options: Options) -> Options:
+    """A Request takes more keywords than any one container does."""
+    if unknown := [name for name in options if name not in Options.__annotations__]:
+        raise TypeError(f"this container has no option {unknown[0]!r}. It takes {', '.join(Options.__annotations__)}.")
+    return options
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """None means: whatever the existing container has, or else no limit."""

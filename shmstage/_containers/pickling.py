@@ -56,6 +56,13 @@ def tensor_bits(tensor: Any) -> NDArray[Any]:
     return array
 
 
+def _registered_reducer(kind: type) -> Any:
+    """By ForkingPickler.register, as sockets and connections are. torch's are left out: they would fill /dev/shm."""
+    reduction = sys.modules.get("multiprocessing.reduction")
+    reduce = reduction and reduction.ForkingPickler._extra_reducers.get(kind)
+    return reduce if reduce and getattr(reduce, "__module__", None) != "torch.multiprocessing.reductions" else None
+
+
 class Pickler(pickle.Pickler):
     most_arrays = COMPONENT_LIMIT  # any others stay in the pickle
 
@@ -67,15 +74,14 @@ class Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
             dtype = value.dtype
+            if value.flags.fnc:
+                return np.transpose, (value.T,)  # so that it arrives in Fortran order
             if dtype.kind in "biufcSU" and dtype.isnative and dtype.isbuiltin != 2 and dtype.itemsize:
                 return self.set_aside(value)
         elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             return self._reduce_any_tensor(value)
-        elif type(value).__module__ in ("multiprocessing.connection", "socket"):  # a descriptor needs passing on
-            from multiprocessing.reduction import ForkingPickler
-
-            if reduce := ForkingPickler(io.BytesIO()).dispatch_table.get(type(value)):
-                return reduce(value)
+        elif reduce := _registered_reducer(type(value)):
+            return reduce(value)
         return NotImplemented
 
     def _reduce_any_tensor(self, tensor: Any) -> Any:

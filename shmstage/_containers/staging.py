@@ -9,7 +9,7 @@ from shmstage._arguments import integer
 from shmstage._broker import kinds
 from shmstage._containers.aio import Aio, reserve_twin, twin
 from shmstage._containers.base import Container
-from shmstage._containers.options import Options, Request
+from shmstage._containers.options import Options, Request, checked
 from shmstage._containers.reservation import Reservation
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class StagingArea(Container, kind=kinds.STAGING_AREA):
         capacity: int | None = None,
         **options: Unpack[Options],
     ) -> None:
-        self._adopt(Request(kinds.STAGING_AREA, dtypes, shapes, capacity, **options).open())
+        self._adopt(Request(kinds.STAGING_AREA, dtypes, shapes, capacity, **checked(options)).open())
 
     def put(self, values: Any, *, timeout: float | None = None) -> None:
         """Copy an element in, waiting for room.

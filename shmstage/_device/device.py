@@ -52,7 +52,10 @@ class Device:
             program = pickle.loads(self.settings.program) or self._echo
             meter.switch(self._row, meter.BUSY)
             self._report_interruption()
-            self._step_until_closed(program)
+            try:
+                self._step_until_closed(program)
+            except SystemExit as error:  # even with code 0, since the host would wait for more
+                raise RuntimeError("the program has called sys.exit()") from error
         meter.switch(self._row, meter.STOPPED)
 
     def _report_interruption(self) -> None:

@@ -157,8 +157,15 @@ class Feed:
     def put(self, values: Any, timeout: float | None) -> None:
         self._insert(self.internals.area.put, values, timeout)
 
-    def reserve_bytes(self, nbytes: int, timeout: float | None) -> Any:
-        return self._insert(self.internals.reserve_bytes, nbytes, timeout)
+    def reserve_filled(self, values: Any, timeout: float | None) -> Any:
+        return self._insert(self.internals.reserve_filled, values, timeout)
+
+    def publish(self, reservation: Any) -> None:
+        """It waits for the lock alone."""
+        try:
+            reservation.publish(None)
+        except CancelledError:
+            raise self._watch.stopped() from None
 
     def _insert(self, call: Callable[..., T], what: Any, timeout: float | None) -> T:
         if not self.internals.is_role_taken():

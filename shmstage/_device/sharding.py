@@ -66,17 +66,13 @@ def infeed_enqueue_sharded(values: Any, axis: Any = 0, *, container: str = "", t
         _shard_shape(index, array.shape, axes[index], len(feeds))
     slices = [np.split(array, len(feeds), along) for array, along in zip(arrays, axes, strict=True)]
     shards = [elements.convert(Schema(), [each[n] for each in slices], None, False) for n in range(len(feeds))]
-    reservations = []
-    with _turn(feeds, deadline):
-        try:
-            for feed, shard in zip(feeds, shards, strict=True):
-                reservations.append(feed.reserve_bytes(elements.cost(shard), deadline.left()))
-            for feed, shard in zip(feeds, shards, strict=True):
-                reservations.pop(0).abort()
-                feed.put(shard, None)
-        finally:
-            for reservation in reservations:
-                reservation.abort()
+    with _turn(feeds, deadline), contextlib.ExitStack() as unpublished:
+        reservations = []
+        for feed, shard in zip(feeds, shards, strict=True):
+            reservations.append(feed.reserve_filled(shard, deadline.left()))
+            unpublished.callback(reservations[-1].abort)
+        for feed, reservation in zip(feeds, reservations, strict=True):
+            feed.publish(reservation)
 
 
 def outfeed_dequeue_sharded(
@@ -106,7 +102,7 @@ def _gather(feeds: list[host.Feed], expected: elements.Expected, axes: list[int]
     except ValueError as error:
         raise InvalidArgumentError(f"the devices' results differ in shape, and stay in place: {error}") from None
     for feed in feeds:
-        feed.read(expected, None)
+        feed.read(expected, deadline.left())  # it need not wait, unless a plain read has come in between
     if lost:
         raise lost[0]
     return joined

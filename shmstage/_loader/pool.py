@@ -32,11 +32,12 @@ def _with_own_indices(task: Task) -> Task:
     return task._replace(indices=pickling.unpack([array.copy() for array in pickling.pack(task.indices)]))
 
 
-def _stop(children: list[Child], cleanup: contextlib.ExitStack) -> None:
+def _stop(children: list[Child], cleanup: contextlib.ExitStack, results: ArrayMap) -> None:
     cleanup.close()
     deadline = time.monotonic() + worker.TIME_TO_EXIT
     for child in children:
         child.end(deadline)
+    results.detach()  # again, or a batch that is kept would keep those that the workers were writing
 
 
 class Pool:
@@ -67,7 +68,7 @@ class Pool:
         for tasks in self._tasks:
             cleanup.enter_context(tasks.producing())
         # At exit this runs before multiprocessing sends its daemons SIGTERM, which a worker may outlast, and waits.
-        self.stop = multiprocessing.util.Finalize(self, _stop, (self.children, cleanup), exitpriority=0)
+        self.stop = multiprocessing.util.Finalize(self, _stop, (self.children, cleanup, self._results), exitpriority=0)
         try:
             for number in range(job.num_workers):
                 self.children.append(self._start(number, job))

@@ -44,8 +44,6 @@ class _Pickler(pickling.Pickler):
     most_arrays = pickling.Pickler.most_arrays - 1  # the note's key is one too
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is np.ndarray and value.flags.fnc and value.ndim > 1:
-            return np.transpose, (value.T,)
         return self.set_aside(value) if type(value) is Stack else super().reducer_override(value)
 
     def set_aside(self, array: Any) -> Any:

@@ -40,8 +40,17 @@ def _is_plain(dtype: DType) -> bool:
     return dtype.kind in "biufcmMSUV" and dtype.isbuiltin != 2 and dtype.subdtype is None
 
 
+def _is_pair_of_dtypes(spec: Any) -> bool:
+    """NumPy would take it for the first, seen as the second. Its other pairs give a size, a shape or fields."""
+    if not isinstance(spec, tuple) or len(spec) != 2 or isinstance(spec[1], list | dict):
+        return False
+    return not all(isinstance(size, int | np.integer) for size in (spec[1] if type(spec[1]) is tuple else spec[1:]))
+
+
 def parse(spec: Any) -> DType:
     """The native dtype that `spec` names."""
+    if _is_pair_of_dtypes(spec):
+        raise refuse("dtype", spec, "one dtype. Dtypes do not nest: make each array a component of its own.")
     name = str(spec).removeprefix("torch.") if type(spec).__module__ == "torch" else spec
     try:
         if isinstance(name, str) and name.startswith(_ML_NAMES):
@@ -101,7 +110,7 @@ def text_of(dtype: DType) -> bytes:
             text = (show(dtype) if is_variable(dtype) else _ML_PREFIX + dtype.name).encode()
         else:
             text = (dtype.str if dtype.fields is None else json.dumps(_describe(dtype))).encode()
-        TEXTS[dtype] = text
+        text = TEXTS.setdefault(dtype, text)  # never replaced, because the core borrows it
     return text
 
 

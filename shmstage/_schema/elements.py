@@ -12,11 +12,11 @@ from shmstage._arguments import INT64_MAX, integer, refuse
 from shmstage._errors import InvalidArgumentError, OtherElement, ResourceExhaustedError, with_reason
 from shmstage._schema import dtypes, strings
 from shmstage._schema.schema import Schema, Shape, parse_shape, require_component_count, require_rank, shape_fits
-from shmstage._schema.values import to_array
+from shmstage._schema.values import outer_shape, to_array
 
 Expected = tuple[tuple[bytes, bytes | None], ...]
 """For each component: the text of its dtype, and its dimensions as packed int64, or None for any."""
-BYTE = np.dtype(np.uint8)
+WORTH_A_LOOK = 10_000  # items
 
 
 class Converted(NamedTuple):
@@ -32,11 +32,12 @@ def parse_indices(schema: Schema, indices: Any) -> tuple[int, ...]:
     if not isinstance(indices, list | tuple | range) or not indices:
         raise refuse("indices", indices, "a list of at least one component")
     if schema.names and all(isinstance(name, str) for name in indices):
-        if not set(indices) <= set(schema.names) or len(set(indices)) < len(indices):
+        positions = tuple(schema.names.index(name) for name in indices if name in schema.names)
+        if len(set(positions)) != len(positions) or len(positions) != len(indices):
             raise refuse("indices", indices, f"different names out of {list(schema.names)}")
-        return tuple(map(schema.names.index, indices))
+        return positions
     positions = tuple(integer("an index", index, most=len(schema.dtypes) - 1) for index in indices)
-    if positions != tuple(sorted(set(positions))):
+    if not positions or positions != tuple(sorted(set(positions))):
         raise refuse("indices", indices, "strictly increasing numbers")
     return positions
 
@@ -54,9 +55,18 @@ def _select(schema: Schema, values: Any, indices: Any) -> tuple[tuple[int, ...],
     return positions, items
 
 
+def _require_outer_shape(outer: Shape, declared: Shape | None, many: bool) -> None:
+    """Converting Python's sequences is slow, so a vast one is looked at first."""
+    if math.prod(outer) > WORTH_A_LOOK and declared is not None and not shape_fits(outer, declared[: len(outer)]):
+        raise InvalidArgumentError(f"has {'rows of ' * many}shape {outer}, expected {declared}")
+
+
 def _source(schema: Schema, index: int, value: Any, many: bool) -> Any:
     typed = bool(schema.dtypes)
-    array = to_array(value, schema.dtypes[index] if typed else None)
+    if typed and not schema.dtypes[index].names:
+        _require_outer_shape(outer_shape(value)[many:], schema.shapes[index], many)
+    # A view, whose shape and dtype nobody else can change between these checks and the copy.
+    array = to_array(value, schema.dtypes[index] if typed else None).view()
     dtype = schema.dtypes[index] if typed else dtypes.parse(array.dtype)
     if many and not array.ndim:
         raise InvalidArgumentError("is a scalar, but enqueue_many splits along axis 0")
@@ -96,14 +106,6 @@ def convert(schema: Schema, values: Any, indices: Any, many: bool) -> Converted:
     if many and len(set(rows := [len(source[2] if type(source) is tuple else source) for source in sources])) > 1:
         raise InvalidArgumentError(f"the components have {rows} rows, and enqueue_many needs them equal")
     return Converted(sources, positions, not sequence)
-
-
-def cost(element: Converted) -> int:
-    """What one element without a schema is charged against memory_limit."""
-    return sum(
-        len(source[2][0]) + strings.SURCHARGE * math.prod(source[1]) if type(source) is tuple else source.nbytes
-        for source in element.sources
-    )
 
 
 def source_like(dtype: dtypes.DType, shape: Shape) -> tuple[dtypes.DType, Shape, None]:

@@ -105,10 +105,11 @@ class Schema:
                 given = f"keys {list(nested)}" if isinstance(nested, Mapping) else f"type {type(nested).__name__}"
                 raise InvalidArgumentError(f"{what} has {given}, expected a dict with keys {list(self.names)}")
             return [nested[name] for name in self.names]
-        if not isinstance(nested, list | tuple) or len(nested) != len(self.dtypes):
-            given = f"length {len(nested)}" if isinstance(nested, list | tuple) else f"type {type(nested).__name__}"
+        entries = list(nested) if isinstance(nested, list | tuple) else None
+        if entries is None or len(entries) != len(self.dtypes):
+            given = f"type {type(nested).__name__}" if entries is None else f"length {len(entries)}"
             raise InvalidArgumentError(f"{what} has {given}, expected a tuple of {len(self.dtypes)}, one per dtype")
-        return list(nested)
+        return entries
 
     def join(self, entries: Sequence[Any]) -> Any:
         """The inverse of `split`."""

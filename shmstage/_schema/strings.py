@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 from shmstage._errors import DataLossError, InvalidArgumentError
 from shmstage._schema.dtypes import DType, show
 
-SURCHARGE = 16  # per item, as in record.h
-
 
 def encode(array: NDArray[Any], dtype: DType) -> bytes:
     items = array.ravel().tolist()
@@ -22,9 +20,11 @@ def encode(array: NDArray[Any], dtype: DType) -> bytes:
             )
     if dtype.kind == "T":
         try:
-            items = [item.encode() for item in items]
+            items = list(map(str.encode, items))
         except UnicodeEncodeError as error:
             raise InvalidArgumentError(f"is not valid Unicode ({error.reason}). Stage it as bytes.") from None
+    else:  # a bytearray could change its length, and a subclass misstate it
+        items = [item if type(item) is bytes else memoryview(item).tobytes() for item in items]
     return b"".join([np.fromiter(map(len, items), np.uint64, len(items)).tobytes(), *items])
 
 

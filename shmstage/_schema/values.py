@@ -4,6 +4,7 @@ Messages here continue a sentence that begins with the component's name.
 """
 
 import datetime
+import math
 import numbers
 import reprlib
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shmstage._arguments import MEMORY_BYTES
 from shmstage._core import RANK_LIMIT
 from shmstage._errors import InvalidArgumentError
 from shmstage._schema import dtypes
@@ -18,6 +20,7 @@ from shmstage._schema.dtypes import DType
 
 _SEQUENCES = (list, tuple, range)
 _LEAVES = (numbers.Number, bytes, bytearray, str, datetime.date, datetime.timedelta, np.generic)
+_BYTES_TO_CONVERT = 48  # at the peak, for each Python number
 _FAILURES = (TypeError, ValueError, OverflowError, RuntimeError, BufferError)
 
 
@@ -34,7 +37,7 @@ def _from_torch(tensor: Any) -> NDArray[Any]:
 
 def _as_array(value: Any) -> NDArray[Any]:
     if isinstance(value, np.ndarray | np.generic):
-        if hasattr(value, "mask"):
+        if hasattr(type(value), "mask"):  # not of the value, where a recarray has its fields
             raise InvalidArgumentError("is a masked array, whose mask would be lost. Pass value.filled().")
         return np.asarray(value)
     try:
@@ -61,6 +64,34 @@ def _require_lossless(source: DType, target: DType) -> None:
         )
 
 
+def outer_shape(value: Any) -> tuple[int, ...]:
+    """That of nested lists, tuples and ranges, going by the first item of each."""
+    shape: list[int] = []
+    while isinstance(value, _SEQUENCES) and value and len(shape) < RANK_LIMIT:
+        shape.append((value[-1] - value[0]) // value.step + 1 if isinstance(value, range) else len(value))
+        value = value[0]
+    return tuple(shape)
+
+
+def _require_convertible(sequence: Any) -> None:
+    """NumPy cannot be interrupted while it converts, and a range or a repeated list can be of any size."""
+    if math.prod(outer_shape(sequence)) * _BYTES_TO_CONVERT > MEMORY_BYTES:
+        raise InvalidArgumentError("has more items than there is memory to convert. Pass an array, or fewer.")
+
+
+def _from_range(value: range, dtype: DType | None) -> NDArray[Any] | None:
+    """With no Python int for each item, if it is of integers that int64 holds."""
+    if not value or max(abs(value.start), abs(value.stop), abs(value.step)) >= 2**62:
+        return None
+    ends = _from_python([value[0], value[-1]], dtype)
+    if ends.dtype.kind not in "iu":
+        return None
+    array = np.arange(len(value), dtype=np.int64)
+    array *= value.step
+    array += value.start
+    return array.astype(ends.dtype, copy=False)
+
+
 def _survey(value: Any, target: DType | None, depth: int = 0) -> set[type]:
     """The types of the scalars in nested lists. Arrays among them follow the rule for arrays."""
     if isinstance(value, _LEAVES):
@@ -72,6 +103,9 @@ def _survey(value: Any, target: DType | None, depth: int = 0) -> set[type]:
         return {dtype.type}
     if depth >= RANK_LIMIT:
         raise InvalidArgumentError(f"is nested more than {RANK_LIMIT} deep, which is the highest rank")
+    if isinstance(value, range):
+        _require_convertible(value)
+        return {int} if value else set()
     types = set(map(type, value))
     if all(issubclass(kind, _LEAVES) for kind in types):
         return types
@@ -128,8 +162,12 @@ def _to_structured(value: Any, dtype: DType) -> NDArray[Any]:
 
 
 def _from_python(value: Any, dtype: DType | None) -> NDArray[Any]:
+    if isinstance(value, _SEQUENCES):
+        _require_convertible(value)
     if dtype is not None and dtype.names:
         return _to_structured(value, dtype)
+    if isinstance(value, range) and (array := _from_range(value, dtype)) is not None:
+        return array
     types = _survey(value, dtype)
     dtype = _natural_dtype(value, types) if dtype is None else dtype
     if dtypes.is_variable(dtype):

@@ -39,7 +39,7 @@ def drive(faulty_build):
 
     def call(function, *arguments, module="driver", unit="points"):
         code = f"from tests.crash import {module}; print({module}.{function}(*{arguments!r}))"
-        number = int(finish(start(sys.executable, "-c", code, cwd=faulty_build), patience=600))
+        number = int(finish(start(sys.executable, "-c", code, cwd=faulty_build), patience=300))
         print(f"\n{function}{arguments}: {number} {unit}")
         return number
 

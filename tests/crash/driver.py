@@ -15,6 +15,7 @@ import numpy as np
 import shmstage
 from shmstage import _core
 from tests.conformance import samples
+from tests.crash.faults import faults
 from tests.crash.scenarios import LARGE, MAP, SCENARIOS
 from tests.helpers import Child, Uniform, assert_sound, element, segments, snapshot
 
@@ -22,22 +23,6 @@ EVERY_KIND = bool(os.environ.get("SHMSTAGE_TEST_EVERY_KIND"))
 JOURNAL_ENTRIES = 255
 MEMORY_LIMIT = 6 * LARGE + 100_000
 FILLS_THE_LIMIT = element(7, MEMORY_LIMIT - 1000)
-
-
-class Faults(ctypes.Structure):
-    _fields_ = (
-        ("crash_in", ctypes.c_long),
-        ("fail_in", ctypes.c_long),
-        ("signal", ctypes.c_int),
-        ("no_rollback", ctypes.c_int),
-        ("poll_interval", ctypes.c_uint64),
-        ("slept", ctypes.c_uint64),
-        ("longest_transaction", ctypes.POINTER(ctypes.c_uint64)),
-    )
-
-
-faults = Faults.in_dll(ctypes.CDLL(_core.__file__), "faults")
-faults.signal = signal.SIGKILL
 
 
 def is_killed_at(step, operation, prepare=lambda: None):

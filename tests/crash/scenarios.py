@@ -5,14 +5,17 @@ import contextlib
 import dataclasses
 import os
 import pickle
+import time
 from collections.abc import Callable
 
 import numpy as np
 
 import shmstage
+from shmstage._containers.internals import Internals
+from tests.crash.faults import faults
 from tests.helpers import KINDS, blocked, die, element, in_thread, snapshot, wait_for_waiters
 
-LARGE, FIRST_HEAP = 140_000, 48 << 10
+LARGE, FIRST_HEAP, KEPT_TICKETS = 140_000, 48 << 10, 1984
 QUEUES, MAP = ["FIFOQueue", "PaddingFIFOQueue"], ["MapStagingArea"]
 RESERVING = [kind for kind in KINDS if kind != "Queue"]
 
@@ -335,3 +338,74 @@ def leave_one_free_line(u):
 @scenario([0], [0, 1], filled=0, kinds=["StagingArea", *MAP], setup=leave_one_free_line)
 def put_across_a_tiny_fragment(u):
     u.put(1, LARGE)
+
+
+def starving(call, *arguments):
+    faults.starves = True
+    try:
+        with contextlib.suppress(MemoryError):
+            call(*arguments)
+            raise AssertionError("it did not fail")
+    finally:
+        faults.starves = False
+
+
+@scenario([0, 1], [1], [0, 1])
+def get_that_fails(u):
+    starving(u.take)
+
+
+@scenario([0, 1], [1], [0, 1], size=LARGE)
+def get_of_a_view_that_fails(u):
+    starving(u.take)
+
+
+@scenario(range(4), [3], range(4), filled=4, kinds=["PaddingFIFOQueue"])
+def dequeue_many_that_fails(u):
+    starving(u.container.dequeue_many, 3)
+
+
+@scenario([0, 1], [0], [0, 1], kinds=MAP, setup=drop_if_partly_taken)
+def get_of_one_component_that_fails(u):
+    starving(u.container.get, 1, [1])
+
+
+@scenario([0, 1], [0], kinds=MAP, size=LARGE, setup=drop_if_partly_taken)
+def get_that_leaves_little_of_a_key(u):
+    u.container.get(1, [1])
+
+
+def hold_past_the_kept_slabs(u):
+    return [u.put(number) or u.take(copy=False) for number in range(KEPT_TICKETS + 1)]
+
+
+@scenario([], [0], [], filled=0, kinds=["StagingArea"], prepare=hold_past_the_kept_slabs)
+def use_a_ticket_of_a_late_slab(u):
+    u.put(0)
+    u.take(copy=False)
+
+
+@scenario([], filled=0, kinds=["StagingArea"], prepare=lambda u: len(hold_past_the_kept_slabs(u)))
+def free_a_late_slab(u):
+    before = Internals(u.container).snapshot().used_bytes
+    assert before - snapshot(u.container).used_bytes > 192 * KEPT_TICKETS
+
+
+def blocked_batch(u):
+    batch = blocked(u.container, u.container.dequeue_many, 4)
+
+    def finish():
+        u.put(2), u.put(3)
+        assert batch.result(10)[0].tolist() == [0, 1, 2, 3]
+
+    return finish
+
+
+@scenario([], kinds=["PaddingFIFOQueue"], setup=blocked_batch)
+def claim_in_the_place_of_an_absent_reader(u):
+    faults.poll_interval = 4_000_000  # so that a reader who looks at the usual interval soon seems absent
+    try:
+        time.sleep(0.02)
+        times_out(u.container.dequeue_many, 3)
+    finally:
+        faults.poll_interval = 0

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = pytest.mark.timeout(360)
 
 
 def test_a_kill_at_any_step_of_any_operation_loses_nothing(drive, kind):
@@ -48,3 +48,12 @@ def test_every_waiter_is_woken_without_polling(drive):
 
 def test_survivors_of_a_kill_sleep_for_less_than_a_second(drive):
     assert 0 < drive("longest_sleep_after_a_kill", module="waking", unit="ms") < 1000
+
+
+@pytest.mark.parametrize("action", ["collect", "interrupt", "fork"])
+def test_python_may_do_anything_at_any_point_of_a_call(drive, action):
+    assert drive("every_point", action, module="reentry") > 100
+
+
+def test_a_read_that_cannot_allocate_its_result_puts_the_element_back(drive):
+    assert drive("failed_reads", module="reentry", unit="reads") == 4

@@ -9,7 +9,7 @@ from types import NoneType
 import numpy as np
 
 import shmstage
-from tests.crash.driver import faults
+from tests.crash.faults import faults
 from tests.helpers import KINDS, Child, Uniform, blocked, element, in_thread, stopped_lock_holder, wait_until
 
 SECOND = 10**9

@@ -332,3 +332,31 @@ def test_processes_that_a_program_starts_end_with_the_emulator():
         feed(1)
         pid = result()
     wait_until(lambda: is_gone(pid))
+
+
+def test_a_plain_feeder_cannot_take_the_room_of_a_sharded_batch():
+    """It waits for device 0's only place, which the sharded op has reserved while that waits for device 1."""
+    with DeviceEmulator(num_devices=2, capacity=1) as emulator:
+        for number in range(3):
+            feed(number, 1)
+        sharded = in_thread(ops.infeed_enqueue_sharded, np.array([10, 11]), timeout=30)
+        wait_for_waiters(area_of("infeed", 1))
+        plain = in_thread(lambda: [feed(number) for number in range(20, 23)])
+        wait_until(lambda: any(wait.side == "producer" for p in area_of("infeed").stats().peers for wait in p.waits))
+        assert result(1) == 0
+        sharded.result(30)
+        assert ops.outfeed_dequeue("int64", (1,), 0) == 10
+        assert [result() for _ in range(3)] == [20, 21, 22] and plain.result(30)
+        assert [result(1), result(1), ops.outfeed_dequeue("int64", (1,), 1)] == [1, 2, 11]
+        assert emulator.stats()[0].bytes_in == 32
+
+
+def test_a_program_that_exits_has_failed_whatever_its_code():
+    def leaving():
+        ops.infeed_dequeue("int64", ())
+        raise SystemExit(0)
+
+    with pytest.warns(RuntimeWarning, match="sys.exit"), DeviceEmulator(leaving):
+        feed(1)
+        with pytest.raises(PeerLostError, match=r"sys\.exit"):
+            result(timeout=30)

@@ -11,7 +11,9 @@ import psutil
 import pytest
 
 import shmstage
-from shmstage._broker import creation
+from shmstage._broker import abandoned, creation
+from shmstage._broker.callbacks import Callbacks
+from shmstage._containers.internals import Internals
 from tests.helpers import (
     START_METHODS,
     Child,
@@ -80,7 +82,9 @@ def test_a_creator_killed_at_any_line_leaves_the_name_usable():
         lines = itertools.count()
 
         def trace(frame, event, argument):
-            if frame.f_code.co_filename.endswith(("creation.py", "identity.py", "shm.py", "files.py", "handle.py")):
+            if frame.f_code.co_filename.endswith(
+                ("creation.py", "identity.py", "shm.py", "files.py", "handle.py", "abandoned.py")
+            ):
                 return die() if next(lines) == fatal_line else trace
 
         sys.settrace(trace)
@@ -277,3 +281,59 @@ def test_a_python_without_memfd_create_has_private_containers_workers_and_device
         with shmstage.DeviceEmulator() as emulator:
             assert len(emulator.stats()) == 1
     """)
+
+
+def test_a_child_that_is_forked_during_an_attach_does_not_hide_its_parents_death():
+    def attach_and_die():
+        def fork_meanwhile(callbacks):
+            if not os.fork():
+                go.get()
+                os._exit(0)
+            return schema_for_core(callbacks)
+
+        schema_for_core, Callbacks.schema_for_core = Callbacks.schema_for_core, fork_meanwhile
+        with shmstage.attach("orphaned").producing():
+            die()
+
+    area, go = shmstage.StagingArea(shared_name="orphaned"), shmstage.Queue()
+    Child(attach_and_die)
+    try:
+        with pytest.raises(shmstage.PeerLostError):
+            area.get(timeout=20)
+    finally:
+        go.put(None)
+
+
+def test_a_child_that_is_forked_during_a_turn_does_not_keep_it():
+    def die_in_turn():
+        with area.turn(None):
+            if not os.fork():
+                go.get()
+                os._exit(0)
+            die()
+
+    area, go = Internals(shmstage.StagingArea()), shmstage.Queue()
+    child = Child(die_in_turn)
+    wait_until(lambda: is_gone(child.pid))
+    with area.turn(20) as is_ours:
+        go.put(None)
+        assert is_ours
+
+
+def test_creating_looks_at_few_of_many_containers_and_comes_round_to_an_abandoned_one(monkeypatch):
+    for number in range(100):
+        shmstage.StagingArea(shared_name=str(number)).detach()
+    Child(lambda: die(shmstage.StagingArea(shared_name="abandoned", temporary=True))).wait()
+    looks, remove = [], abandoned.remove_if_abandoned
+    monkeypatch.setattr(abandoned, "remove_if_abandoned", lambda address: looks.append(address) or remove(address))
+    for _ in range(30):
+        shmstage.attach("0")
+    assert len(looks) < 30 * 10 and len(segments()) == 100
+
+
+@pytest.mark.parametrize(("code", "lost"), [(0, 0), (None, 0), (1, 1), ("why", 1)])
+def test_a_producer_that_exits_with_success_has_finished(code, lost):
+    area = shmstage.StagingArea(producers=1)
+    with pytest.raises(SystemExit), area.producing():
+        sys.exit(code)
+    assert (area.stats().producers_lost, area.is_closed()) == (lost, not lost)

@@ -141,7 +141,6 @@ def test_the_limit_on_handles_is_reached_and_then_refused():
     run_script("""
         import resource
         resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))
-        shmstage._broker.files.LARGEST_RANGE = 1 << 30  # one process maps it 2048 times
         handles = [shmstage.StagingArea(shared_name="crowded") for _ in range(2048)]
         with pytest.raises(shmstage.ResourceExhaustedError, match="the limit is 2048"):
             shmstage.attach("crowded")

@@ -45,7 +45,7 @@ def test_arrays_travel_beside_the_pickle_in_one_record():
     found = q.get()
     assert_same(found, pickle.loads(pickle.dumps(sent, 5)))
     assert found["image"] is found["again"]
-    assert type(found["image"].base).__name__ == "View"
+    assert type(found["image"].base.base).__name__ == "View"
 
 
 def test_tensors_travel_beside_the_pickle():

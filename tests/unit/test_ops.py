@@ -101,7 +101,29 @@ def test_default_containers_are_one_per_kind_and_temporary():
         ops.stage([1])
         ops.map_stage(1, [0], [1], ["int64"])
         ops.ordered_map_stage(1, [0], [1.5], ["float64"])
-        queue = ops.fifo_queue(["int8"])
-        assert len(shmstage.list_containers()) == 4 and ops.unstage(["int64"]) == [1]
+        assert len(shmstage.list_containers()) == 3 and ops.unstage(["int64"]) == [1]
     """)
     assert not segments()
+
+
+@pytest.mark.parametrize("make", [ops.fifo_queue, ops.padding_fifo_queue])
+def test_each_unnamed_queue_is_its_own(make):
+    train, test = (make(["int32"], [(3,)]) for _ in range(2))
+    train.enqueue([X])
+    assert (train.size(), test.size()) == (1, 0)
+
+
+@pytest.mark.parametrize("prefix", ["map", "ordered_map"])
+def test_a_partial_read_may_give_the_dtypes_of_just_its_components(prefix):
+    def op(name, *args):
+        return getattr(ops, f"{prefix}_{name}")(*args, shared_name="m", timeout=20)
+
+    reader = in_thread(op, "peek", 7, [1, 2], ["float64", "int32"])
+    op("stage", 7, [0, 1, 2], [X, Y, X + 1], [*DTYPES, "int32"])
+    assert_same(reader.result(), [Y, X + 1])
+    with pytest.raises(InvalidArgumentError, match=r"expected \[float64\], which components \[1\]"):
+        op("unstage", 7, [1], ["int32"])
+    with pytest.raises(InvalidArgumentError, match="index is 3"):
+        op("unstage", 7, [3], ["int32"])
+    assert_same(op("unstage", 7, np.array([1]), ["float64"]), [Y])
+    assert_same(op("unstage_no_key", [0, 2], ["int32", "int32"]), (7, [X, X + 1]))

@@ -9,6 +9,7 @@ from typing import Any
 import click
 import costs
 import devices
+import history
 import loaders
 import nodes
 import release
@@ -18,7 +19,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-CASES = streams.CASES | costs.CASES | devices.CASES | loaders.CASES | nodes.CASES
+CASES = streams.CASES | costs.CASES | history.CASES | devices.CASES | loaders.CASES | nodes.CASES
 RELEASED = "(released)"
 Results = dict[str, dict[str, Any]]
 

@@ -129,20 +129,20 @@ def starting() -> Figures:
     return {"ms to import, after NumPy": 1e3 * imported, "µs to attach and detach": attaching}
 
 
-def _growth(title: str, trial: Callable[[int], Figures], *sizes: int, lower_is_better: bool = True) -> Case:
+def growth(title: str, trial: Callable[[int], Figures], *sizes: int, lower_is_better: bool = True) -> Case:
     return Case(title, {f"{size:,}": partial(trial, size) for size in sizes}, lower_is_better)
 
 
 CASES = {
-    "growth-keys": _growth("put + get by keys, ascending", partial(keyed, shuffled=False), 1000, 10_000, 1_000_000),
-    "growth-random": _growth("put + get by keys, random", partial(keyed, shuffled=True), 1000, 10_000, 1_000_000),
-    "growth-peek": _growth("peek by depth", peek, 1000, 1_000_000),
-    "growth-depth": _growth("put + get by depth", deep, 1000, 10_000, 1_000_000),
-    "growth-held": _growth("put + get by arrays held", holding, 1000, 10_000, 100_000),
-    "growth-processes": _growth(
+    "growth-keys": growth("put + get by keys, ascending", partial(keyed, shuffled=False), 1000, 10_000, 1_000_000),
+    "growth-random": growth("put + get by keys, random", partial(keyed, shuffled=True), 1000, 10_000, 1_000_000),
+    "growth-peek": growth("peek by depth", peek, 1000, 1_000_000),
+    "growth-depth": growth("put + get by depth", deep, 1000, 10_000, 1_000_000),
+    "growth-held": growth("put + get by arrays held", holding, 1000, 10_000, 100_000),
+    "growth-processes": growth(
         "4 KiB by producers", partial(streams.stream, transports.Shmstage, 4096, 320), 8, 80, lower_is_better=False
     ),
-    "untouched": _growth("reserve + get by bytes, untouched", untouched, 4096, 38_535_168),
+    "untouched": growth("reserve + get by bytes, untouched", untouched, 4096, 38_535_168),
     "idle": Case("a blocked process", {"shmstage": blocked}),
     "memory": Case("committed memory", {"shmstage": committed}),
     "start": Case("starting", {"shmstage": starting}),

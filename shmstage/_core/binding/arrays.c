@@ -76,22 +76,18 @@ static Py_ssize_t count_before(const u64 *mask, u64 index) {
     return before;
 }
 
-static PyObject *field_out(Handle *self, Read *read, Hold **view, const Record *r, const Field *f, Copying copying) {
-    if (!read->hold || f->variable || copying == COPY_ALWAYS || (copying == COPY_SMALL && f->nbytes < VIEW_BYTES))
+static PyObject *field_out(Handle *self, Hold *view, const Record *r, const Field *f, Copying copying) {
+    if (!view || f->variable || copying == COPY_ALWAYS || (copying == COPY_SMALL && f->nbytes < VIEW_BYTES))
         return field_copy(self, r, f);
-    if (!*view && (*view = hold_new(self, &ViewType))) {
-        (*view)->ticket = read->hold;
-        (*view)->record = read->record;
-    }
-    return *view ? field_view(*view, r, f) : NULL;
+    return field_view(view, r, f);
 }
 
-PyObject *arrays_of(Handle *self, Read *read, Copying copying) {
+/* `view` holds the record, unless that is the read's own copy. */
+PyObject *arrays_of(Handle *self, const Read *read, Hold *view, Copying copying) {
     const Segment *s = &self->s;
     const u64 *mask = read->selection.mask;
-    if (read->is_shared || (read->hold && copying == COPY_SMALL && memory_is_short(self, block_size(read->record))))
+    if (read->is_shared || (view && copying == COPY_SMALL && memory_is_short(self, block_size(read->record))))
         copying = COPY_ALWAYS;
-    Hold *view = NULL;
     PyObject *arrays =
         PyTuple_New(mask_words(s) ? count_before(mask, s->h->identity.key_components) : read->record->fields);
     Field *f;
@@ -99,20 +95,16 @@ PyObject *arrays_of(Handle *self, Read *read, Copying copying) {
         FOR_FIELDS(s, f, part) {
             if (!arrays || !mask_includes(s, mask, f->index))
                 continue;
-            PyObject *array = field_out(self, read, &view, part, f, copying);
-            /* The element has been removed already, so if there is no memory to copy it, a view must do. */
-            if (!array && read->hold && read->hold->kind == TICKET_VIEW && !f->variable &&
-                PyErr_ExceptionMatches(PyExc_MemoryError)) {
+            PyObject *array = field_out(self, view, part, f, copying);
+            /* If there is no memory to copy it, a view will do. */
+            if (!array && view && !read->is_shared && !f->variable && PyErr_ExceptionMatches(PyExc_MemoryError)) {
                 PyErr_Clear();
-                array = field_out(self, read, &view, part, f, COPY_NEVER);
+                array = field_view(view, part, f);
             }
             if (array)
                 PyTuple_SET_ITEM(arrays, mask_words(s) ? count_before(mask, f->index) : f->index, array);
             else
                 Py_CLEAR(arrays);
         }
-    if (read->hold && !view)
-        let_go(self, read->hold);
-    Py_XDECREF(view);
     return arrays;
 }

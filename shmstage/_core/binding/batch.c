@@ -1,5 +1,5 @@
 /* Batch dequeue: one step takes the records, and one pass pads them into the batch. A large batch is
- * allocated before that step, so running out of memory loses nothing. */
+ * allocated before that step, and records that cannot be returned are put back. */
 #include "binding.h"
 
 #define ALLOCATE_FIRST_BYTES (1 * MIB)
@@ -10,6 +10,7 @@ typedef struct {
 } Output;
 typedef struct {
     Handle *handle;
+    const Wait *wait;
     Output *outputs;
     bool with_shapes;
     u64 nbytes;
@@ -65,10 +66,20 @@ static bool allocate(Batch *batch) {
             (PyArrayObject *)PyArray_NewFromDescr(&PyArray_Type, c->dtype, 1 + c->rank, out->dims, NULL, NULL, 0, NULL);
         if (out->array && batch->with_shapes)
             out->shapes = (PyArrayObject *)PyArray_SimpleNew(2, ((npy_intp[]){out->dims[0], c->rank}), NPY_INT64);
-        if (PyErr_Occurred())
-            return false;
+        if (!PyErr_Occurred())
+            continue;
+        if (PyErr_ExceptionMatches(PyExc_ValueError)) {
+            PyErr_Clear();
+            raise_status(batch->handle, ST_NO_SHAPE, batch->wait);
+        }
+        return false;
     }
     return true;
+}
+
+/* Ask after Python may have run, before touching the records again. */
+static bool is_still_ours(const Batch *batch) {
+    return batch->wait->owner == batch->handle->s.me || raise_status(batch->handle, ST_FORKED, NULL);
 }
 
 #define FOR_ROWS(s, r, row, first) for (Record *r = first; r; r = follow(s, r->next_in_batch), row++)
@@ -97,17 +108,20 @@ static bool pad_strings(const Batch *batch, Record *first) {
         FOR_FIELDS(&self->s, f, r) {
             if (!f->variable)
                 continue;
-            PyObject *done = PyObject_CallMethod(self->callbacks, "pad_strings", "OniN", batch->outputs[f->index].array,
-                                                 row, (int)f->index, field_copy(self, r, f));
+            int index = f->index; /* before Python runs */
+            PyObject *done = PyObject_CallMethod(self->callbacks, "pad_strings", "OniN", batch->outputs[index].array,
+                                                 row, index, field_copy(self, r, f));
             if (!done)
                 return false;
             Py_DECREF(done);
+            if (!is_still_ours(batch))
+                return false;
         }
     return true;
 }
 
 static bool fill_batch(Batch *batch, Record *first) {
-    if (!allocate(batch))
+    if (!allocate(batch) || (first && !is_still_ours(batch)))
         return false;
     PyThreadState *thread = batch->nbytes >= 4 * RELEASE_GIL_BYTES ? PyEval_SaveThread() : NULL;
     pad_rows(batch, first);
@@ -129,7 +143,7 @@ METHOD(get_batch) {
     Wait own, *w = call_begin(self, &own, args[1]);
     if (!w)
         return NULL;
-    Batch batch = {self, PyMem_Calloc((size_t)self->component_count, sizeof(Output)), args[3] == Py_True, 0};
+    Batch batch = {self, w, PyMem_Calloc((size_t)self->component_count, sizeof(Output)), args[3] == Py_True, 0};
     if (!batch.outputs)
         return call_end(self, w, ST_RAISED, PyErr_NoMemory());
     Read read = {
@@ -146,9 +160,12 @@ METHOD(get_batch) {
         while (status == ST_REFUSED && allocate(&batch));
     PyObject *result = NULL;
     if (!status && fill_batch(&batch, read.record))
-        result = batch.with_shapes ? Py_BuildValue("NN", gather(&batch, false), gather(&batch, true))
-                                   : gather(&batch, false);
-    if (!status && read.hold)
+        result = gather(&batch, false);
+    if (result && batch.with_shapes)
+        result = Py_BuildValue("NN", result, gather(&batch, true));
+    if (!result && read.hold)
+        call_undo_read(self, w, &read);
+    if (read.hold && w->owner == self->s.me)
         let_go(self, read.hold);
     for (Py_ssize_t i = 0; i < self->component_count; i++) {
         Py_XDECREF(batch.outputs[i].array);

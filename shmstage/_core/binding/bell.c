@@ -6,16 +6,17 @@ METHOD(bell) { return self->state ? raise_status(self, self->state, NULL) : (PyO
 
 static PyObject *listen(Hold *bell, PyObject *unused) {
     Ticket *t = bell->ticket;
-    bool posted = false;
+    long posts = 0;
     PyThreadState *thread = PyEval_SaveThread();
     if (t)
-        posted = os_sleep_on(&t->semaphore, POLL_INTERVAL);
+        posts = os_sleep_on(&t->semaphore, POLL_INTERVAL);
     else
         os_sleep(10 * MILLISECOND);
-    while (posted && sem_trywait(&t->semaphore) == 0) {
-    }
+    while (posts && sem_trywait(&t->semaphore) == 0)
+        posts++;
     PyEval_RestoreThread(thread);
-    return PyBool_FromLong(posted);
+    /* line_wake_all wakes any number of them with one post, and marks the bell. */
+    return PyLong_FromLong(posts && atomic_exchange(&t->woken, 0) ? INT_MAX : posts);
 }
 
 static PyObject *new_waiter(Hold *bell, PyObject *timeout) {
@@ -24,6 +25,7 @@ static PyObject *new_waiter(Hold *bell, PyObject *timeout) {
     if (waiter) {
         waiter->wait = w;
         waiter->wait.bell = (Hold *)Py_NewRef(bell);
+        bell->waiters++;
     }
     return (PyObject *)waiter;
 }

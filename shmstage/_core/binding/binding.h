@@ -1,7 +1,12 @@
 /* The binding of the engine to Python. _core.pyi describes what it offers. Each file calls only those above it here.
  *
  * The lock is only ever taken with the GIL held, and no Python code runs under it. So the threads of a process need no
- * lock of their own. A function that returns false, NULL or ST_RAISED has set a Python exception. */
+ * lock of their own. A function that returns false, NULL or ST_RAISED has set a Python exception.
+ *
+ * Python can run in any callback, in any check for signals, and whenever a container object is allocated or dropped. It
+ * may then detach the handle, change the caller's values, or fork, after which the call goes on in the child too. So a
+ * call counts among the handle's `users`, owns a reference to all that it reads, and uses a record only through a Hold
+ * or while its Wait's `owner` is still the handle's. */
 #pragma once
 
 #define PY_SSIZE_T_CLEAN
@@ -16,11 +21,13 @@
 #include <numpy/arrayobject.h>
 
 #include "engine/engine.h"
+#include "python_points.h"
 
 _Static_assert(sizeof(npy_intp) == sizeof(i64), "shmstage needs a 64-bit platform");
 
 #define FOREVER (UINT64_MAX / 2)
-#define RELEASE_GIL_BYTES (64 * KIB) /* a shorter copy costs less than taking the GIL back */
+#define SHORT_PATIENCE (10 * MILLISECOND) /* for a lock that is wanted only to save memory */
+#define RELEASE_GIL_BYTES (64 * KIB)      /* a shorter copy costs less than taking the GIL back */
 /* A method of Handle. Only our own typed Python calls these, so they do not count their arguments. */
 #define METHOD(name) PyObject *handle_##name(Handle *self, PyObject *const *args, Py_ssize_t count)
 
@@ -33,10 +40,17 @@ typedef struct {
     i64 dims[RANK_LIMIT];
 } Component;
 
-/* `_core.Handle`: one attachment to a segment, with a slot, a descriptor and a mapping of its own. */
+/* The handles of one process share their mapping of a segment, since it takes much address space. */
+typedef struct {
+    u64 device, inode, checksum; /* which segment it is */
+    u64 handles;
+} Mapping;
+
+/* `_core.Handle`: one attachment to a segment, with a slot and a descriptor of its own. */
 typedef struct Handle {
     PyObject_HEAD
     Segment s;
+    Mapping *mapping;
     PyObject *callbacks; /* Python's part: it converts input and words errors */
 
     PyObject *schema;      /* keeps alive all that the next fields borrow */
@@ -59,7 +73,10 @@ typedef struct Handle {
     struct Hold *holds;         /* all that are alive, for a fork */
     struct Handle *next, *prev; /* among this process's handles, for a fork */
     int child_fd;               /* during a fork: the child's descriptor... */
-    u64 child;                  /* ...and its owner id */
+    u64 child;                  /* ...and its owner id, or else... */
+    Status child_state;         /* ...why it has none */
+    u64 borrowed;               /* holds that came through a fork with no ticket */
+    int lending_fd;             /* carries the lock that keeps their records, or -1 */
 } Handle;
 
 /* A ticket that lasts as long as a Python object. The types View, Reservation, Producer and Bell are each one. */
@@ -71,6 +88,8 @@ typedef struct Hold {
     Record *record;       /* a View's or Reservation's, whose arrays have this object as their base */
     bool is_writable;     /* those arrays may be made writable */
     bool is_open;         /* a Reservation that is neither published nor aborted */
+    bool is_borrowed;     /* its record is kept by an ancestor's pinned ticket */
+    u64 waiters;          /* a Bell's */
     struct Hold *next, *prev;
 } Hold;
 
@@ -81,7 +100,8 @@ typedef struct {
     u64 timeout;          /* nanoseconds from `began`, or FOREVER */
     u64 began;            /* when it first had to wait, or 0 */
     u64 lock_wait_began;  /* when it began to wait for the lock, or 0 */
-    u64 owner;            /* that of its place in line, by which a forked child knows that the place is not its own */
+    u64 owner;            /* at its last visit, by which a forked child knows that the call's tickets are not its own */
+    bool is_bound;        /* it works on a ticket that it has already, so in a forked child it fails */
     Hold *bell;           /* its event loop's. With one, it returns ST_WAIT where it would sleep. */
     u64 delay;            /* how long to sleep before the next attempt */
     Ticket *written;      /* the reservation of a put that has copied its element and is yet to publish it */
@@ -100,7 +120,8 @@ extern Handle *joined_handles;
 bool mapping_open(Handle *self, int fd, bool whole); /* on failure errno is set, and no exception */
 void mapping_enrol(Handle *self);                    /* in `joined_handles` */
 void mapping_close(Handle *self);
-void mapping_unuse(Handle *self); /* undoes `users++`. The last user of a detached handle closes it. */
+void mapping_stop_borrowing(Handle *self); /* unless it still has borrowed holds */
+void mapping_unuse(Handle *self);          /* undoes `users++`. The last user of a detached handle closes it. */
 static inline Status usable(const Handle *self) {
     return self->state ? self->state : LOAD(self->s.h->unlinked) ? ST_UNLINKED : ST_OK;
 }
@@ -108,11 +129,14 @@ static inline Status usable(const Handle *self) {
 /* visit.c */
 Status visit(Handle *self, Wait *w, Operation *operation, void *argument);
 bool visit_if_free(Handle *self);              /* raises nothing. On success the caller calls lock_release. */
+bool visit_soon(Handle *self, u64 patience);   /* likewise. It sleeps with the GIL held. */
 void let_go(Handle *self, Ticket *t);          /* releases a ticket now, or leaves that to the next holder */
 bool sweep(Handle *self, bool even_if_recent); /* looks for dead peers. Returns whether there is something to tidy. */
 void purge(Handle *self, u64 duration);        /* gives back the pages of retired blocks */
 void upkeep(Handle *self);
 bool reclaim(Handle *self); /* gives back every page that is not in use. False if a busy lock cut that short. */
+/* Gives back what nobody can use, if no call will come to do so. `stays` is whether this handle keeps its mapping. */
+void reclaim_if_deserted(Handle *self, bool stays);
 
 /* call.c. `patience` is None, a number of seconds, or a Waiter. */
 extern PyTypeObject WaiterType;
@@ -122,12 +146,15 @@ Wait *call_begin(Handle *self, Wait *own, PyObject *patience); /* unless it fail
 Status call_drive(Handle *self, Wait *w, Operation *operation, void *argument);
 PyObject *call_end(Handle *self, Wait *w, Status status, PyObject *result); /* raises `status`, or returns `result` */
 PyObject *call_simply(Handle *self, PyObject *patience, Operation *operation, void *argument); /* all three */
+/* For a read that has taken its records but cannot return them. The exception that says why stays set. */
+void call_undo_read(Handle *self, const Wait *w, Read *read);
 PyObject *raise_status(Handle *self, Status status, const Wait *w);
 
 /* hold.c */
 extern PyTypeObject ViewType;
 extern PyBufferProcs hold_buffer;
 Hold *hold_new(Handle *self, PyTypeObject *type);
+Hold *hold_view(Handle *self, Ticket *t); /* on success it takes over the ticket */
 void hold_dealloc(PyObject *hold);
 #define HOLD_TYPE(name)                                                                                                \
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shmstage._core." name, .tp_basicsize = sizeof(Hold),                     \
@@ -140,10 +167,10 @@ METHOD(bell);
 
 /* source.c: the caller's values */
 typedef struct {
-    PyObject *owner; /* the array; for strings, a list with the payload of each row */
-    PyArray_Descr *dtype;
-    PyObject *text;   /* of the dtype, where there is no schema */
-    const char *data; /* NULL if NumPy has to convert it, or if it is only reserved */
+    PyObject *owner;      /* the array; for strings, a list with the payload of each row */
+    PyArray_Descr *dtype; /* without a schema, we own a reference */
+    PyObject *text;       /* of the dtype, where there is no schema */
+    const char *data;     /* NULL if NumPy has to convert it, or if it is only reserved */
     u64 nbytes;
     u64 offset; /* of its payload, in the record */
     u64 scalar; /* `data` points here for a Python number */
@@ -173,19 +200,21 @@ bool key_read(Handle *self, PyObject *key, i64 *value);
 typedef enum { COPY_NEVER, COPY_ALWAYS, COPY_SMALL } Copying;
 PyObject *field_copy(Handle *self, const Record *r, const Field *f);
 PyObject *field_view(Hold *hold, const Record *r, const Field *f);
-PyObject *arrays_of(Handle *self, Read *read, Copying copying);          /* a tuple. It takes over `read->hold`. */
-PyObject *structured(const Handle *self, PyObject *arrays, bool single); /* it takes over `arrays` */
+PyObject *arrays_of(Handle *self, const Read *read, Hold *view, Copying copying); /* a tuple */
+PyObject *structured(const Handle *self, PyObject *arrays, bool single);          /* it takes over `arrays` */
 
 /* put.c */
 METHOD(put);
 METHOD(put_key);
 METHOD(put_many);
 Status reserve_element(Handle *self, Wait *w, Element *e, Insert *in); /* sets `in->reservation` */
+Status write_large(Record *r, const Element *e);
 Operation publish_own;
 
 /* reservation.c */
 extern PyTypeObject ReservationType;
 METHOD(reserve);
+METHOD(reserve_filled);
 
 /* get.c */
 METHOD(get);
@@ -203,6 +232,10 @@ PyObject *pad_rows_into(PyObject *module, PyObject *args);
 METHOD(shown);
 METHOD(snapshot);
 METHOD(check);
+
+/* byte_lock.c */
+extern PyTypeObject ByteLockType;
+void byte_locks_disown(void); /* in a forked child */
 
 /* fork.c */
 bool fork_watch(void);

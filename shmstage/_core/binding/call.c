@@ -6,6 +6,7 @@
 
 #define LONGEST_SPIN (100 * MICROSECOND)
 #define SHORTEST_SPIN (2 * MICROSECOND)
+enum { POLLERS = 32 }; /* an event loop's waiters together look no more often than so many would */
 
 PyObject *WouldBlock;
 
@@ -112,7 +113,8 @@ Status call_drive(Handle *self, Wait *w, Operation *operation, void *argument) {
         } else if (!w->call.place) {
             w->call.joins = w->bell || !spin(self, w);
         } else {
-            w->delay = MIN(deadline - now, status == ST_DEFER ? GRACE / 2 : POLL_INTERVAL);
+            u64 crowding = 1 + (w->bell ? w->bell->waiters / POLLERS : 0);
+            w->delay = MIN(deadline - now, crowding * (status == ST_DEFER ? GRACE / 2 : POLL_INTERVAL));
             if ((status = sleep_in_line(self, w, now)))
                 return status;
         }
@@ -128,10 +130,26 @@ static void call_withdraw(Handle *self, Wait *w) {
     }
     if (w->call.place && w->owner == self->s.me)
         let_go(self, w->call.place);
-    if (w->written)
+    if (w->written && w->owner == self->s.me)
         let_go(self, w->written);
     w->call.place = w->written = NULL;
     w->want.kind = TICKET_FREE;
+}
+
+void call_undo_read(Handle *self, const Wait *w, Read *read) {
+    if (w->owner != self->s.me)
+        return;
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    Wait again = {
+        .timeout = w->timeout, .began = w->began, .owner = w->owner, .is_bound = true, .outlasts_detach = true};
+    if (visit(self, &again, read_undo, read) != ST_RAISED) {
+        PyErr_Restore(type, error, traceback);
+        return;
+    }
+    Py_XDECREF(type);
+    Py_XDECREF(error);
+    Py_XDECREF(traceback);
 }
 
 PyObject *raise_status(Handle *self, Status status, const Wait *w) {
@@ -182,6 +200,7 @@ static PyObject *waiter_is_woken(Waiter *waiter, PyObject *unused) {
 
 static void waiter_dealloc(Waiter *waiter) {
     call_withdraw(waiter->wait.bell->handle, &waiter->wait);
+    waiter->wait.bell->waiters--;
     Py_DECREF(waiter->wait.bell);
     PyObject_Free(waiter);
 }
@@ -194,6 +213,7 @@ PyTypeObject WaiterType = {
                                   {"is_woken", (PyCFunction)waiter_is_woken, METH_NOARGS, NULL},
                                   {0}},
     .tp_members = (PyMemberDef[]){{"delay_ns", T_ULONG, offsetof(Waiter, wait.delay), READONLY, NULL},
+                                  {"kind", T_UINT, offsetof(Waiter, wait.want.kind), READONLY, NULL},
                                   {"rows_done", T_ULONG, offsetof(Waiter, wait.rows_done), READONLY, NULL},
                                   {0}},
 };

@@ -1,6 +1,7 @@
 /* Forks. Before one, the parent takes a slot for the child, and a ticket for each of its own views. It does so through
  * a new descriptor, which only the child keeps open. So the child's views are safe from its first instruction, and are
- * released when it dies. A view that cannot be given a ticket is pinned: its record is never freed. */
+ * released when it dies. A view that cannot be given a ticket is pinned, and lent: its record stays until every
+ * descendant that has borrowed it has closed a second descriptor. Without a descriptor for that, it stays for good. */
 #include "binding.h"
 
 #include <fcntl.h>
@@ -9,25 +10,25 @@
 
 static _Thread_local bool prepared; /* this thread's fork has slots for its child */
 
-/* It sleeps with the GIL held, so that no other thread changes the list of holds. */
-static bool lock_soon(Handle *self) {
-    for (u64 end = os_now() + 100 * MILLISECOND; !visit_if_free(self); os_sleep(100 * MICROSECOND))
-        if (os_now() > end)
-            return false;
-    return true;
+static bool begin_lending(Handle *self) {
+    if (self->lending_fd < 0)
+        self->lending_fd = os_reopen(self->s.fd);
+    return self->lending_fd >= 0 && !os_lock_byte(self->lending_fd, LENDING_BYTE(self->s.me), F_RDLCK);
 }
 
+/* It keeps the GIL while it waits for the lock, so that no other thread changes the list of holds. */
 static void share_views(Handle *self) {
     Segment *s = &self->s;
-    bool asked = false, locked = false;
+    bool asked = false, locked = false, lending = false;
     for (Hold *hold = self->holds; hold; hold = hold->next) {
         hold->child_ticket = NULL;
         if (!hold->record || !hold->ticket)
             continue;
-        locked = asked ? locked : self->child && lock_soon(self);
+        locked = asked ? locked : self->child && visit_soon(self, 100 * MILLISECOND);
         asked = true;
         if (!locked || ticket_ensure(s)) {
-            ticket_decide(s, hold->ticket, FATE_PINNED);
+            lending = lending || begin_lending(self);
+            ticket_pin(hold->ticket, lending);
             continue;
         }
         hold->child_ticket = ticket_new(s, TICKET_VIEW, OFFSET(s, hold->record));
@@ -43,9 +44,11 @@ static void before_fork(void) {
     /* A fork without the GIL is made by some C library, and its child runs no Python. */
     prepared = Py_IsInitialized() && PyGILState_Check();
     for (Handle *self = prepared ? joined_handles : NULL; self; self = self->next) {
-        if (self->s.me) /* otherwise a parent that does nothing but fork would pile up its dead children's tickets */
-            sweep(self, true);
+        /* Otherwise a parent that does nothing but fork would pile up its dead children's tickets. */
+        if (self->s.me && sweep(self, true) && usable(self))
+            reclaim_if_deserted(self, true);
         self->child_fd = os_reopen(self->s.fd);
+        self->child_state = self->child_fd < 0 && errno == EACCES ? ST_NO_ACCESS : ST_NO_SLOT;
         self->child = self->child_fd < 0 ? 0 : peer_take_slot(&self->s, self->child_fd);
         if (self->child && !self->state)
             os_lock_byte(self->child_fd, BYTE_ATTACHED, F_RDLCK);
@@ -54,32 +57,40 @@ static void before_fork(void) {
 }
 
 static void in_parent(void) {
-    for (Handle *self = prepared ? joined_handles : NULL; self; self = self->next)
+    for (Handle *self = prepared ? joined_handles : NULL; self; self = self->next) {
         if (self->child_fd >= 0)
             close(self->child_fd);
+        mapping_stop_borrowing(self);
+    }
 }
 
 static void become_child(Handle *self) {
     Segment *s = &self->s;
     bool has_slot = prepared && self->child;
     for (Hold *hold = prepared ? self->holds : NULL; hold; hold = hold->next) {
+        if (hold->record && hold->ticket && !hold->child_ticket) {
+            hold->is_borrowed = true;
+            self->borrowed++;
+        }
         hold->ticket = hold->child_ticket;
         hold->is_open = false;
     }
     if (has_slot) {
         dup3(self->child_fd, s->fd, O_CLOEXEC);
         peer_adopt(s, self->child);
+        peer_of(s, s->me)->detached = self->state == ST_DETACHED;
     } else {
         close(s->fd);
         s->fd = -1;
         s->me = 0;
-        self->state = self->state ? self->state : ST_NO_SLOT;
+        self->state = self->state ? self->state : prepared ? self->child_state : ST_NO_SLOT;
     }
     if (prepared && self->child_fd >= 0)
         close(self->child_fd);
 }
 
 static void in_child(void) {
+    byte_locks_disown();
     for (Handle *self = joined_handles; self; self = self->next)
         become_child(self);
 }

@@ -8,10 +8,10 @@ typedef struct {
     PyObject *copy;       /* the caller's argument */
     PyObject *indices;    /* a tuple of the components to read, or None for all */
     PyObject *expected;   /* None, or for each component (dtype text, packed dimensions or None) */
-    bool as_tuple;
+    bool as_tuple;        /* it returns a tuple of arrays, as it does with `indices`, and not the element's structure */
+    bool with_key;        /* it returns (key, that) */
 
     Handle *handle;
-    i64 key; /* of the element that was read */
 } Request;
 
 static bool field_is(const Field *f, PyObject *expected) {
@@ -72,7 +72,42 @@ static void forget_miss(Segment *s, i64 key) {
         peer->has_missed = 0;
 }
 
-/* Returns the element in its structure. With `indices` or `as_tuple`, it returns a tuple of arrays instead. */
+/* Takes over `arrays`. */
+static PyObject *shaped(Handle *self, const Request *request, const Record *r, PyObject *arrays) {
+    PyObject *values = arrays;
+    if (request->indices == Py_None && !request->as_tuple)
+        values = structured(self, arrays, self->components ? self->structure == AS_ARRAY : r->flags & RECORD_SINGLE);
+    return values && request->with_key ? Py_BuildValue("LN", (long long)r->key, values) : values;
+}
+
+static void after_taking(Handle *self, const Read *read) {
+    forget_miss(&self->s, read->record->key);
+    if (!read->removed && visit_soon(self, SHORT_PATIENCE)) {
+        keyed_compact(&self->s, read->record->key);
+        lock_release(&self->s);
+    }
+}
+
+/* What the caller gets, or for an element that was refused its arrays. If that fails, what was taken is put back. */
+static PyObject *deliver(Handle *self, const Request *request, const Wait *w, Read *read, Copying copying) {
+    Hold *view = read->hold ? hold_view(self, read->hold) : NULL;
+    PyObject *result = view || !read->hold ? arrays_of(self, read, view, copying) : NULL;
+    if (!read->refused)
+        result = shaped(self, request, read->record, result);
+    if (request->operation == read_take && !read->refused) {
+        if (result)
+            after_taking(self, read);
+        else
+            call_undo_read(self, w, read);
+    }
+    if (view && !read->hold)
+        view->ticket = NULL;
+    else if (!view && read->hold && w->owner == self->s.me)
+        let_go(self, read->hold);
+    Py_XDECREF(view);
+    return result;
+}
+
 static PyObject *read_one(Handle *self, Request *request, PyObject *patience) {
     Wait own, *w = call_begin(self, &own, patience);
     if (!w)
@@ -89,28 +124,21 @@ static PyObject *read_one(Handle *self, Request *request, PyObject *patience) {
     if (!copying_read(self, request->copy, &copying) ||
         (request->waits_as == TICKET_WATCHER && !key_read(self, request->chosen, &read.want.key_or_position)))
         return call_end(self, w, ST_RAISED, NULL);
-    read.buffer = copying == COPY_NEVER ? NULL : buffer;
+    /* Some components of a key can be put back only into their own record. */
+    read.buffer = copying == COPY_NEVER || request->indices != Py_None ? NULL : buffer;
     mask_read(self, request->indices, mask);
     w->want = read.want;
 
     PyObject *result;
-    uint32_t record_flags;
     do {
         Status status = call_drive(self, w, request->operation, &read);
         if (status)
             return call_end(self, w, status, NULL);
-        request->key = read.record->key;
-        record_flags = read.record->flags; /* arrays_of may let the record go */
-        result = arrays_of(self, &read, copying);
+        uint32_t record_flags = read.record->flags; /* deliver may let the record go */
+        result = deliver(self, request, w, &read, copying);
         if (result && read.refused && !explain_refusal(self, request, result, record_flags))
             result = NULL;
     } while (result && read.refused);
-
-    if (result && !is_peek)
-        forget_miss(&self->s, request->key);
-    if (request->indices == Py_None && !request->as_tuple)
-        result =
-            structured(self, result, self->components ? self->structure == AS_ARRAY : record_flags & RECORD_SINGLE);
     return call_end(self, w, ST_OK, result);
 }
 
@@ -156,8 +184,8 @@ METHOD(get_key) {
     request.waits_as = args[0] == Py_None ? TICKET_READER : TICKET_WATCHER;
     request.chosen = args[0];
     request.indices = args[1];
-    PyObject *values = read_one(self, &request, args[3]);
-    return values ? Py_BuildValue("LN", (long long)request.key, values) : NULL;
+    request.with_key = true;
+    return read_one(self, &request, args[3]);
 }
 
 /* (key, indices, patience) */

@@ -37,13 +37,19 @@ static bool schema_read(Handle *self) {
     return true;
 }
 
+/* No Python may run between opening the descriptor and enrolling. A fork would give its child our lock on the file. */
 static bool join(Handle *self) {
     Segment *s = &self->s;
+    const Ticket *sample = ticket_at(s, 0);
+    if (sample && !os_semaphore_is_ours(&sample->semaphore))
+        return raise_status(self, ST_OTHER_LIBC, NULL);
     if (os_lock_byte(s->fd, BYTE_ATTACHED, F_RDLCK))
         return PyErr_SetFromErrno(PyExc_OSError);
     u64 owner = peer_take_slot(s, s->fd);
-    if (!owner)
+    if (!owner) {
+        mapping_close(self);
         return raise_status(self, ST_NO_SLOT, NULL);
+    }
     peer_adopt(s, owner);
     mapping_enrol(self);
     if (!visit_if_free(self))
@@ -59,13 +65,12 @@ static PyObject *handle_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     Handle *self = PyArg_ParseTuple(args, "iO", &fd, &callbacks) ? (Handle *)type->tp_alloc(type, 0) : NULL;
     if (!self)
         return NULL;
-    self->s.fd = -1;
+    self->s.fd = self->lending_fd = -1;
     self->callbacks = Py_NewRef(callbacks);
     bool joining = callbacks != Py_None;
     self->spin = 16 * MICROSECOND;
-    if (!mapping_open(self, fd, joining))
-        PyErr_SetFromErrno(PyExc_OSError);
-    else if (!joining || (schema_read(self) && join(self)))
+    if ((!joining || schema_read(self)) && (mapping_open(self, fd, joining) || PyErr_SetFromErrno(PyExc_OSError)) &&
+        (!joining || join(self)))
         return (PyObject *)self;
     self->state = ST_DETACHED;
     mapping_close(self);
@@ -73,21 +78,30 @@ static PyObject *handle_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     return NULL;
 }
 
-/* (give_back_pages) */
+/* Views would keep all its pages, so it is unlinked, which lets them be given back. The lock keeps newcomers out. */
+static void unlink_if_only_viewed(Handle *self) {
+    Segment *s = &self->s;
+    if ((self->users || peer_has_company(s, true)) && !peer_has_company(s, false) &&
+        !os_lock_byte(s->fd, BYTE_ATTACHED, F_WRLCK)) {
+        STORE(s->h->unlinked, 1);
+        os_lock_byte(s->fd, BYTE_ATTACHED, F_UNLCK);
+    }
+}
+
+/* (is_temporary). Called again, it gives back what others have left since. */
 static METHOD(detach) {
     Segment *s = &self->s;
-    if (self->state == ST_DETACHED)
-        Py_RETURN_NONE;
-    self->state = ST_DETACHED;
-    if (s->me) {
+    if (s->me && self->state != ST_DETACHED) {
         peer_of(s, s->me)->detached = 1;
         line_wake_all(s, s->me);
         os_lock_byte(s->fd, BYTE_ROLE, F_UNLCK);
         os_lock_byte(s->fd, BYTE_ATTACHED, F_UNLCK);
-        /* The last to leave gives back the idle pages, since nobody else will be there to. */
-        if (args[0] == Py_True && !LOAD(s->h->unlinked) && !os_byte_is_locked(s->fd, BYTE_ATTACHED))
-            reclaim(self);
+        if (args[0] == Py_True)
+            unlink_if_only_viewed(self);
     }
+    self->state = ST_DETACHED;
+    if (s->me && (args[0] != Py_True || LOAD(s->h->unlinked)))
+        reclaim_if_deserted(self, self->users);
     self->users++;
     mapping_unuse(self);
     Py_RETURN_NONE;
@@ -139,13 +153,28 @@ PyTypeObject HandleType = {
     .tp_basicsize = sizeof(Handle),
     .tp_new = handle_new,
     .tp_dealloc = (destructor)handle_dealloc,
-    .tp_methods =
-        (PyMethodDef[]){
-            FAST(put),          FAST(put_key),       FAST(put_many), FAST(reserve),         FAST(get),  FAST(peek),
-            FAST(get_expected), FAST(peek_expected), FAST(get_key),  FAST(peek_key),
-
-            FAST(get_batch),    FAST(close),         FAST(clear),    FAST(begin_producing), FAST(bell), FAST(shown),
-            FAST(snapshot),     FAST(check),         FAST(detach),   FAST(mark_unlinked),   {0}},
+    .tp_methods = (PyMethodDef[]){FAST(put),
+                                  FAST(put_key),
+                                  FAST(put_many),
+                                  FAST(reserve),
+                                  FAST(reserve_filled),
+                                  FAST(get),
+                                  FAST(peek),
+                                  FAST(get_expected),
+                                  FAST(peek_expected),
+                                  FAST(get_key),
+                                  FAST(peek_key),
+                                  FAST(get_batch),
+                                  FAST(close),
+                                  FAST(clear),
+                                  FAST(begin_producing),
+                                  FAST(bell),
+                                  FAST(shown),
+                                  FAST(snapshot),
+                                  FAST(check),
+                                  FAST(detach),
+                                  FAST(mark_unlinked),
+                                  {0}},
     .tp_members = (PyMemberDef[]){{"fd", T_INT, offsetof(Handle, s.fd), READONLY, NULL}, {0}},
     .tp_getset = (PyGetSetDef[]){{"unlinked", (getter)get_unlinked, NULL, NULL, NULL},
                                  {"role_word", (getter)get_role_word, (setter)set_role_word, NULL, NULL},

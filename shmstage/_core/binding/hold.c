@@ -2,6 +2,9 @@
  * it. Dropping a hold never waits. */
 #include "binding.h"
 
+#define WORTH_RECLAIMING (1 * MIB)
+#define WORTH_A_SWEEP (64 * KIB) /* a record that a dead child may be holding too */
+
 Hold *hold_new(Handle *self, PyTypeObject *type) {
     Hold *hold = PyObject_New(Hold, type);
     if (!hold)
@@ -14,14 +17,32 @@ Hold *hold_new(Handle *self, PyTypeObject *type) {
     return hold;
 }
 
+Hold *hold_view(Handle *self, Ticket *t) {
+    Hold *view = hold_new(self, &ViewType);
+    if (view) {
+        view->ticket = t;
+        view->record = AT(&self->s, t->record);
+    }
+    return view;
+}
+
 void hold_dealloc(PyObject *object) {
     Hold *hold = (Hold *)object;
     Handle *self = hold->handle;
     *(hold->prev ? &hold->prev->next : &self->holds) = hold->next;
     if (hold->next)
         hold->next->prev = hold->prev;
+    bool is_deserted = usable(self) && self->s.me; /* no call of this handle will do the chores any more */
+    if (is_deserted)
+        sweep(self, hold->ticket && hold->record && block_size(hold->record) >= WORTH_A_SWEEP);
     if (hold->ticket)
         let_go(self, hold->ticket);
+    if (is_deserted && self->s.h->warm > WORTH_RECLAIMING)
+        reclaim_if_deserted(self, self->users > 1 || !self->state);
+    if (hold->is_borrowed) {
+        self->borrowed--;
+        mapping_stop_borrowing(self);
+    }
     PyObject_Free(hold);
     mapping_unuse(self);
     Py_DECREF(self);

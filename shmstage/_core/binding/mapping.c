@@ -7,6 +7,28 @@
 
 Handle *joined_handles;
 
+static bool share(Handle *self, const Mapping *wanted) {
+    for (const Handle *other = joined_handles; other; other = other->next)
+        if (!memcmp(other->mapping, wanted, offsetof(Mapping, handles))) {
+            (self->mapping = other->mapping)->handles++;
+            self->s.h = other->s.h;
+            return true;
+        }
+    return false;
+}
+
+static bool map(Handle *self, int fd, const Mapping *wanted) {
+    if (!(self->mapping = malloc(sizeof(Mapping))))
+        return false;
+    *self->mapping = *wanted;
+    void *address = mmap(NULL, self->s.range, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, 0);
+    if (address == MAP_FAILED)
+        return false;
+    madvise(address, self->s.range, MADV_DONTDUMP); /* a core dump would read, and so allocate, every page */
+    self->s.h = address;
+    return true;
+}
+
 bool mapping_open(Handle *self, int fd, bool whole) {
     Segment *s = &self->s;
     Identity identity;
@@ -14,11 +36,9 @@ bool mapping_open(Handle *self, int fd, bool whole) {
     if (pread(fd, &identity, sizeof identity, 0) != sizeof identity || fstat(fd, &file))
         return false;
     s->range = whole ? identity.range : (u64)file.st_size;
-    void *address = mmap(NULL, s->range, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, 0);
-    if (address == MAP_FAILED)
+    Mapping wanted = {file.st_dev, file.st_ino, identity.checksum, .handles = 1};
+    if (!(whole && share(self, &wanted)) && !map(self, fd, &wanted))
         return false;
-    s->h = address;
-    madvise(s->h, s->range, MADV_DONTDUMP); /* a core dump would read, and so allocate, every page */
     segment_open(s);
     return (s->fd = os_reopen(fd)) >= 0;
 }
@@ -42,12 +62,24 @@ void mapping_close(Handle *self) {
     forget(self);
     if (s->me)
         peer_leave(s);
-    if (s->h)
-        munmap(s->h, s->range);
+    if (self->mapping && !--self->mapping->handles) {
+        if (s->h)
+            munmap(s->h, s->range);
+        free(self->mapping);
+    }
     if (s->fd >= 0)
         close(s->fd);
+    self->mapping = NULL;
     s->h = NULL;
     s->fd = -1;
+}
+
+/* It closes and never unlocks, since descendants share the lock. */
+void mapping_stop_borrowing(Handle *self) {
+    if (!self->borrowed && self->lending_fd >= 0) {
+        close(self->lending_fd);
+        self->lending_fd = -1;
+    }
 }
 
 void mapping_unuse(Handle *self) {

@@ -60,7 +60,7 @@ static bool convert_into(Record *r, const Source *source) {
     return done;
 }
 
-static Status write_large(Record *r, const Element *e) {
+Status write_large(Record *r, const Element *e) {
     PyThreadState *thread = block_size(r) >= RELEASE_GIL_BYTES ? PyEval_SaveThread() : NULL;
     write_payloads(r, e);
     if (thread)
@@ -107,8 +107,6 @@ static Status reserve_record(Handle *self, Wait *w, Element *e, Insert *in) {
 
 Status publish_own(Segment *s, Call *call, void *insert) {
     const Ticket *t = ((Insert *)insert)->reservation;
-    if (t->owner != s->me)
-        return ST_DETACHED;
     /* Another thread may have aborted or published it while this one waited for the lock. */
     return t->kind == TICKET_RESERVATION ? insert_publish(s, call, insert) : ST_OK;
 }
@@ -132,6 +130,18 @@ Status reserve_element(Handle *self, Wait *w, Element *e, Insert *in) {
     return status ? status : reserve_record(self, w, e, in);
 }
 
+/* NumPy may run Python as it converts. A View keeps the record for a child that is forked from there. */
+static Status write_reserved(Handle *self, Wait *w, const Element *e) {
+    Hold *view = hold_view(self, w->written);
+    if (!view)
+        return ST_RAISED;
+    Status status = write_large(view->record, e);
+    if (w->owner == self->s.me)
+        view->ticket = NULL;
+    Py_DECREF(view);
+    return status;
+}
+
 static Status insert_row(Handle *self, Wait *w, Element *e, i64 key, u64 rows_left) {
     Insert in = {.arrival = {key, e->mask}, .elements_left = rows_left, .fill = write_small, .source = e};
     bool small = lay_out(e, &in);
@@ -144,13 +154,16 @@ static Status insert_row(Handle *self, Wait *w, Element *e, i64 key, u64 rows_le
         if ((status = reserve_record(self, w, e, &in)))
             return status;
         w->written = in.reservation;
-        if ((status = write_large(AT(&self->s, w->written->record), e)))
+        w->is_bound = true;
+        if ((status = write_reserved(self, w, e)))
             return status;
     }
     in.reservation = w->written;
-    if (!(status = call_drive(self, w, publish_own, &in)))
-        w->written = NULL;
-    return status;
+    if ((status = call_drive(self, w, publish_own, &in)))
+        return status;
+    w->written = NULL;
+    w->is_bound = false;
+    return ST_OK;
 }
 
 /* `key` is NULL for a ring. */

@@ -4,6 +4,8 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+enum { BRIEF_LIMIT = 8 };
+
 /* The counts that are shown may be stale if a peer has died with a claim or with the lock. Tidying up corrects them. */
 static void refresh(Handle *self, bool thorough) {
     Segment *s = &self->s;
@@ -31,19 +33,70 @@ static void append(PyObject **list, PyObject *item) {
     Py_XDECREF(item);
 }
 
-static PyObject *live_peers(const Segment *s) {
+/* What a snapshot has seen of the tickets. They are copied first, because no Python may run during a scan. */
+typedef struct {
+    Ticket *listed; /* those of the kinds that have a list */
+    u64 count, room, views;
+    bool is_out_of_memory;
+} Tickets;
+
+static void note_ticket(const Segment *s, Tickets *seen, const Ticket *t) {
+    u64 kind = t->kind;
+    seen->views += kind_is_view(kind);
+    bool is_given_up = kind != TICKET_LOST && LOAD(t->fate) & (FATE_ABANDONED | FATE_ABORTED);
+    if (kind == TICKET_FREE || !ticket_list(s, kind) || is_given_up || seen->is_out_of_memory)
+        return;
+    Ticket *grown =
+        seen->count < seen->room ? seen->listed : realloc(seen->listed, (seen->room += seen->room + 4) * sizeof *t);
+    if ((seen->is_out_of_memory = !grown))
+        return;
+    seen->listed = grown;
+    memcpy(&grown[seen->count], t, sizeof *t);
+    grown[seen->count++].kind = kind;
+}
+
+static Tickets all_tickets(const Segment *s) {
+    Tickets seen = {0};
+    Ticket *t;
+    u64 limit = slabs_begin_scan(s);
+    FOR_TICKETS_BELOW(s, t, limit)
+    note_ticket(s, &seen, t);
+    slabs_end_scan(s, limit);
+    return seen;
+}
+
+/* The lists may change under us, so each step is checked. */
+static Tickets first_tickets(const Segment *s) {
+    Tickets seen = {0};
+    for (u64 kind = TICKET_FREE + 1; kind < HEADER_LISTS; kind++) {
+        u64 offset = s->h->lists[kind].first;
+        for (unsigned left = BRIEF_LIMIT; left && offset && slab_of(s, offset, KEPT_SLABS) < KEPT_SLABS; left--) {
+            const Ticket *t = AT(s, offset);
+            if (t->kind != kind)
+                break;
+            note_ticket(s, &seen, t);
+            offset = t->next;
+        }
+    }
+    return seen;
+}
+
+/* Past `limit` it only counts the slots that are taken, without asking the kernel about each. */
+static PyObject *live_peers(const Segment *s, Py_ssize_t limit, u64 *unlisted) {
     PyObject *peers = PyList_New(0);
-    for (Peer *peer = s->h->peers; peer < s->h->peers + MIN(LOAD(s->h->peers_used), PEER_LIMIT); peer++) {
+    for (Peer *peer = s->h->peers; peers && peer < s->h->peers + MIN(LOAD(s->h->peers_used), PEER_LIMIT); peer++) {
         u64 owner = LOAD(peer->owner);
-        if (peers && owner & PEER_LIVE && peer_is_alive(s, owner))
+        if (owner & PEER_LIVE && PyList_GET_SIZE(peers) == limit)
+            *unlisted += !peer->detached;
+        else if (owner & PEER_LIVE && peer_is_alive(s, owner))
             append(&peers, Py_BuildValue("{sKsIsIsI}", "owner", owner, "pid", peer->pid, "pid_namespace",
                                          peer->pid_namespace, "detached", peer->detached));
     }
     return peers;
 }
 
-static PyObject *describe_ticket(const Ticket *t, u64 kind, u64 now) {
-    u64 since = t->since, traceback = kind == TICKET_LOST ? t->traceback : 0;
+static PyObject *describe_ticket(const Ticket *t, u64 now) {
+    u64 kind = t->kind, since = t->since, traceback = kind == TICKET_LOST ? t->traceback : 0;
     /* clang-format off */
     return Py_BuildValue("{sK sK sK sK sL sL sK sK sK}",
                          "kind", kind,
@@ -58,27 +111,14 @@ static PyObject *describe_ticket(const Ticket *t, u64 kind, u64 now) {
     /* clang-format on */
 }
 
-static PyObject *listed_tickets(const Segment *s) {
-    PyObject *tickets = PyList_New(0);
-    u64 now = os_now();
-    Ticket *t;
-    FOR_TICKETS(s, t) {
-        u64 kind = t->kind;
-        bool is_given_up = kind != TICKET_LOST && LOAD(t->fate) & (FATE_ABANDONED | FATE_ABORTED);
-        if (tickets && kind != TICKET_FREE && ticket_list(s, kind) && !is_given_up)
-            append(&tickets, describe_ticket(t, kind, now));
-    }
+static PyObject *describe_tickets(const Tickets *seen) {
+    PyObject *tickets = seen->is_out_of_memory ? PyErr_NoMemory() : PyList_New(0);
+    for (u64 i = 0, now = os_now(); tickets && i < seen->count; i++)
+        append(&tickets, describe_ticket(&seen->listed[i], now));
     return tickets;
 }
 
-static u64 count_views(const Segment *s) {
-    u64 views = 0;
-    Ticket *t;
-    FOR_TICKETS(s, t)
-        views += kind_is_view(t->kind);
-    return views;
-}
-
+/* (brief). A brief one has only the first few peers and tickets of each kind, and counts no views. */
 METHOD(snapshot) {
     const Segment *s = &self->s;
     struct stat file;
@@ -87,8 +127,12 @@ METHOD(snapshot) {
     Header *h = s->h;
     /* Any allocation may start a collection, whose finalizers or other threads may detach this handle. */
     self->users++;
+    bool brief = args[0] == Py_True;
+    Tickets seen = brief ? first_tickets(s) : all_tickets(s);
+    u64 unlisted_peers = 0;
+    PyObject *peers = live_peers(s, brief ? BRIEF_LIMIT : PEER_LIMIT, &unlisted_peers);
     /* clang-format off */
-    PyObject *snapshot = Py_BuildValue("{sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sN sN}",
+    PyObject *snapshot = Py_BuildValue("{sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sN sN}",
                                        "size", LOAD(h->shown.size),
                                        "incomplete", LOAD(h->shown.incomplete),
                                        "nbytes", LOAD(h->shown.nbytes),
@@ -106,10 +150,12 @@ METHOD(snapshot) {
                                        "used_bytes", h->used,
                                        "range", h->identity.range,
                                        "lock_holder", LOAD(h->lock),
-                                       "views", count_views(s),
-                                       "peers", live_peers(s),
-                                       "tickets", listed_tickets(s));
+                                       "views", seen.views,
+                                       "unlisted_peers", unlisted_peers,
+                                       "peers", peers,
+                                       "tickets", peers ? describe_tickets(&seen) : NULL);
     /* clang-format on */
+    free(seen.listed);
     mapping_unuse(self);
     return snapshot;
 }

@@ -29,7 +29,7 @@ static void set_shape(Source *source, int rank, const npy_intp *dims) {
 /* Without a schema, only dtypes that `callbacks.convert` has approved are known. */
 static bool set_dtype(Element *e, Source *source, PyArray_Descr *given) {
     const Component *c = component_of(e, source);
-    source->dtype = c ? c->dtype : given;
+    source->dtype = c ? c->dtype : (PyArray_Descr *)Py_NewRef(given);
     if (c)
         return true;
     if (!(source->text = PyDict_GetItem(e->handle->dtype_texts, (PyObject *)given)))
@@ -39,10 +39,10 @@ static bool set_dtype(Element *e, Source *source, PyArray_Descr *given) {
     return true;
 }
 
-static void set_array(Source *source, PyArrayObject *array, int skipped_axes) {
+static void set_array(Source *source, PyArrayObject *array, int skipped_axes, bool has_our_dtype) {
     source->owner = Py_NewRef(array);
     set_shape(source, PyArray_NDIM(array) - skipped_axes, PyArray_DIMS(array) + skipped_axes);
-    if (PyArray_IS_C_CONTIGUOUS(array) && same_dtype(PyArray_DESCR(array), source->dtype))
+    if (PyArray_IS_C_CONTIGUOUS(array) && has_our_dtype)
         source->data = PyArray_DATA(array);
 }
 
@@ -67,13 +67,15 @@ static bool recognise(Element *e, Source *source, PyObject *value) {
     if (!value || !PyArray_CheckExact(value))
         return value && c && recognise_number(c, source, value);
     PyArrayObject *array = (PyArrayObject *)value;
-    PyArray_Descr *dtype = PyArray_DESCR(array);
-    if (PyDataType_REFCHK(dtype) || PyArray_NDIM(array) > RANK_LIMIT ||
-        (c && !(same_dtype(dtype, c->dtype) && fits(c, PyArray_NDIM(array), PyArray_DIMS(array)))) ||
-        !set_dtype(e, source, dtype))
-        return false;
-    set_array(source, array, 0);
-    return true;
+    PyArray_Descr *dtype = (PyArray_Descr *)Py_NewRef(PyArray_DESCR(array));
+    /* Comparing and hashing dtypes can run Python, so the array itself is looked at afterwards. */
+    bool known = !PyDataType_REFCHK(dtype) && (!c || same_dtype(dtype, c->dtype)) && set_dtype(e, source, dtype) &&
+                 PyArray_DESCR(array) == dtype && PyArray_NDIM(array) <= RANK_LIMIT &&
+                 (!c || fits(c, PyArray_NDIM(array), PyArray_DIMS(array)));
+    if (known)
+        set_array(source, array, 0, true);
+    Py_DECREF(dtype);
+    return known;
 }
 
 static bool element_start(Element *e, Handle *self, Py_ssize_t count, PyObject *indices) {
@@ -92,8 +94,11 @@ static bool element_start(Element *e, Handle *self, Py_ssize_t count, PyObject *
 }
 
 void element_clear(Element *e) {
-    for (Py_ssize_t i = 0; i < e->count; i++)
+    for (Py_ssize_t i = 0; i < e->count; i++) {
         Py_XDECREF(e->sources[i].owner);
+        if (!e->handle->components)
+            Py_XDECREF(e->sources[i].dtype);
+    }
     if (e->sources != e->first_sources)
         PyMem_Free(e->sources);
 }
@@ -110,11 +115,15 @@ static bool recognise_all(Element *e, Handle *self, PyObject *values) {
         return false;
     bool known = element_start(e, self, count, Py_None);
     e->flags = single ? RECORD_SINGLE : 0;
-    for (Py_ssize_t i = 0; known && i < count; i++)
-        known = recognise(e, &e->sources[i],
-                          single                 ? values
-                          : structure == AS_DICT ? PyDict_GetItem(values, self->components[i].name)
-                                                 : PySequence_Fast_GET_ITEM(values, i));
+    for (Py_ssize_t i = 0; known && i < count; i++) {
+        PyObject *value = single                                      ? values
+                          : structure == AS_DICT                      ? PyDict_GetItem(values, self->components[i].name)
+                          : PySequence_Fast_GET_SIZE(values) == count ? PySequence_Fast_GET_ITEM(values, i)
+                                                                      : NULL;
+        Py_XINCREF(value);
+        known = recognise(e, &e->sources[i], value);
+        Py_XDECREF(value);
+    }
     if (!known) {
         PyErr_Clear();
         element_clear(e);
@@ -122,13 +131,15 @@ static bool recognise_all(Element *e, Handle *self, PyObject *values) {
     return known;
 }
 
-/* `checked` is an array, or (dtype, shape, payloads) for strings, or (dtype, shape, None) to reserve. */
+/* `checked` is an array that only we can reach, or (dtype, shape, payloads) for strings, or (dtype, shape, None) to
+ * reserve. */
 static bool adopt_source(Element *e, Source *source, PyObject *checked, bool many) {
     if (PyArray_Check(checked)) {
-        if (!set_dtype(e, source, PyArray_DESCR((PyArrayObject *)checked)))
+        PyArrayObject *array = (PyArrayObject *)checked;
+        if (!set_dtype(e, source, PyArray_DESCR(array)))
             return false;
-        set_array(source, (PyArrayObject *)checked, many);
-        e->rows = many ? (u64)PyArray_DIM((PyArrayObject *)checked, 0) : 1;
+        set_array(source, array, many, same_dtype(PyArray_DESCR(array), source->dtype));
+        e->rows = many ? (u64)PyArray_DIM(array, 0) : 1;
         return true;
     }
     PyObject *dtype, *shape, *payloads;

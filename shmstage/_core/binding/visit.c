@@ -30,7 +30,7 @@ static Status wait_for_lock(Handle *self, Wait *w) {
             os_sleep(w->bell ? 50 * MICROSECOND : w->delay);
         PyEval_RestoreThread(thread);
         Status status = PyErr_CheckSignals() ? ST_RAISED : usable(self);
-        if (status && !(status == ST_DETACHED && w->outlasts_detach))
+        if (status && !(status == ST_DETACHED && w->outlasts_detach && s->me))
             return status;
         if (lock_try(s, LOCK_SPINS))
             break;
@@ -65,6 +65,10 @@ Status visit(Handle *self, Wait *w, Operation *operation, void *argument) {
     if (!enter(self))
         return ST_DAMAGED;
     w->lock_wait_began = 0;
+    if (w->owner != s->me && w->is_bound) {
+        lock_release(s);
+        return ST_FORKED;
+    }
     if (w->owner != s->me) /* a signal handler has forked, and the place stayed with the parent */
         w->call.place = NULL;
     w->owner = s->me;
@@ -81,6 +85,15 @@ Status visit(Handle *self, Wait *w, Operation *operation, void *argument) {
 bool visit_if_free(Handle *self) {
     Segment *s = &self->s;
     return s->me && (lock_try(s, LOCK_SPINS) || lock_take_over(s)) && enter(self);
+}
+
+bool visit_soon(Handle *self, u64 patience) {
+    for (u64 end = 0; !visit_if_free(self); os_sleep(100 * MICROSECOND)) {
+        end = end ? end : os_now() + patience;
+        if (!self->s.me || os_now() > end)
+            return false;
+    }
+    return true;
 }
 
 void let_go(Handle *self, Ticket *t) {
@@ -105,6 +118,7 @@ bool sweep(Handle *self, bool even_if_recent) {
         STORE(h->next_sweep, now + interval);
         peer_sweep(&self->s);
     }
+    tickets_recall(&self->s);
     return LOAD(h->untidy);
 }
 
@@ -124,6 +138,7 @@ void upkeep(Handle *self) {
     if (!visit_if_free(self))
         return;
     s->storage->shrink(s);
+    slabs_shrink(s);
     heap_retire_idle(s, os_now());
     lock_release(s);
     purge(self, 20 * MILLISECOND);
@@ -134,8 +149,32 @@ bool reclaim(Handle *self) {
     sweep(self, true);
     if (!visit_if_free(self))
         return false;
+    slabs_shrink(s);
     heap_retire_all_free(s);
     lock_release(s);
     purge(self, FOREVER);
     return !s->h->retired;
+}
+
+/* A damaged container may be unlinked too, so it is checked first. */
+static void clear_unlinked(Handle *self) {
+    Segment *s = &self->s;
+    if ((s->h->count || s->h->incomplete) && visit_soon(self, SHORT_PATIENCE)) {
+        if (!check_all(s, LOAD(s->h->extent)))
+            stream_clear(s);
+        lock_release(s);
+    }
+}
+
+void reclaim_if_deserted(Handle *self, bool stays) {
+    Segment *s = &self->s;
+    bool unlinked = LOAD(s->h->unlinked);
+    if (!s->me || (!unlinked && os_byte_is_locked(s->fd, BYTE_ATTACHED)))
+        return;
+    if (unlinked && !stays && !peer_has_company(s, true) && !peer_has_company(s, false))
+        return; /* the kernel is about to free it all */
+    if (unlinked)
+        clear_unlinked(self);
+    for (u64 end = os_now() + SHORT_PATIENCE; !reclaim(self) && os_now() < end;)
+        os_sleep(100 * MICROSECOND);
 }

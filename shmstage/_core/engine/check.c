@@ -71,8 +71,17 @@ const char *check_header(const Segment *s, u64 file_size) {
     for (unsigned t = 0; t < sizeof tables / sizeof *tables; t++)
         for (const u64 *word = tables[t].words; word < tables[t].words + tables[t].count; word++)
             REQUIRE(!*word || is_block(s, *word, file_size), "header: a reference lies outside the heap");
-    REQUIRE(!s->extension || is_zero(s->extension->lists, sizeof(Extension) - offsetof(Extension, lists)),
+    const Extension *x = s->extension;
+    REQUIRE(!x || (is_zero(x->lists, sizeof x->lists) &&
+                   is_zero(x->spare_ledger, sizeof *x - offsetof(Extension, spare_ledger))),
             "header: room that no feature uses is not empty");
+    for (u64 slab = 0; x && slab < SLAB_LIMIT; slab++) {
+        FreeTickets free = x->late_slabs[slab];
+        bool is_late = slab >= KEPT_SLABS && slab < h->slab_count;
+        REQUIRE(!free.first == !free.count && free.count <= (is_late ? slab_tickets(slab) : 0) &&
+                    (!free.first || is_block(s, free.first, file_size)),
+                "header: a slab's free tickets are wrong");
+    }
     for (unsigned j = 0; j < JOURNALS; j++)
         REQUIRE(!h->journals[j].count, "journal: not empty between transactions");
     return NULL;
@@ -226,30 +235,27 @@ static const char *check_index(Audit *a, u64 root, u64 expected) {
     return NULL;
 }
 
-static bool is_ticket(const Segment *s, u64 offset) {
-    for (u64 slab = 0; slab < s->h->slab_count; slab++) {
-        u64 into = offset - s->h->slabs[slab] - LINE;
-        if (into < ((u64)FIRST_SLAB_TICKETS << slab) * sizeof(Ticket))
-            return into % sizeof(Ticket) == 0;
-    }
-    return false;
-}
+static bool is_ticket(const Segment *s, u64 offset) { return slab_of(s, offset, s->h->slab_count) < s->h->slab_count; }
 
-static const char *check_list(const Segment *s, u64 kind, u64 expected) {
+/* `late_slab` is what each ticket of a free list must say. */
+static const char *check_list(const Segment *s, List list, u64 kind, u64 expected, u64 late_slab) {
     u64 prev = 0, length = 0;
-    for (u64 offset = ticket_list(s, kind)->first; offset; length++) {
+    for (u64 offset = list.first; offset; length++) {
         REQUIRE(length < expected && is_ticket(s, offset), "waiters: a list is broken");
         const Ticket *t = AT(s, offset);
-        REQUIRE(t->kind == kind && (kind == TICKET_FREE || t->prev == prev), "waiters: a list is broken");
+        REQUIRE(t->kind == kind && (kind == TICKET_FREE ? t->late_slab == late_slab : t->prev == prev),
+                "waiters: a list is broken");
         prev = offset;
         offset = t->next;
     }
-    REQUIRE(length == expected && (kind == TICKET_FREE || ticket_list(s, kind)->last == prev),
-            "waiters: a list misses a ticket");
+    REQUIRE(length == expected && (kind == TICKET_FREE || list.last == prev), "waiters: a list misses a ticket");
     return NULL;
 }
 
 static const char *check_ticket(Audit *a, const Ticket *t) {
+    REQUIRE(!t->late_slab || (a->s->extension && t->late_slab >= KEPT_SLABS &&
+                              t->late_slab == slab_of(a->s, OFFSET(a->s, t), a->s->h->slab_count)),
+            "holders: a ticket names another slab");
     switch (t->kind) {
     case TICKET_WRITER:
     case TICKET_READER:
@@ -278,7 +284,7 @@ static const char *check_tickets(Audit *a) {
     const Segment *s = a->s;
     const Header *h = s->h;
     for (u64 slab = 0; slab < h->slab_count; slab++)
-        REQUIRE(account(a, h->slabs[slab], LINE + ((u64)FIRST_SLAB_TICKETS << slab) * sizeof(Ticket), 0),
+        REQUIRE(account(a, h->slabs[slab], LINE + slab_tickets(slab) * sizeof(Ticket), 0),
                 "holders: a slab is not a block");
     u64 of_kind[TICKET_BELL + 1] = {0}, elements = 0, bytes = 0;
     Ticket *t;
@@ -289,9 +295,14 @@ static const char *check_tickets(Audit *a) {
         elements += t->kind == TICKET_RESERVATION ? t->elements : 0;
         bytes += t->kind == TICKET_RESERVATION ? t->bytes : 0;
     }
-    for (u64 kind = 0; kind < HEADER_LISTS; kind++)
-        TRY(check_list(s, kind, of_kind[kind]));
     REQUIRE(of_kind[TICKET_FREE] == h->free_tickets, "holders: the count of free tickets is wrong");
+    for (u64 slab = KEPT_SLABS; s->extension && slab < h->slab_count; slab++) {
+        FreeTickets free = s->extension->late_slabs[slab];
+        TRY(check_list(s, (List){.first = free.first}, TICKET_FREE, free.count, slab));
+        of_kind[TICKET_FREE] -= free.count;
+    }
+    for (u64 kind = 0; kind < HEADER_LISTS; kind++)
+        TRY(check_list(s, h->lists[kind], kind, of_kind[kind], 0));
     REQUIRE(elements == h->reserved && bytes + a->staged_bytes == h->nbytes,
             "ledger: it differs from what is staged and reserved");
     const Ticket *first = follow(s, h->lists[TICKET_READER].first);

@@ -22,7 +22,7 @@ FROZEN(sizeof(Ticket) == 192 && IS_AT(Ticket, kind, 0) && IS_AT(Ticket, flags, 8
        IS_AT(Ticket, traceback_length, 56) && IS_AT(Ticket, next_bytes, 64) && IS_AT(Ticket, key, 72) &&
        IS_AT(Ticket, position, 72) && IS_AT(Ticket, pid, 72) && IS_AT(Ticket, since, 80) && IS_AT(Ticket, bell, 88) &&
        IS_AT(Ticket, ready_since, 96) && IS_AT(Ticket, woken, 104) && IS_AT(Ticket, fate, 112) &&
-       IS_AT(Ticket, spare, 120) && IS_AT(Ticket, semaphore, 160));
+       IS_AT(Ticket, semaphore, 160));
 FROZEN(sizeof(List) == 16 && IS_AT(List, first, 0) && IS_AT(List, last, 8));
 FROZEN(sizeof(Peer) == 32 && IS_AT(Peer, owner, 0) && IS_AT(Peer, pid, 8) && IS_AT(Peer, pid_namespace, 12) &&
        IS_AT(Peer, missed_key, 16) && IS_AT(Peer, has_missed, 24) && IS_AT(Peer, detached, 28));
@@ -68,5 +68,10 @@ FROZEN(ONE_HOLDER == 1 && ONE_PEEKER == 0x100000001);
 FROZEN(sizeof(Extension) == 4096 && IS_AT(Extension, features, 0) && IS_AT(Extension, lists, 128) &&
        IS_AT(Extension, spare_lines, 2048));
 FROZEN(FIRST_EXTENSION_KIND == 16 && EXTENSION_LISTS == 16 && BYTE_CREATING == 4 && FEATURE_WHOLE_KEYS == 1);
+FROZEN(IS_AT(Extension, late_slabs, 384) && sizeof(FreeTickets) == 16 && IS_AT(FreeTickets, count, 8) &&
+       IS_AT(Ticket, late_slab, 120) && KEPT_SLABS == 5 && BYTE_SCANNING == 5);
+
+/* In any format. A release that does not know these ignores them safely. */
+FROZEN(IS_AT(Ticket, looked_at, 128) && FATE_LENT == 8 && LENDING_BYTE(1) == 0x4000000000000001);
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");

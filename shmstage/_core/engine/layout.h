@@ -29,6 +29,7 @@ enum {
     QUICK_CLASSES = 144,    /* a block of fewer lines than this can be kept in a quick list */
     SLAB_LIMIT = 28,        /* slabs of tickets, each twice the size of the last */
     FIRST_SLAB_TICKETS = 64,
+    KEPT_SLABS = 5, /* are never freed. From format 2 the others are late slabs, which are. */
     NODE_KEYS = 29, /* of one node of an index */
 };
 
@@ -127,11 +128,12 @@ enum {
 enum {
     FATE_HELD = 0,
     FATE_ABANDONED = 1, /* the next lock holder is to release it */
-    FATE_PINNED = 2,    /* a forked child with no ticket of its own may be using the record, so it is never freed */
+    FATE_PINNED = 2,    /* a forked child with no ticket of its own may be using the record, so it is not freed */
     FATE_ABORTED = 4,   /* the next lock holder is to give back this reservation's room */
+    FATE_LENT = 8,      /* the pin lasts only while its owner's lending byte is locked */
 };
-/* One thing that a peer holds or waits for. A ticket never moves, and its memory is never anything else, so it may be
- * read, abandoned and woken without the lock. */
+/* One thing that a peer holds or waits for. A ticket never moves, so its owner may read and abandon it without the
+ * lock. Others may read and wake it without the lock if its slab is kept, or while they lock BYTE_SCANNING. */
 typedef struct {
     u64 kind;  /* a TicketKind */
     u64 flags; /* a waiter's WANT_... */
@@ -158,7 +160,9 @@ typedef struct {
     u64 ready_since;   /* when a waiter became able to go, or 0; a hint, outside the journal */
     _Atomic u64 woken; /* a waiter's semaphore has been posted since it last looked; a hint, outside the journal */
     _Atomic u64 fate;  /* FATE_...: the one word that the owner stores without the lock */
-    u64 spare[5];      /* zero; for features */
+    u64 late_slab;     /* the number of its slab if that is a late one, or else 0 */
+    u64 looked_at; /* when a waiter with this bell last ran; a hint, outside the journal. Not all releases set it. */
+    u64 spare[3];  /* zero; for features */
     union {
         sem_t semaphore; /* only ever wakes a sleeper, and counts nothing */
         u64 semaphore_room[4];
@@ -182,7 +186,10 @@ enum {
     BYTE_ROLE = 2,     /* by the one handle that has the role, such as the device that reads this infeed */
     BYTE_TURN = 3,     /* by an op that feeds or reads all devices, so that two of them do not mix */
     BYTE_CREATING = 4, /* by the creator, while the file has its scratch name */
+    BYTE_SCANNING = 5, /* by whoever reads late slabs without the lock, shared */
 };
+/* Locked by the forked children that use this owner's views with no tickets of their own, shared. */
+#define LENDING_BYTE(owner) (((u64)1 << 62) + (owner))
 
 /* A slot. All of it is outside the journal, and only its peer writes the fields after `owner`. */
 typedef struct {
@@ -265,7 +272,7 @@ typedef struct {
     u64 complete_index;             /* the root node of the keys that can be read */
     u64 incomplete_index;           /* and of the others */
     u64 free_tickets;               /* how many */
-    u64 slab_count;                 /* outside the journal: raised only once the new slab has committed */
+    u64 slab_count;                 /* outside the journal: it counts no slab that a transaction is changing */
     u64 slabs[SLAB_LIMIT];          /* blocks with tickets from their second line on */
     u64 clearing;                   /* 1 while a clear is under way, which the next holder must finish */
     u64 closed_by;                  /* a pid */
@@ -293,6 +300,12 @@ enum {
     FEATURE_WHOLE_KEYS = 1, /* elements are stored by key, but with no masks: each is put and taken whole */
     KNOWN_FEATURES = FEATURE_WHOLE_KEYS,
 };
+/* The free tickets of one late slab. They are used only when no earlier slab has any, so that it can empty. */
+typedef struct {
+    u64 first; /* the others follow by `next` */
+    u64 count;
+} FreeTickets;
+
 /* Room to grow. What no feature of a segment uses is zero. */
 typedef struct {
     /* Written once, and covered by the checksum. */
@@ -300,8 +313,9 @@ typedef struct {
     u64 spare_settings[15]; /* options that are fixed at creation */
 
     /* Written by the lock's holder, through the journal. */
-    List lists[EXTENSION_LISTS]; /* by kind, from FIRST_EXTENSION_KIND */
-    u64 spare_ledger[208];       /* counts, and references to blocks */
+    List lists[EXTENSION_LISTS];        /* by kind, from FIRST_EXTENSION_KIND */
+    FreeTickets late_slabs[SLAB_LIMIT]; /* by the number of the slab */
+    u64 spare_ledger[152];              /* counts, and references to blocks */
 
     /* For protocols that do without the lock. Each has a pair of cache lines, as the CPU fetches them in pairs. */
     _Alignas(2 * LINE) u64 spare_lines[16][16];

@@ -40,6 +40,7 @@ bool lock_recover(Segment *s) {
     }
     ticket_count_slab(s);
     peer_sweep(s);
+    s->wakes_watchers = true;
     STORE(s->h->untidy, 1);
     return true;
 }

@@ -24,6 +24,10 @@
     X(UNLINKED)                                                                                 \
     X(DETACHED)                                                                                 \
     X(NO_SLOT)      /* there are PEER_LIMIT peers already */                                    \
+    X(NO_ACCESS)    /* a forked child may not open the file */                                  \
+    X(FORKED)       /* this is a forked child, and what the call holds is its parent's */       \
+    X(OTHER_LIBC)   /* the semaphores are those of another C library */                         \
+    X(NO_SHAPE)     /* no array can have the shape to which the batch would be padded */        \
     X(TOO_LARGE)    /* for memory_limit. detail: the element's cost */                          \
     X(NO_SPACE)     /* in the file system. detail: the bytes needed */                          \
     X(NO_RANGE)     /* in the address range. detail: the bytes needed */                        \
@@ -47,6 +51,8 @@ typedef struct {
     bool took_over;       /* the lock came from a dead holder, whose work is not yet undone */
     bool added;           /* this visit has completed an element... */
     i64 added_key;        /* ...under this key */
+    bool wakes_watchers;  /* this visit must look at every watcher, as a dead holder may not have */
+    u64 lender;           /* an owner whose views wait to be released until its children are done, or 0 */
     u64 *last_quick_list; /* which the next visit will probably use too */
     unsigned bell_count;
     Ticket *bells[16]; /* whose semaphores are to be posted once the lock is free */
@@ -82,8 +88,9 @@ u64 os_wall_time(void);
 u64 os_page(void);
 void os_relax(void); /* for a spinning loop */
 void os_sleep(u64 duration);
-bool os_sleep_on(sem_t *semaphore, u64 duration); /* true if it was posted; a signal cuts it short too */
-int os_reopen(int fd);                            /* unlike dup, the result has locks of its own */
+bool os_sleep_on(sem_t *semaphore, u64 duration);  /* true if it was posted; a signal cuts it short too */
+bool os_semaphore_is_ours(const sem_t *semaphore); /* made by a C library that wakes as ours does */
+int os_reopen(int fd);                             /* unlike dup, the result has locks of its own */
 int os_lock_byte(int fd, u64 byte, short type);
 bool os_byte_is_locked(int fd, u64 byte);             /* other than through `fd` */
 bool os_allocate(Segment *s, u64 offset, u64 length); /* gives it pages, so that touching it is no bus error */
@@ -95,6 +102,7 @@ u64 os_free_bytes(const Segment *s);                  /* of the file system */
 u64 peer_take_slot(Segment *s, int fd); /* returns an owner id that is alive for as long as `fd` is open, or 0 */
 void peer_adopt(Segment *s, u64 owner); /* makes that id this handle's own */
 void peer_leave(Segment *s);
-bool peer_is_alive(const Segment *s, u64 owner); /* asks the kernel */
+bool peer_is_alive(const Segment *s, u64 owner);        /* asks the kernel */
+bool peer_has_company(const Segment *s, bool detached); /* another live peer, which has or has not detached */
 void peer_sweep(Segment *s); /* frees the slots of the dead, which leaves their tickets to be released */
 static inline Peer *peer_of(const Segment *s, u64 owner) { return &s->h->peers[owner % PEER_LIMIT]; }

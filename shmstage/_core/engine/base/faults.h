@@ -13,6 +13,8 @@ typedef struct {
     u64 poll_interval;        /* replaces POLL_INTERVAL if it is set, so that polling cannot hide a lost wake-up */
     u64 slept;                /* nanoseconds, over the sleeps that ran their full time */
     u64 *longest_transaction; /* if set, it is raised to the most journal entries that any transaction has had */
+    int (*python_point)(int is_own_thread); /* runs where Python could, and returns a signal to raise, or 0 */
+    int starves;                            /* no tuple can be allocated */
 } Faults;
 extern Faults faults;
 

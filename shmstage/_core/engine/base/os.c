@@ -42,16 +42,22 @@ void os_sleep(u64 duration) {
     COUNT_SLEEP(duration);
 }
 
+/* NULL before glibc 2.30, and in musl. It is looked up at run time, so that a wheel built on an old system uses it. */
+extern int sem_clockwait(sem_t *, clockid_t, const struct timespec *) __attribute__((weak, visibility("default")));
+
 bool os_sleep_on(sem_t *semaphore, u64 duration) {
-#if defined(__GLIBC__) && __GLIBC_MINOR__ >= 30
-    struct timespec until = as_timespec(os_now() + duration);
-    bool posted = sem_clockwait(semaphore, CLOCK_MONOTONIC, &until) == 0;
-#else
-    struct timespec until = as_timespec(os_wall_time() + duration);
-    bool posted = sem_timedwait(semaphore, &until) == 0;
-#endif
+    struct timespec until = as_timespec((sem_clockwait ? os_now() : os_wall_time()) + duration);
+    bool posted =
+        !(sem_clockwait ? sem_clockwait(semaphore, CLOCK_MONOTONIC, &until) : sem_timedwait(semaphore, &until));
     COUNT_SLEEP(posted ? 0 : duration);
     return posted;
+}
+
+/* glibc and musl both say in the third int whether a semaphore is shared, with opposite meanings. */
+bool os_semaphore_is_ours(const sem_t *semaphore) {
+    sem_t ours = {0};
+    sem_init(&ours, 1, 0);
+    return ((const int *)semaphore)[2] == ((const int *)&ours)[2];
 }
 
 int os_reopen(int fd) {

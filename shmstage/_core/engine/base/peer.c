@@ -47,12 +47,23 @@ void peer_adopt(Segment *s, u64 owner) {
 }
 
 void peer_leave(Segment *s) {
+    if (s->lender) /* whoever tidies next watches for its children in our place */
+        atomic_exchange(&s->h->untidy, 1);
     STORE(peer_of(s, s->me)->owner, s->me & ~(u64)PEER_LIVE);
     s->me = 0;
 }
 
 bool peer_is_alive(const Segment *s, u64 owner) {
     return owner == s->me || (LOAD(peer_of(s, owner)->owner) == owner && os_byte_is_locked(s->fd, owner));
+}
+
+bool peer_has_company(const Segment *s, bool detached) {
+    for (const Peer *peer = s->h->peers; peer < s->h->peers + MIN(LOAD(s->h->peers_used), PEER_LIMIT); peer++) {
+        u64 owner = LOAD(peer->owner);
+        if (owner & PEER_LIVE && owner != s->me && !peer->detached == !detached && peer_is_alive(s, owner))
+            return true;
+    }
+    return false;
 }
 
 /* If we are killed between freeing a slot and setting `untidy`, the peer that then frees our own slot sets it. */

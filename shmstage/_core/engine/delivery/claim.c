@@ -9,12 +9,28 @@ void claim_release(Segment *s) {
     }
 }
 
+/* The first reader that is not absent, if it wants a batch. Absent ones before it then go to the end of the line. */
+static const Ticket *claimant(Segment *s) {
+    u64 now = os_coarse_now();
+    Ticket *reader = ticket_first(s, TICKET_READER);
+    for (; reader && ticket_is_absent(s, reader, now); reader = follow(s, reader->next))
+        if (s->h->claimed) {
+            claim_release(s);
+            journal_commit(s);
+        }
+    if (!reader || !(reader->flags & WANT_BATCH))
+        return NULL;
+    for (Ticket *absent; (absent = ticket_first(s, TICKET_READER)) != reader; journal_commit(s))
+        ticket_become(s, absent, TICKET_READER);
+    return reader;
+}
+
 /* Whoever holds the lock does this for the reader, which can then sleep until its batch is whole. */
 void claim_extend(Segment *s) {
     MAY_COMMIT(s);
     Header *h = s->h;
-    const Ticket *reader = ticket_first(s, TICKET_READER);
-    if (!reader || !(reader->flags & WANT_BATCH))
+    const Ticket *reader = claimant(s);
+    if (!reader)
         return;
     u64 claimed = h->claimed, bytes = h->claimed_bytes;
     for (; claimed < MIN(reader->elements, h->count); claimed++)

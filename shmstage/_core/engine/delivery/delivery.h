@@ -6,22 +6,41 @@
 
 #define POLL_INTERVAL STRETCHED(200 * MILLISECOND) /* a sleeper looks for itself this often, which finds the dead */
 #define GRACE (40 * MILLISECOND)                   /* later waiters defer to a woken one for this long */
+#define LAPSE (POLL_INTERVAL * 5 / 2) /* a waiter that has not looked for this long is absent, and has no share */
 
-/* ---- ticket.c ---- */
+/* ---- slab.c ---- */
 
 /* May commit. Makes one ticket_new safe. */
 Status ticket_ensure(Segment *s);
+/* Makes a slab whose transaction has committed visible. Outside the journal, so call it after every rollback too. */
+void ticket_count_slab(Segment *s);
+Ticket *slab_take(Segment *s);
+void slab_give_back(Segment *s, Ticket *t);
+void slabs_shrink(Segment *s); /* may commit. Frees the late slabs that are not needed. */
+
+/* The rest of these need no lock. */
+static inline u64 slab_tickets(u64 slab) { return (u64)FIRST_SLAB_TICKETS << slab; }
+/* Which of the first `slabs` slabs has a ticket at this offset, or `slabs` if none has. */
+u64 slab_of(const Segment *s, u64 offset, u64 slabs);
+/* It trusts no offset. NULL past the last. */
+Ticket *ticket_at(const Segment *s, u64 index);
+/* Without the lock, call ticket_at only between these two, with an index below what the first returns. */
+u64 slabs_begin_scan(const Segment *s);
+void slabs_end_scan(const Segment *s, u64 limit);
+
+/* ---- ticket.c ---- */
+
 Ticket *ticket_new(Segment *s, TicketKind kind, u64 record);
 /* Moves it to the end of its new kind's list. */
 void ticket_become(Segment *s, Ticket *t, TicketKind kind);
-/* Makes a slab whose transaction has committed visible. Outside the journal, so call it after every rollback too. */
-void ticket_count_slab(Segment *s);
 /* Needs no lock. Adds a FATE_..., on which the next holder acts. */
 void ticket_decide(Segment *s, Ticket *t, u64 fate);
-/* Needs no lock, and trusts no offset. NULL past the last. */
-Ticket *ticket_at(const Segment *s, u64 index);
+/* Needs no lock. Unless it is only lent, the pin is for good. */
+void ticket_pin(Ticket *t, bool is_lent);
 /* Its owner has abandoned it, or has been found dead. */
 bool ticket_is_orphan(const Segment *s, const Ticket *t);
+/* A waiter that cannot run: it is stopped, or inside a signal handler, or its event loop is not running. */
+bool ticket_is_absent(const Segment *s, const Ticket *t, u64 now);
 
 /* NULL for a kind that has no list. */
 static inline List *ticket_list(const Segment *s, u64 kind) {
@@ -38,7 +57,8 @@ static inline bool kind_waits(u64 kind) {
 static inline bool kind_is_view(u64 kind) { return kind == TICKET_VIEW || kind == TICKET_PEEK || kind == TICKET_BATCH; }
 static inline Holders ticket_holders(const Ticket *t) { return t->kind == TICKET_PEEK ? ONE_PEEKER : ONE_HOLDER; }
 #define FOR_LIST(s, t, kind) for (Ticket *t = ticket_first(s, kind); t; t = follow(s, t->next))
-#define FOR_TICKETS(s, t) for (u64 i_ = 0; (t = ticket_at(s, i_)); i_++)
+#define FOR_TICKETS_BELOW(s, t, limit) for (u64 i_ = 0; i_ < (limit) && (t = ticket_at(s, i_)); i_++)
+#define FOR_TICKETS(s, t) FOR_TICKETS_BELOW(s, t, UINT64_MAX)
 
 /* ---- keys.c: the rules that only keys need. In a ring each says no, or does nothing. ---- */
 
@@ -46,7 +66,7 @@ bool key_is_being_written(const Segment *s, const Arrival *arrival); /* by a liv
 bool key_is_awaited(const Segment *s, i64 key);                      /* by a get, now or when it timed out */
 bool key_is_incomplete(const Segment *s, i64 key);
 bool key_has_no_writer(const Segment *s, i64 key); /* none is waiting for room, or has reserved it */
-void key_hurry_writers(Segment *s, i64 key);       /* may commit. Lets its waiting writers past the limits. */
+bool keys_may_overtake(const Segment *s);          /* a writer may be able to go though one before it must wait */
 
 /* ---- verdict.c ---- */
 
@@ -94,6 +114,7 @@ void line_wake_all(Segment *s, u64 owner);
 void reservation_refund(Segment *s, Ticket *t);
 void ticket_release(Segment *s, Ticket *t); /* commits */
 void tickets_tidy(Segment *s);              /* may commit. Releases every orphan, and acts on every fate. */
+void tickets_recall(Segment *s); /* needs no lock. Calls for tidying once the children of `lender` are done. */
 
 /* ---- stream.c ---- */
 
@@ -133,7 +154,9 @@ typedef struct Read {
     Ticket *hold;   /* keeps it, until the caller releases this; NULL for a copy */
     bool is_shared; /* this read or another is a peek at it, so nobody may be given writable views */
     bool refused;   /* by `accept` */
+    bool removed;   /* the records have left the storage, and not just some of a key's components */
 } Read;
 Operation read_peek;  /* select and hold */
 Operation read_take;  /* select, remove and hold. An element that is refused is only peeked. */
 Operation read_batch; /* likewise for several, of a ring. A batch that is refused is ST_REFUSED. */
+Operation read_undo;  /* puts back what either of those two took. It may use up `hold`, and then clears it. */

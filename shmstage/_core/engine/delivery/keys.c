@@ -47,13 +47,7 @@ bool key_has_no_writer(const Segment *s, i64 key) {
     return s->storage->has_keys && !has_ticket(s, TICKET_WRITER, key) && !has_ticket(s, TICKET_RESERVATION, key);
 }
 
-void key_hurry_writers(Segment *s, i64 key) {
-    MAY_COMMIT(s);
-    if (!s->storage->has_keys)
-        return;
-    FOR_LIST(s, t, TICKET_WRITER)
-        if (t->key == key && !(t->flags & WANT_URGENT)) {
-            SET(s, t->flags, t->flags | WANT_URGENT);
-            journal_commit(s);
-        }
+/* One that adds to an incomplete key need not wait its turn, and one that completes none needs bytes alone. */
+bool keys_may_overtake(const Segment *s) {
+    return s->storage->has_keys && (s->h->incomplete || s->h->identity.memory_limit);
 }

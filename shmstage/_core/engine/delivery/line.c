@@ -1,8 +1,11 @@
 /* Standing in line, and waking. What each waiter wants is set aside from the calls that come after it.
  *
  * Nothing is handed to a sleeper: a woken waiter takes its element or room itself, so its death loses nothing. Those
- * behind it defer for GRACE, which serves waiters in order of arrival unless one has been stopped. */
+ * behind it defer for GRACE, which serves waiters in order of arrival unless one has been stopped. After LAPSE,
+ * one that cannot run is absent: nothing is set aside for it until it looks again. */
 #include "delivery.h"
+
+enum { DEFERRED_AT_ONCE = 32 }; /* a visit walks no further into a line than this past those that it wakes */
 
 static Want want_of(const Ticket *t) {
     return (Want){(TicketKind)t->kind, t->flags, t->elements, t->bytes, t->next_bytes, t->key};
@@ -21,18 +24,45 @@ static bool newcomer_defers(const Segment *s, TicketKind kind) {
     return kind == TICKET_READER && (s->h->claimed || s->h->closed);
 }
 
-static Ahead ahead_of(const Segment *s, const Ticket *place, TicketKind kind) {
+/* It stops counting once the call must wait anyway, so a long line costs no more than a short one. */
+static Status verdict_in_line(const Segment *s, const Ticket *place, const Want *want) {
     Ahead ahead = {0};
-    if (kind == TICKET_WATCHER || ticket_first(s, kind) == place)
-        return ahead;
-    u64 now = os_coarse_now();
-    FOR_LIST(s, t, kind) {
-        if (t == place)
-            return ahead;
-        count_ahead(&ahead, t, now);
+    const Ticket *t = want->kind == TICKET_WATCHER ? place : ticket_first(s, want->kind);
+    for (u64 now = t == place ? 0 : os_coarse_now(); t != place; t = follow(s, t->next)) {
+        if (verdict(s, want, ahead) == ST_WAIT)
+            return ST_WAIT;
+        if (!ticket_is_absent(s, t, now))
+            count_ahead(&ahead, t, now);
     }
-    ahead.is_moving &= newcomer_defers(s, kind);
-    return ahead;
+    ahead.is_moving = ahead.is_moving && (place || newcomer_defers(s, want->kind));
+    return verdict(s, want, ahead);
+}
+
+/* Posting a semaphore is a system call, so it waits until the lock is free if there is room to remember it. A late slab
+ * might be gone by then. */
+static void wake(Segment *s, Ticket *t) {
+    if (LOAD(t->woken))
+        return;
+    STORE(t->woken, 1);
+    Ticket *bell = AT(s, t->bell);
+    if (s->bell_count < sizeof s->bells / sizeof *s->bells && !bell->late_slab)
+        s->bells[s->bell_count++] = bell;
+    else
+        sem_post(&bell->semaphore);
+}
+
+/* Lets the waiting writers of a key past the limits. */
+static void hurry_writers(Segment *s, i64 key) {
+    FOR_LIST(s, t, TICKET_WRITER)
+        if (t->key == key) {
+            SET(s, t->flags, t->flags | WANT_URGENT);
+            journal_commit(s);
+            wake(s, t);
+        }
+}
+
+static void show_presence(Segment *s, const Ticket *place) {
+    SET_UNJOURNALLED(((Ticket *)AT(s, place->bell))->looked_at, os_now());
 }
 
 static bool is_urgent(const Segment *s, const Call *call, const Want *want) {
@@ -50,6 +80,7 @@ static Status join(Segment *s, Call *call, const Want *want) {
     SET(s, t->since, os_now());
     SET(s, t->bell, OFFSET(s, call->bell ? call->bell : t));
     SET_UNJOURNALLED(t->ready_since, 0);
+    show_presence(s, t);
     while (sem_trywait(&t->semaphore) == 0) { /* posts that were meant for its last user */
     }
     return ST_OK;
@@ -66,13 +97,15 @@ static void update_place(Segment *s, Ticket *t, const Want *want, Status status)
 
 Status line_ask(Segment *s, Call *call, const Want *want) {
     MAY_COMMIT(s);
-    Status status = verdict(s, want, ahead_of(s, call->place, want->kind));
+    if (call->place)
+        show_presence(s, call->place);
+    Status status = verdict_in_line(s, call->place, want);
     if (status != ST_WAIT && status != ST_DEFER)
         return status;
     if (is_urgent(s, call, want))
         return ST_OK;
     if (want->kind == TICKET_WATCHER && !(want->flags & WANT_PEEK))
-        key_hurry_writers(s, want->key_or_position);
+        hurry_writers(s, want->key_or_position);
     if (!call->place && (call->joins || status == ST_DEFER)) {
         Status failure = join(s, call, want);
         if (failure)
@@ -99,30 +132,20 @@ void line_leave(Segment *s, Call *call) {
     call->place = NULL;
 }
 
-/* Posting a semaphore is a system call, so it waits until the lock is free if there is room to remember it. */
-static void wake(Segment *s, Ticket *t) {
-    if (LOAD(t->woken))
-        return;
-    STORE(t->woken, 1);
-    Ticket *bell = AT(s, t->bell);
-    if (s->bell_count < sizeof s->bells / sizeof *s->bells)
-        s->bells[s->bell_count++] = bell;
-    else
-        sem_post(&bell->semaphore);
-}
-
 static bool has_news_for_all(const Segment *s) { return s->h->closed || ticket_exists(s, TICKET_LOST); }
 
 /* Usually a waiter that must go on waiting holds up all those behind it. With `may_overtake`, that is not so. */
 static void wake_in_order(Segment *s, TicketKind kind, bool may_overtake) {
     Ahead ahead = {0};
-    u64 now = 0;
+    u64 now = os_coarse_now(), deferred = 0;
     FOR_LIST(s, t, kind) {
+        if (ticket_is_absent(s, t, now))
+            continue;
         Want want = want_of(t);
         Status status = verdict(s, &want, ahead);
-        if (status == ST_WAIT && !may_overtake)
+        deferred += status == ST_DEFER;
+        if (!may_overtake && (status == ST_WAIT || deferred > DEFERRED_AT_ONCE))
             return;
-        now = now ? now : os_coarse_now();
         if (status != ST_WAIT && !t->ready_since)
             SET_UNJOURNALLED(t->ready_since, now);
         if (status != ST_WAIT && status != ST_DEFER)
@@ -132,7 +155,8 @@ static void wake_in_order(Segment *s, TicketKind kind, bool may_overtake) {
 }
 
 static void wake_watchers(Segment *s) {
-    bool concerns_all = has_news_for_all(s) || !s->storage->has_keys; /* in a ring, each insert fills a position */
+    /* In a ring, each insert fills a position. */
+    bool concerns_all = s->wakes_watchers || has_news_for_all(s) || !s->storage->has_keys;
     FOR_LIST(s, t, TICKET_WATCHER) {
         Want want = want_of(t);
         if ((concerns_all || t->key == s->added_key) && verdict(s, &want, (Ahead){0}) != ST_WAIT)
@@ -146,10 +170,10 @@ void line_wake(Segment *s) {
         wake_in_order(s, TICKET_READER, has_news_for_all(s));
     }
     if (ticket_exists(s, TICKET_WRITER))
-        wake_in_order(s, TICKET_WRITER, s->storage->has_keys);
-    if (ticket_exists(s, TICKET_WATCHER) && (s->added || has_news_for_all(s)))
+        wake_in_order(s, TICKET_WRITER, keys_may_overtake(s));
+    if (ticket_exists(s, TICKET_WATCHER) && (s->added || s->wakes_watchers || has_news_for_all(s)))
         wake_watchers(s);
-    s->added = false;
+    s->added = s->wakes_watchers = false;
 }
 
 void line_wake_all(Segment *s, u64 owner) {
@@ -157,9 +181,11 @@ void line_wake_all(Segment *s, u64 owner) {
      * its ticket or it sees that flag. */
     atomic_thread_fence(memory_order_seq_cst);
     Ticket *t;
-    FOR_TICKETS(s, t)
-        if ((kind_waits(t->kind) || t->kind == TICKET_BELL) && (!owner || t->owner == owner)) {
-            STORE(t->woken, 1);
-            sem_post(&t->semaphore);
-        }
+    u64 limit = slabs_begin_scan(s);
+    FOR_TICKETS_BELOW(s, t, limit)
+    if ((kind_waits(t->kind) || t->kind == TICKET_BELL) && (!owner || t->owner == owner)) {
+        STORE(t->woken, 1);
+        sem_post(&t->semaphore);
+    }
+    slabs_end_scan(s, limit);
 }

@@ -38,21 +38,20 @@ static inline Status prepare_to_hold(Segment *s, Read *read) {
     return ST_OK;
 }
 
-/* Returns whether the records have left the storage. They have not if some of a key's components are left. */
-static inline bool remove_records(Segment *s, Read *read) {
+static inline void remove_records(Segment *s, Read *read) {
     claim_release(s);
-    return s->storage->remove(s, &read->selection);
+    read->removed = s->storage->remove(s, &read->selection);
 }
 
 /* A record that was removed passes from the container to the ticket. One that stays gets a further holder. */
-static inline void hold_records(Segment *s, Call *call, Read *read, TicketKind kind, bool removed) {
+static inline void hold_records(Segment *s, Call *call, Read *read, TicketKind kind) {
     Record *r = read->selection.first;
     bool is_copied = read->record != r;
     read->is_shared = kind == TICKET_PEEK || record_is_being_peeked(r);
     read->hold = is_copied ? NULL : ticket_new(s, kind, OFFSET(s, r));
-    if (is_copied && removed)
+    if (is_copied && read->removed)
         record_drop(s, r, ONE_HOLDER);
-    else if (!is_copied && !removed)
+    else if (!is_copied && !read->removed)
         ADD(s, r->holders, ticket_holders(read->hold));
     line_leave(s, call);
 }
@@ -61,7 +60,7 @@ Status read_peek(Segment *s, Call *call, void *read) {
     Status status;
     if ((status = select_records(s, call, read)) || (status = prepare_to_hold(s, read)))
         return status;
-    hold_records(s, call, read, TICKET_PEEK, false);
+    hold_records(s, call, read, TICKET_PEEK);
     return ST_OK;
 }
 
@@ -70,8 +69,9 @@ Status read_take(Segment *s, Call *call, void *argument) {
     Status status;
     if ((status = select_records(s, call, read)) || (status = prepare_to_hold(s, read)))
         return status;
-    bool removed = !read->refused && remove_records(s, read);
-    hold_records(s, call, read, read->refused ? TICKET_PEEK : TICKET_VIEW, removed);
+    if (!read->refused)
+        remove_records(s, read);
+    hold_records(s, call, read, read->refused ? TICKET_PEEK : TICKET_VIEW);
     return ST_OK;
 }
 
@@ -82,6 +82,38 @@ Status read_batch(Segment *s, Call *call, void *argument) {
         return status ? status : ST_REFUSED;
     if ((status = prepare_to_hold(s, read)))
         return status;
-    hold_records(s, call, read, TICKET_BATCH, remove_records(s, read));
+    remove_records(s, read);
+    hold_records(s, call, read, TICKET_BATCH);
+    return ST_OK;
+}
+
+/* May commit. A small record was freed once it had been copied, so it needs a block again. */
+static Status copy_back(Segment *s, Selection *selection) {
+    const Record *copy = selection->first;
+    void *block;
+    Status status = heap_alloc(s, block_size(copy), false, &block);
+    if (status)
+        return status;
+    Record *r = selection->first = block;
+    SET(s, r->holders, ONE_HOLDER);
+    SET(s, r->cost, copy->cost);
+    memcpy((char *)r + sizeof(Block), (const char *)copy + sizeof(Block), block_size(copy) - sizeof(Block));
+    return ST_OK;
+}
+
+/* It ignores the limits, since writers may have filled the room meanwhile. */
+Status read_undo(Segment *s, Call *call, void *argument) {
+    Read *read = argument;
+    Selection *selection = &read->selection;
+    selection->first = read->record;
+    Status status = s->storage->make_room_again(s, selection);
+    if (status || (!read->hold && (status = copy_back(s, selection))))
+        return status;
+    claim_release(s);
+    if (s->storage->restore(s, selection) && read->hold) {
+        ticket_become(s, read->hold, TICKET_FREE);
+        read->hold = NULL;
+    }
+    s->wakes_watchers = true;
     return ST_OK;
 }

@@ -7,9 +7,28 @@ void reservation_refund(Segment *s, Ticket *t) {
     ticket_become(s, t, TICKET_VIEW);
 }
 
+static bool is_pinned(Segment *s, const Ticket *t) {
+    u64 fate = LOAD(t->fate);
+    if (!(fate & FATE_LENT))
+        return fate & FATE_PINNED;
+    if (t->owner != s->lender && !os_byte_is_locked(s->fd, LENDING_BYTE(t->owner)))
+        return false;
+    s->lender = t->owner;
+    return true;
+}
+
+void tickets_recall(Segment *s) {
+    if (s->lender && !os_byte_is_locked(s->fd, LENDING_BYTE(s->lender))) {
+        s->lender = 0;
+        atomic_exchange(&s->h->untidy, 1);
+    }
+}
+
 static void release_view(Segment *s, Ticket *t) {
-    if (LOAD(t->fate) & FATE_PINNED)
+    if (is_pinned(s, t)) {
+        STORE(t->fate, LOAD(t->fate) | FATE_ABANDONED); /* so that each tidying tries again */
         return;
+    }
     record_drop(s, AT(s, t->record), ticket_holders(t));
     ticket_become(s, t, TICKET_FREE);
 }

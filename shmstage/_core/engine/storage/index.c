@@ -106,6 +106,11 @@ void index_insert(Segment *s, u64 root, Record *r) {
     put_entry(s, n, count_up_to(n, 0, r->key), r->key, OFFSET(s, r));
 }
 
+void index_replace(Segment *s, u64 root, Record *r) {
+    Node *n = leaf_for(s, root, r->key);
+    SET(s, n->values[count_up_to(n, 0, r->key) - 1], OFFSET(s, r));
+}
+
 static void remove_below(Segment *s, Node *n, i64 key) {
     if (!n->level) {
         cut_entry(s, n, count_up_to(n, 0, key) - 1);

@@ -4,6 +4,8 @@
 
 #include <string.h>
 
+#define LARGEST_COMPACTION (16 * MIB) /* it is copied under the lock */
+
 static Status foresee(Segment *s, const Arrival *arrival, Effect *effect) {
     const Header *h = s->h;
     s->detail = (u64)arrival->key;
@@ -59,6 +61,15 @@ static Record *first(const Segment *s) { return index_first(s, s->h->complete_in
 
 static Record *find(const Segment *s, i64 key) { return index_find(s, s->h->complete_index, key); }
 
+static u64 cost_of(const Segment *s, Record *r, const u64 *mask) {
+    u64 cost = 0;
+    Field *f;
+    FOR_PARTS(s, part, r)
+        FOR_FIELDS(s, f, part)
+            cost += mask_includes(s, mask, f->index) ? field_cost(f) : 0;
+    return cost;
+}
+
 static bool remove_components(Segment *s, const Selection *selection) {
     Record *r = selection->first;
     const u64 *mask = selection->mask;
@@ -67,16 +78,78 @@ static bool remove_components(Segment *s, const Selection *selection) {
         ledger_remove(s, 1, r->cost);
         return true;
     }
-    u64 cost = 0;
-    Field *f;
-    FOR_PARTS(s, part, r)
-        FOR_FIELDS(s, f, part)
-            cost += mask_has(mask, f->index) ? field_cost(f) : 0;
+    u64 cost = cost_of(s, r, mask);
     for (u64 i = 0; i < mask_words(s); i++)
         SET(s, record_mask(r)[i], record_mask(r)[i] & ~mask[i]);
     SUBTRACT(s, r->cost, cost);
     ledger_remove(s, 0, cost);
     return false;
+}
+
+static Status make_room_again(Segment *s, const Selection *selection) {
+    const Record *r = selection->first, *found = find(s, r->key);
+    if (found == r)
+        return ST_OK;
+    if (found || index_find(s, s->h->incomplete_index, r->key))
+        return ST_DUPLICATE;
+    return index_make_room(s, &s->h->complete_index, r->key);
+}
+
+static bool restore_components(Segment *s, const Selection *selection) {
+    Record *r = selection->first;
+    bool is_gone = find(s, r->key) != r;
+    u64 cost = cost_of(s, r, selection->mask);
+    for (u64 i = 0; i < mask_words(s); i++)
+        SET(s, record_mask(r)[i], selection->mask[i] | (is_gone ? 0 : record_mask(r)[i]));
+    SET(s, r->cost, cost + (is_gone ? 0 : r->cost));
+    if (is_gone)
+        index_insert(s, s->h->complete_index, r);
+    ledger_restore(s, is_gone, cost);
+    return is_gone;
+}
+
+/* `head` is how many bytes come before the first payload. */
+static void copy_what_is_left(const Segment *s, Record *to, Record *from, u64 head) {
+    memcpy(&to->next_in_batch, &from->next_in_batch, OFFSET(s, field_first(s, from)) - OFFSET(s, &from->next_in_batch));
+    to->later_parts = to->fields = 0;
+    Field *f, *copy = field_first(s, to);
+    u64 offset = head;
+    FOR_PARTS(s, part, from)
+        FOR_FIELDS(s, f, part) {
+            if (!mask_has(record_mask(from), f->index))
+                continue;
+            memcpy(copy, f, field_size(f->rank, f->text_length));
+            copy->offset = offset;
+            copy_payload(field_payload(to, copy), field_payload(part, f), f->nbytes);
+            offset += round_up(f->nbytes, LINE);
+            copy = field_next(copy);
+            to->fields++;
+        }
+}
+
+void keyed_compact(Segment *s, i64 key) {
+    MAY_COMMIT(s);
+    Record *r = find(s, key);
+    u64 blocks = 0, head = sizeof(Record) + mask_words(s) * sizeof(u64), payloads = 0;
+    Field *f;
+    FOR_PARTS(s, part, r) {
+        blocks += block_size(part);
+        FOR_FIELDS(s, f, part)
+            if (mask_has(record_mask(r), f->index)) {
+                head += field_size(f->rank, f->text_length);
+                payloads += round_up(f->nbytes, LINE);
+            }
+    }
+    head = round_up(head, LINE);
+    void *block;
+    if (head + payloads > MIN(blocks / 2, LARGEST_COMPACTION) || heap_alloc(s, head + payloads, false, &block))
+        return; /* the old record serves on */
+    Record *compact = block;
+    SET(s, compact->holders, ONE_HOLDER);
+    SET(s, compact->cost, r->cost);
+    copy_what_is_left(s, compact, r, head);
+    index_replace(s, s->h->complete_index, compact);
+    record_drop(s, r, ONE_HOLDER);
 }
 
 static void drop_index(Segment *s, u64 *root, u64 *count) {
@@ -105,5 +178,7 @@ const Storage KEYED_STORAGE = {.has_keys = true,
                                .first = first,
                                .find = find,
                                .remove = remove_components,
+                               .make_room_again = make_room_again,
+                               .restore = restore_components,
                                .drop_all = drop_all,
                                .shrink = shrink};

@@ -60,6 +60,26 @@ static bool remove_oldest(Segment *s, const Selection *selection) {
     return true;
 }
 
+static Status make_room_again(Segment *s, const Selection *selection) {
+    MAY_COMMIT(s);
+    Header *h = s->h;
+    u64 size = h->ring_size;
+    while (size < h->count + h->reserved + selection->count)
+        size *= 2;
+    return size == h->ring_size ? ST_OK : resize(s, size);
+}
+
+static bool restore_oldest(Segment *s, const Selection *selection) {
+    u64 cost = 0;
+    const Record *r = selection->first;
+    for (u64 left = selection->count; left; left--, r = AT(s, left ? r->next_in_batch : 0)) {
+        SET_UNJOURNALLED(*ring_cell(s, -left), OFFSET(s, r)); /* the cell is before the start until `count` grows */
+        cost += r->cost;
+    }
+    ledger_restore(s, selection->count, cost);
+    return true;
+}
+
 static void drop_all(Segment *s) {
     MAY_COMMIT(s);
     for (Header *h = s->h; h->count; journal_commit(s)) {
@@ -86,5 +106,7 @@ const Storage RING_STORAGE = {.foresee = foresee,
                               .first = first,
                               .find = find,
                               .remove = remove_oldest,
+                              .make_room_again = make_room_again,
+                              .restore = restore_oldest,
                               .drop_all = drop_all,
                               .shrink = shrink};

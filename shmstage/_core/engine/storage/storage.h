@@ -42,6 +42,10 @@ typedef struct Storage {
     Record *(*find)(const Segment *, i64 key_or_position);
     /* Returns true if the elements are gone, and their holders are now the caller's. Otherwise some components stay. */
     bool (*remove)(Segment *, const Selection *);
+    /* May commit. Afterwards `restore` cannot fail. It fails if the key has been put again. */
+    Status (*make_room_again)(Segment *, const Selection *);
+    /* Undoes `remove`. Returns true if it takes over the caller's holders. */
+    bool (*restore)(Segment *, const Selection *);
     /* May commit, as it does after each element. */
     void (*drop_all)(Segment *);
     /* May commit. Gives back room that has long been too large. */
@@ -59,17 +63,22 @@ static inline u64 *ring_cell(const Segment *s, u64 position) {
 }
 static inline Record *ring_at(const Segment *s, u64 position) { return AT(s, *ring_cell(s, position)); }
 
+/* keyed.c. May commit. If most of a key has been taken, it moves the rest to a record of its own size. */
+void keyed_compact(Segment *s, i64 key);
+
 /* index.c. `root` is the root node, or the word of the header that refers to it. */
 Record *index_find(const Segment *s, u64 root, i64 key); /* or NULL */
 Record *index_first(const Segment *s, u64 root);         /* it must not be empty */
 Status index_make_room(Segment *s, u64 *root, i64 key);  /* may commit. It must precede index_insert. */
 void index_insert(Segment *s, u64 root, Record *r);
-void index_remove(Segment *s, u64 *root, i64 key); /* the key must be there */
+void index_replace(Segment *s, u64 root, Record *r); /* its key must be there */
+void index_remove(Segment *s, u64 *root, i64 key);   /* the key must be there */
 
 /* record.c */
 void record_drop(Segment *s, Record *r, Holders holders); /* frees it with its last holder */
 void ledger_add(Segment *s, const Record *r, bool completes);
 void ledger_remove(Segment *s, u64 count, u64 cost);
+void ledger_restore(Segment *s, u64 count, u64 cost);
 
 /* copy.c. These need no lock. */
 void copy_payload(void *to, const void *from, u64 nbytes);
