@@ -70,6 +70,14 @@ class Callbacks:
         if expected is not None:
             self.labelled(elements.compare, arrays, expected)
 
+    def warn_of_loss(self) -> None:
+        warnings.warn(
+            f"{self.description.label}: a read has failed, and what it had taken is lost. It could not be put back, "
+            "because its key has been put again, shared memory is full, or a stopped process has the lock.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
     def still_waiting(self, core: _core.Handle, ticket_kind: int, seconds: float) -> None:
         if self.on_wait:
             self.on_wait(core, seconds)

@@ -247,7 +247,9 @@ class Unloadable:
 
 
 def test_batches_that_cannot_be_unpickled_do_not_shorten_the_epoch():
-    epoch = iter(Loader([Unloadable()] * 3 + [1, 2], None, num_workers=1, collate_fn=lambda x: x))
+    epoch = iter(
+        Loader([Unloadable()] * 3 + [1, 2], None, num_workers=1, collate_fn=lambda x: x, multiprocessing_context="fork")
+    )
     for _ in range(3):
         with pytest.raises(ValueError, match="not a number"):
             next(epoch)
@@ -264,7 +266,7 @@ def test_breaking_out_lets_a_worker_finish_its_sample(tmp_path):
             time.sleep(0.7)
             file.write("whole")
 
-    epoch = iter(Loader(range(2), num_workers=1, collate_fn=caching))
+    epoch = iter(Loader(range(2), num_workers=1, collate_fn=caching, multiprocessing_context="fork"))
     next(epoch), wait_until((tmp_path / "1").exists)
     del epoch
     assert (tmp_path / "1").read_text() == "whole"

@@ -8,7 +8,18 @@ import numpy as np
 import pytest
 
 import shmstage
-from tests.helpers import Child, Uniform, blocked, in_thread, snapshot, stop_when, wait_for_waiters, waiters
+from tests.helpers import (
+    Child,
+    Uniform,
+    blocked,
+    in_thread,
+    run_script,
+    snapshot,
+    stop_when,
+    unshared,
+    wait_for_waiters,
+    waiters,
+)
 
 SOON = 20  # seconds; the fault is a wait without end
 
@@ -119,3 +130,11 @@ def test_a_stopped_process_keeps_its_reservation():
         area.put(1, timeout=1.2)
     os.kill(child.pid, signal.SIGCONT)
     assert area.get(timeout=SOON) == 5
+
+
+def test_a_reader_whose_clock_is_another_keeps_its_claim():
+    queue = shmstage.FIFOQueue(2, "int64", (), shared_name="clocks")
+    prefix = unshared("-T", "--monotonic", "1000", "-f")
+    batch = blocked(queue, queue.dequeue_many, 6)
+    run_script("shmstage.attach('clocks').enqueue_many(np.arange(6), timeout=20)", prefix=prefix)
+    assert batch.result(SOON).tolist() == list(range(6))

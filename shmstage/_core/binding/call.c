@@ -143,7 +143,12 @@ void call_undo_read(Handle *self, const Wait *w, Read *read) {
     PyErr_Fetch(&type, &error, &traceback);
     Wait again = {
         .timeout = w->timeout, .began = w->began, .owner = w->owner, .is_bound = true, .outlasts_detach = true};
-    if (visit(self, &again, read_undo, read) != ST_RAISED) {
+    Status status = visit(self, &again, read_undo, read);
+    if ((status == ST_NO_SPACE || status == ST_NO_RANGE) && reclaim(self))
+        status = visit(self, &again, read_undo, read);
+    if (status && status != ST_RAISED && status != ST_UNLINKED && w->owner == self->s.me)
+        Py_XDECREF(PyObject_CallMethod(self->callbacks, "warn_of_loss", NULL));
+    if (!PyErr_Occurred()) {
         PyErr_Restore(type, error, traceback);
         return;
     }

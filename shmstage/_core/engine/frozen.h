@@ -68,10 +68,11 @@ FROZEN(ONE_HOLDER == 1 && ONE_PEEKER == 0x100000001);
 FROZEN(sizeof(Extension) == 4096 && IS_AT(Extension, features, 0) && IS_AT(Extension, lists, 128) &&
        IS_AT(Extension, spare_lines, 2048));
 FROZEN(FIRST_EXTENSION_KIND == 16 && EXTENSION_LISTS == 16 && BYTE_CREATING == 4 && FEATURE_WHOLE_KEYS == 1);
-FROZEN(IS_AT(Extension, late_slabs, 384) && sizeof(FreeTickets) == 16 && IS_AT(FreeTickets, count, 8) &&
-       IS_AT(Ticket, late_slab, 120) && KEPT_SLABS == 5 && BYTE_SCANNING == 5);
+FROZEN(IS_AT(Extension, late_slabs, 384) && IS_AT(Extension, clears, 832) && sizeof(FreeTickets) == 16 &&
+       IS_AT(FreeTickets, count, 8) && IS_AT(Ticket, late_slab, 120) && KEPT_SLABS == 5 && BYTE_SCANNING == 5);
 
 /* In any format. A release that does not know these ignores them safely. */
-FROZEN(IS_AT(Ticket, looked_at, 128) && FATE_LENT == 8 && LENDING_BYTE(1) == 0x4000000000000001);
+FROZEN(IS_AT(Ticket, looked_at, 128) && IS_AT(Ticket, clock, 136) && FATE_LENT == 8 &&
+       LENDING_BYTE(1) == 0x4000000000000001);
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");

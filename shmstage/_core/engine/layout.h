@@ -162,7 +162,8 @@ typedef struct {
     _Atomic u64 fate;  /* FATE_...: the one word that the owner stores without the lock */
     u64 late_slab;     /* the number of its slab if that is a late one, or else 0 */
     u64 looked_at; /* when a waiter with this bell last ran; a hint, outside the journal. Not all releases set it. */
-    u64 spare[3];  /* zero; for features */
+    u64 clock;     /* the time namespace of `looked_at`, and likewise a hint */
+    u64 spare[2];  /* zero; for features */
     union {
         sem_t semaphore; /* only ever wakes a sleeper, and counts nothing */
         u64 semaphore_room[4];
@@ -315,7 +316,8 @@ typedef struct {
     /* Written by the lock's holder, through the journal. */
     List lists[EXTENSION_LISTS];        /* by kind, from FIRST_EXTENSION_KIND */
     FreeTickets late_slabs[SLAB_LIMIT]; /* by the number of the slab */
-    u64 spare_ledger[152];              /* counts, and references to blocks */
+    u64 clears;                         /* how many have begun */
+    u64 spare_ledger[151];              /* counts, and references to blocks */
 
     /* For protocols that do without the lock. Each has a pair of cache lines, as the CPU fetches them in pairs. */
     _Alignas(2 * LINE) u64 spare_lines[16][16];

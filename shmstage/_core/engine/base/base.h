@@ -46,6 +46,7 @@ typedef struct {
     u64 range;                     /* mapped bytes; a handle that only looks maps just what exists */
     int fd;               /* carries our locks. It is never mapped, as a mapping would keep them after a fork. */
     u64 me;               /* our owner id; 0 without a slot */
+    u64 clock;            /* the inode of our time namespace, or 0 */
     Journal *journal;     /* the one that we write */
     u64 detail;           /* the number that goes with the last Status */
     bool took_over;       /* the lock came from a dead holder, whose work is not yet undone */

@@ -35,7 +35,9 @@ u64 peer_take_slot(Segment *s, int fd) {
 }
 
 void peer_adopt(Segment *s, u64 owner) {
-    struct stat pid_namespace = {0};
+    struct stat pid_namespace = {0}, time_namespace = {0};
+    stat("/proc/self/ns/time", &time_namespace);
+    s->clock = time_namespace.st_ino;
     stat("/proc/self/ns/pid", &pid_namespace);
     Peer *peer = peer_of(s, owner);
     peer->detached = 0;

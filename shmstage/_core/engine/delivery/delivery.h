@@ -37,6 +37,7 @@ void ticket_become(Segment *s, Ticket *t, TicketKind kind);
 void ticket_decide(Segment *s, Ticket *t, u64 fate);
 /* Needs no lock. Unless it is only lent, the pin is for good. */
 void ticket_pin(Ticket *t, bool is_lent);
+static inline bool ticket_is_pinned(const Ticket *t) { return LOAD(t->fate) & FATE_PINNED; }
 /* Its owner has abandoned it, or has been found dead. */
 bool ticket_is_orphan(const Segment *s, const Ticket *t);
 /* A waiter that cannot run: it is stopped, or inside a signal handler, or its event loop is not running. */
@@ -118,6 +119,7 @@ void tickets_recall(Segment *s); /* needs no lock. Calls for tidying once the ch
 
 /* ---- stream.c ---- */
 
+static inline u64 stream_clears(const Segment *s) { return s->extension ? s->extension->clears : 0; }
 void stream_close(Segment *s, bool cancel);
 void stream_clear(Segment *s);                        /* commits */
 Status producer_begin(Segment *s, Ticket **producer); /* may commit */
@@ -155,6 +157,7 @@ typedef struct Read {
     bool is_shared; /* this read or another is a peek at it, so nobody may be given writable views */
     bool refused;   /* by `accept` */
     bool removed;   /* the records have left the storage, and not just some of a key's components */
+    u64 clears;     /* how many there had been by then */
 } Read;
 Operation read_peek;  /* select and hold */
 Operation read_take;  /* select, remove and hold. An element that is refused is only peeked. */

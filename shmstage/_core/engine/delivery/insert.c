@@ -104,10 +104,12 @@ Status insert_publish(Segment *s, Call *call, void *insert) {
     if (r->size & BLOCK_COLD) /* its writer has allocated its pages since */
         SET(s, r->size, block_size(r));
     reservation_refund(s, t);
-    if (in->keeps_view)
+    if (in->keeps_view || ticket_is_pinned(t))
         ADD(s, r->holders, ONE_HOLDER);
     else
         ticket_become(s, t, TICKET_FREE);
+    if (!in->keeps_view && t->kind == TICKET_VIEW) /* it is kept only for a forked child */
+        ticket_decide(s, t, FATE_ABANDONED);
     add(s, r, effect);
     if (in->elements_left <= 1)
         line_leave(s, call);

@@ -62,7 +62,9 @@ static void hurry_writers(Segment *s, i64 key) {
 }
 
 static void show_presence(Segment *s, const Ticket *place) {
-    SET_UNJOURNALLED(((Ticket *)AT(s, place->bell))->looked_at, os_now());
+    Ticket *bell = AT(s, place->bell);
+    SET_UNJOURNALLED(bell->clock, s->clock);
+    SET_UNJOURNALLED(bell->looked_at, os_now());
 }
 
 static bool is_urgent(const Segment *s, const Call *call, const Want *want) {

@@ -40,6 +40,7 @@ static inline Status prepare_to_hold(Segment *s, Read *read) {
 
 static inline void remove_records(Segment *s, Read *read) {
     claim_release(s);
+    read->clears = stream_clears(s);
     read->removed = s->storage->remove(s, &read->selection);
 }
 
@@ -105,12 +106,17 @@ static Status copy_back(Segment *s, Selection *selection) {
 Status read_undo(Segment *s, Call *call, void *argument) {
     Read *read = argument;
     Selection *selection = &read->selection;
+    if (read->clears != stream_clears(s)) /* which would have dropped them */
+        return ST_OK;
     selection->first = read->record;
     Status status = s->storage->make_room_again(s, selection);
     if (status || (!read->hold && (status = copy_back(s, selection))))
         return status;
     claim_release(s);
-    if (s->storage->restore(s, selection) && read->hold) {
+    bool has_given_holder = s->storage->restore(s, selection) && read->hold;
+    if (has_given_holder && ticket_is_pinned(read->hold)) {
+        ADD(s, selection->first->holders, ONE_HOLDER);
+    } else if (has_given_holder) {
         ticket_become(s, read->hold, TICKET_FREE);
         read->hold = NULL;
     }

@@ -7,7 +7,7 @@ void reservation_refund(Segment *s, Ticket *t) {
     ticket_become(s, t, TICKET_VIEW);
 }
 
-static bool is_pinned(Segment *s, const Ticket *t) {
+static bool is_still_pinned(Segment *s, const Ticket *t) {
     u64 fate = LOAD(t->fate);
     if (!(fate & FATE_LENT))
         return fate & FATE_PINNED;
@@ -25,7 +25,7 @@ void tickets_recall(Segment *s) {
 }
 
 static void release_view(Segment *s, Ticket *t) {
-    if (is_pinned(s, t)) {
+    if (is_still_pinned(s, t)) {
         STORE(t->fate, LOAD(t->fate) | FATE_ABANDONED); /* so that each tidying tries again */
         return;
     }
@@ -70,11 +70,24 @@ void ticket_release(Segment *s, Ticket *t) {
     journal_commit(s);
 }
 
+/* A peer can be found dead in the middle of a tidying, which has then passed its waiters as alive. They must not
+ * outlast their bell, whose slab may be freed. */
+static void release_waiters_of(Segment *s, const Ticket *bell) {
+    for (TicketKind kind = TICKET_WRITER; kind <= TICKET_WATCHER; kind++)
+        for (Ticket *t = ticket_first(s, kind), *next; t; t = next) {
+            next = follow(s, t->next);
+            if (t->bell == OFFSET(s, bell))
+                ticket_release(s, t);
+        }
+}
+
 void tickets_tidy(Segment *s) {
     MAY_COMMIT(s);
     Ticket *t;
     FOR_TICKETS(s, t) {
         if (t->kind != TICKET_FREE && t->kind != TICKET_LOST && ticket_is_orphan(s, t)) {
+            if (t->kind == TICKET_BELL && t->late_slab)
+                release_waiters_of(s, t);
             ticket_release(s, t);
         } else if (t->kind == TICKET_RESERVATION && LOAD(t->fate) & FATE_ABORTED) {
             reservation_refund(s, t);

@@ -17,6 +17,8 @@ void stream_close(Segment *s, bool cancel) {
 void stream_clear(Segment *s) {
     MAY_COMMIT(s);
     SET(s, s->h->clearing, 1);
+    if (s->extension)
+        ADD(s, s->extension->clears, 1);
     claim_release(s);
     journal_commit(s);
     s->storage->drop_all(s);

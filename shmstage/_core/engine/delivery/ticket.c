@@ -55,9 +55,9 @@ bool ticket_is_orphan(const Segment *s, const Ticket *t) {
     return LOAD(t->fate) & FATE_ABANDONED || LOAD(peer_of(s, t->owner)->owner) != t->owner;
 }
 
-/* A waiter of the first release never says that it has looked, and is taken to be there. A time that is far ahead
- * comes from another time namespace, and proves nothing. */
+/* A waiter of the first release never says that it has looked, and one in another time namespace says so by a clock
+ * that we cannot read. Both are taken to be there. */
 bool ticket_is_absent(const Segment *s, const Ticket *t, u64 now) {
-    u64 looked_at = ((const Ticket *)AT(s, t->bell))->looked_at;
-    return looked_at >= t->since && MAX(now, looked_at) - MIN(now, looked_at) > LAPSE;
+    const Ticket *bell = AT(s, t->bell);
+    return bell->looked_at + LAPSE < now && bell->looked_at >= t->since && bell->clock == s->clock;
 }

@@ -130,6 +130,8 @@ static void copy_what_is_left(const Segment *s, Record *to, Record *from, u64 he
 void keyed_compact(Segment *s, i64 key) {
     MAY_COMMIT(s);
     Record *r = find(s, key);
+    if (!r || r->holders > 2 * ONE_HOLDER) /* another reader may yet have to put its components back */
+        return;
     u64 blocks = 0, head = sizeof(Record) + mask_words(s) * sizeof(u64), payloads = 0;
     Field *f;
     FOR_PARTS(s, part, r) {

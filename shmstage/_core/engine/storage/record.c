@@ -38,7 +38,7 @@ void ledger_remove(Segment *s, u64 count, u64 cost) {
 void ledger_restore(Segment *s, u64 count, u64 cost) {
     Header *h = s->h;
     ADD(s, h->count, count);
-    SUBTRACT(s, h->total_out, MIN(count, h->total_out)); /* a clear may have dropped the rest of a key, uncounted */
+    SUBTRACT(s, h->total_out, MIN(count, h->total_out)); /* in format 1 a clear may have dropped the rest of a key */
     ADD(s, h->nbytes, cost);
     SUBTRACT(s, h->bytes_out, cost);
 }
