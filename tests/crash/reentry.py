@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import itertools
+import logging
 import os
 import pickle
 import signal
@@ -224,6 +225,7 @@ def fork(trial, is_own_thread):
     if is_own_thread:
         trial.child = os.fork()
         if not trial.child:
+            logging.disable()  # from Python 3.14 asyncio logs that its loop has gone in a child
             signal.signal(signal.SIGALRM, lambda *_: os._exit(0))
             os.kill(os.getpid(), signal.SIGSTOP)
             signal.setitimer(signal.ITIMER_REAL, 0.2)  # a read that had taken nothing would now wait for ever

@@ -233,7 +233,8 @@ def test_the_batch_size_may_change_between_epochs_only():
 def test_resumed_workers_repeat_no_draws(consumed, persistent, worker_init_fn):
     def make():
         np.random.seed(0)
-        return Loader(Noisy(), 4, num_workers=2, persistent_workers=persistent, worker_init_fn=worker_init_fn)
+        options = {"persistent_workers": persistent, "worker_init_fn": worker_init_fn}
+        return Loader(Noisy(), 4, num_workers=2, multiprocessing_context="fork", **options)
 
     loader = make()
     before = drawn(itertools.islice(loader, consumed))

@@ -271,9 +271,9 @@ def test_an_error_hints_at_a_file_that_was_opened_before_the_fork(tmp_path):
 
     zipfile.ZipFile(path := tmp_path / "images.zip", "w").close()
     with zipfile.ZipFile(path), pytest.raises(zipfile.BadZipFile, match=r"images\.zip.*share one file offset"):
-        list(Loader(range(4), num_workers=2, collate_fn=fail))
+        list(Loader(range(4), num_workers=2, collate_fn=fail, multiprocessing_context="fork"))
     with pytest.raises(zipfile.BadZipFile) as raised:
-        list(Loader(range(4), num_workers=2, collate_fn=fail))
+        list(Loader(range(4), num_workers=2, collate_fn=fail, multiprocessing_context="fork"))
     assert "images.zip" not in str(raised.value)
 
 
@@ -287,7 +287,7 @@ def test_a_worker_reports_a_refused_batch_and_does_not_try_it_for_ever(monkeypat
 
     monkeypatch.setattr(ArrayMap, "reserve_like", refuse_batches)
     with pytest.raises(shmstage.InvalidArgumentError, match="no batches today"):
-        list(shmstage.Loader(range(4), num_workers=1, timeout=20))
+        list(shmstage.Loader(range(4), num_workers=1, timeout=20, multiprocessing_context="fork"))
 
 
 @pytest.mark.parametrize("sample", [[np.arange(3)] * 1100, [np.ones((1,) * 32, np.int64)]])
