@@ -100,7 +100,7 @@ typedef struct {
     u64 timeout;          /* nanoseconds from `began`, or FOREVER */
     u64 began;            /* when it first had to wait, or 0 */
     u64 lock_wait_began;  /* when it began to wait for the lock, or 0 */
-    u64 owner;            /* at its last visit, by which a forked child knows that the call's tickets are not its own */
+    u64 owner;            /* our id at its last visit. In a forked child it differs, and the tickets are not ours. */
     bool is_bound;        /* it works on a ticket that it has already, so in a forked child it fails */
     Hold *bell;           /* its event loop's. With one, it returns ST_WAIT where it would sleep. */
     u64 delay;            /* how long to sleep before the next attempt */

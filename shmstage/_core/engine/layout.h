@@ -161,9 +161,9 @@ typedef struct {
     _Atomic u64 woken; /* a waiter's semaphore has been posted since it last looked; a hint, outside the journal */
     _Atomic u64 fate;  /* FATE_...: the one word that the owner stores without the lock */
     u64 late_slab;     /* the number of its slab if that is a late one, or else 0 */
-    u64 looked_at; /* when a waiter with this bell last ran; a hint, outside the journal. Not all releases set it. */
-    u64 clock;     /* the time namespace of `looked_at`, and likewise a hint */
-    u64 spare[2];  /* zero; for features */
+    u64 looked_at;     /* when a waiter with this bell last ran; a hint, outside the journal */
+    u64 clock;         /* the time namespace of `looked_at`, and likewise a hint */
+    u64 spare[2];      /* zero; for features */
     union {
         sem_t semaphore; /* only ever wakes a sleeper, and counts nothing */
         u64 semaphore_room[4];

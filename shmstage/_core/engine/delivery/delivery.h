@@ -157,7 +157,7 @@ typedef struct Read {
     bool is_shared; /* this read or another is a peek at it, so nobody may be given writable views */
     bool refused;   /* by `accept` */
     bool removed;   /* the records have left the storage, and not just some of a key's components */
-    u64 clears;     /* how many there had been by then */
+    u64 clears;     /* how many the stream had had when they left */
 } Read;
 Operation read_peek;  /* select and hold */
 Operation read_take;  /* select, remove and hold. An element that is refused is only peeked. */
