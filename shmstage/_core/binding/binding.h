@@ -28,6 +28,8 @@ _Static_assert(sizeof(npy_intp) == sizeof(i64), "shmstage needs a 64-bit platfor
 #define FOREVER (UINT64_MAX / 2)
 #define SHORT_PATIENCE (10 * MILLISECOND) /* for a lock that is wanted only to save memory */
 #define RELEASE_GIL_BYTES (64 * KIB)      /* a shorter copy costs less than taking the GIL back */
+/* A blank to copy. On x86 that is several times faster than the string instruction which would clear the struct. */
+#define BLANK __attribute__((used)) static
 /* A method of Handle. Only our own typed Python calls these, so they do not count their arguments. */
 #define METHOD(name) PyObject *handle_##name(Handle *self, PyObject *const *args, Py_ssize_t count)
 

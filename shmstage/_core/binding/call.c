@@ -11,7 +11,8 @@ enum { POLLERS = 32 }; /* an event loop's waiters together look no more often th
 PyObject *WouldBlock;
 
 bool wait_prepare(Handle *self, Wait *w, PyObject *timeout) {
-    *w = (Wait){.timeout = FOREVER};
+    BLANK Wait blank = {.timeout = FOREVER};
+    *w = blank;
     if (timeout == Py_None)
         return true;
     double seconds = PyFloat_CheckExact(timeout) ? PyFloat_AS_DOUBLE(timeout) : -1;

@@ -116,10 +116,12 @@ static PyObject *read_one(Handle *self, Request *request, PyObject *patience) {
     u64 mask[MASK_WORDS];
     Copying copying;
     bool is_peek = request->operation == read_peek;
-    Read read = {.want = {request->waits_as, is_peek ? WANT_PEEK : 0, .elements = 1},
-                 .selection.mask = mask,
-                 .accept = accept_record,
-                 .reader = request};
+    BLANK Read blank = {.want.elements = 1, .accept = accept_record};
+    Read read = blank;
+    read.want.kind = request->waits_as;
+    read.want.flags = is_peek ? WANT_PEEK : 0;
+    read.selection.mask = mask;
+    read.reader = request;
     request->handle = self;
     if (!copying_read(self, request->copy, &copying) ||
         (request->waits_as == TICKET_WATCHER && !key_read(self, request->chosen, &read.want.key_or_position)))
