@@ -3,14 +3,17 @@
 from shmstage import _platform  # noqa: F401
 
 # isort: split
-from shmstage import ops
+from shmstage import aio, ops
 from shmstage._broker.info import ContainerInfo
 from shmstage._broker.listing import gc, list_containers, reset, unlink
 from shmstage._containers.base import attach
+from shmstage._containers.broadcast import Broadcast, Subscription
 from shmstage._containers.fifo import FIFOQueue, PaddingFIFOQueue
+from shmstage._containers.lease import Lease
 from shmstage._containers.map import MapStagingArea
 from shmstage._containers.objects import Queue
 from shmstage._containers.staging import StagingArea
+from shmstage._containers.waiting import wait
 from shmstage._device.device import current_ordinal
 from shmstage._device.emulator import DeviceEmulator
 from shmstage._errors import (
@@ -30,6 +33,7 @@ from shmstage._loader.worker import get_worker_info
 
 __all__ = [
     "AlreadyExistsError",
+    "Broadcast",
     "CancelledError",
     "ContainerInfo",
     "DataLossError",
@@ -38,6 +42,7 @@ __all__ = [
     "Error",
     "FIFOQueue",
     "InvalidArgumentError",
+    "Lease",
     "Loader",
     "MapStagingArea",
     "NotFoundError",
@@ -47,6 +52,8 @@ __all__ = [
     "Queue",
     "ResourceExhaustedError",
     "StagingArea",
+    "Subscription",
+    "aio",
     "attach",
     "current_ordinal",
     "gc",
@@ -55,6 +62,7 @@ __all__ = [
     "ops",
     "reset",
     "unlink",
+    "wait",
 ]
 
 

@@ -1,11 +1,12 @@
 from collections.abc import Mapping
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 FORMAT_VERSION: int
 FEATURE_WHOLE_KEYS: int
+FEATURE_BROADCAST: int
 KNOWN_FEATURES: int
 LINE: int
 HEADER_BYTES: int
@@ -27,10 +28,17 @@ TICKET_WATCHER: int
 TICKET_RESERVATION: int
 TICKET_PRODUCER: int
 TICKET_LOST: int
+TICKET_LEASE: int
+TICKET_SUBSCRIPTION: int
+TICKET_CONSUMER: int
+TICKET_LAST_CONSUMER: int
+WANT_ANY: int
+WANT_LATEST: int
 AS_ARRAY: int
 AS_TUPLE: int
 AS_DICT: int
 AS_GIVEN: int
+AS_NESTED: int
 ST_OK: int
 ST_TIMEOUT: int
 ST_LOCK_TIMEOUT: int
@@ -42,6 +50,11 @@ ST_DETACHED: int
 ST_NO_SLOT: int
 ST_NO_ACCESS: int
 ST_FORKED: int
+ST_NO_CONSUMER: int
+ST_TOO_OLD: int
+ST_SETTLED: int
+ST_INHERITED: int
+ST_UNSUBSCRIBED: int
 ST_OTHER_LIBC: int
 ST_NO_SHAPE: int
 ST_TOO_LARGE: int
@@ -56,12 +69,15 @@ _Patience: TypeAlias = float | Waiter | None
 _Arrays: TypeAlias = tuple[NDArray[Any], ...]
 _Indices: TypeAlias = tuple[int, ...] | None
 _Expected: TypeAlias = tuple[tuple[bytes, bytes | None], ...]
+_L = TypeVar("_L", bound=Lease)
 
 class Callbacks(Protocol):
     """What the core asks of Python, always off the usual path. It must not refer to its Handle."""
 
     def schema_for_core(self) -> tuple[int, tuple[Any, ...], dict[Any, bytes], Mapping[bytes, np.dtype[Any]]]: ...
     def convert(self, values: Any, indices: Any, many: int) -> tuple[list[Any], Any, bool]: ...
+    def flatten(self, values: Any) -> Any: ...
+    def join(self, arrays: _Arrays) -> Any: ...
     def seconds(self, timeout: Any) -> float: ...
     def key(self, key: Any) -> int: ...
     def copy(self, copy: Any) -> bool: ...
@@ -69,6 +85,8 @@ class Callbacks(Protocol):
     def pad_strings(self, batch: NDArray[Any], row: int, index: int, strings: NDArray[Any]) -> None: ...
     def compare(self, arrays: _Arrays, expected: _Expected | None) -> None: ...
     def warn_of_loss(self) -> None: ...
+    def warn_of_dropped_lease(self) -> None: ...
+    def warn_of_own_leases(self, elements: int) -> None: ...
     def still_waiting(self, core: Handle, ticket_kind: int, seconds: float) -> None: ...
     def error(self, core: Handle, status: int, detail: int, problem: str | None, *want: int) -> Exception: ...
 
@@ -86,8 +104,8 @@ class Waiter:
 class Bell:
     """The one semaphore of all the waiters that it makes."""
 
-    def listen(self) -> int:
-        """Sleeps for a fraction of a second, and returns at most how many waiters were woken."""
+    def listen(self, intervals: int, /) -> int:
+        """Sleeps for up to so many of a waiter's intervals, and returns at most how many waiters were woken."""
     def new_waiter(self, timeout: float | None, /) -> Waiter: ...
 
 class View:
@@ -99,7 +117,27 @@ class Reservation:
     def publish(self, patience: _Patience, /) -> None: ...
     def abort(self) -> None: ...
 
-class Producer:
+class Lease:
+    """Only a read makes one, of a subclass."""
+
+    @property
+    def element(self) -> Any: ...
+    @property
+    def attempt(self) -> int: ...
+    def ack(self) -> None: ...
+    def abort(self) -> None: ...
+    def __enter__(self) -> Any: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+class Subscription:
+    missed: int
+    def end(self) -> None: ...
+
+class Receipt:
+    def undo(self) -> None:
+        """Puts back what the read removed, or warns that it cannot. Nobody may use the read's arrays afterwards."""
+
+class Party:
     def finish(self, traceback: bytes | None, /) -> None:
         """With a traceback it has failed. This works after its handle has detached too."""
 
@@ -112,6 +150,8 @@ class Handle:
     fd: int
     unlinked: bool
     role_word: int
+    is_patient: bool  # its calls go on waiting when a producer or consumer is lost
+    receipts: list[Receipt] | None  # each read that removes something adds one
     def __init__(self, fd: int, callbacks: Callbacks | None, /) -> None:
         """`fd` has passed identity.verify, and stays the caller's. With no callbacks it only looks."""
 
@@ -120,23 +160,44 @@ class Handle:
     def put_many(self, values: Any, patience: _Patience, /) -> None: ...
     def reserve_filled(self, values: Any, patience: _Patience, /) -> Reservation: ...
     def get(self, copy: bool | None, patience: _Patience, /) -> Any: ...
-    def peek(self, position: int, patience: _Patience, /) -> Any: ...
+    def peek(self, position: int, copy: bool | None, patience: _Patience, /) -> Any: ...
     def get_expected(self, expected: _Expected | None, patience: _Patience, /) -> _Arrays: ...
     def peek_expected(self, position: int, expected: _Expected, patience: _Patience, /) -> _Arrays: ...
-    def get_batch(self, n: int, patience: _Patience, up_to: bool, with_shapes: bool, /) -> Any: ...
+    def get_batch(
+        self, n: int, patience: _Patience, up_to: bool, max_wait: float | None, with_shapes: bool, /
+    ) -> Any: ...
+    def lease(self, copy: bool | None, patience: _Patience, kind: type[_L], kept: object, /) -> _L: ...
+    def lease_batch(
+        self,
+        n: int,
+        patience: _Patience,
+        up_to: bool,
+        max_wait: float | None,
+        with_shapes: bool,
+        kind: type[_L],
+        kept: object,
+        /,
+    ) -> _L: ...
+
+    # For a broadcast, with the inserts of a ring.
+    def subscribe(self, latest: bool, /) -> Subscription: ...
+    def get_next(self, subscription: Subscription, copy: bool | None, patience: _Patience, /) -> Any: ...
 
     # For keys. With indices, a read gives a tuple of just those components.
     def put_key(self, key: int, values: Any, indices: Any, patience: _Patience, /) -> None: ...
     def get_key(
         self, key: int | None, indices: _Indices, copy: bool | None, patience: _Patience, /
     ) -> tuple[int, Any]: ...
-    def peek_key(self, key: int, indices: _Indices, patience: _Patience, /) -> Any: ...
+    def peek_key(self, key: int, indices: _Indices, copy: bool | None, patience: _Patience, /) -> Any: ...
+    def discard(self, key: int, patience: _Patience, /) -> bool: ...
 
-    # For both. In a ring the key is 0.
+    # For all. In a ring the key is 0.
     def reserve(self, key: int, sources: list[Any], patience: _Patience, /) -> tuple[Reservation, _Arrays]: ...
     def close(self, cancel: bool, patience: _Patience, /) -> None: ...
     def clear(self, patience: _Patience, /) -> None: ...
-    def begin_producing(self) -> Producer: ...
+    def begin_producing(self) -> Party: ...
+    def begin_consuming(self) -> Party: ...
+    def is_readable(self, subscription: Subscription | None, patience: _Patience, /) -> bool: ...
     def bell(self) -> Bell: ...
     def shown(self, thorough: bool, /) -> tuple[int, int, bool]:
         """The size, the incomplete size, and whether it is closed. If thorough, it first looks for dead peers."""

@@ -21,6 +21,7 @@ from shmstage._broker.kinds import Kind
 from shmstage._containers.base import Container
 from shmstage._containers.internals import Internals
 from shmstage._errors import InvalidArgumentError, NotFoundError, PeerLostError
+from shmstage._ray import refusals
 from shmstage._ray.gateway import Express, Gateway
 from shmstage._ray.link import Actors, Link
 from shmstage._ray.remote import Remote
@@ -47,10 +48,11 @@ class _Exposed:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        found = vars(self)[name] = getattr(self._target, name)
+        found = vars(self)[name] = refusals.guarded(self._description, self._target, name)
         return found
 
     def __iter__(self) -> Iterator[Any]:
+        refusals.require_iterable(self._description)
         elements: Iterator[Any] = iter(self._target)
         return elements
 

@@ -48,6 +48,16 @@ class Callbacks:
             indices = list(values)
         return self.labelled(elements.convert, self.schema, values, indices, bool(many))
 
+    def flatten(self, values: Any) -> Any:
+        """The leaves of a nested element, or None to leave it to `convert`."""
+        try:
+            return None if type(values) is elements.Converted else self.schema.split("", values)
+        except InvalidArgumentError:
+            return None
+
+    def join(self, arrays: tuple[NDArray[Any], ...]) -> Any:
+        return self.schema.join(arrays)
+
     def seconds(self, timeout: Any) -> float:
         return self.labelled(_arguments.seconds, "timeout", timeout)
 
@@ -70,12 +80,23 @@ class Callbacks:
         if expected is not None:
             self.labelled(elements.compare, arrays, expected)
 
+    def _warn(self, text: str, stacklevel: int = 4) -> None:
+        warnings.warn(f"{self.description.label}: {text}", RuntimeWarning, stacklevel=stacklevel)
+
     def warn_of_loss(self) -> None:
-        warnings.warn(
-            f"{self.description.label}: a read has failed, and what it had taken is lost. It could not be put back, "
-            "because its key has been put again, shared memory is full, or a stopped process has the lock.",
-            RuntimeWarning,
-            stacklevel=3,
+        self._warn(
+            "a read has failed, and what it had taken is lost. It could not be put back, because its key has been put "
+            "again, another thread has read on in its subscription, shared memory is full, or a stopped process has "
+            "the lock."
+        )
+
+    def warn_of_dropped_lease(self) -> None:
+        self._warn(messages.DROPPED_LEASE, stacklevel=3)
+
+    def warn_of_own_leases(self, elements: int) -> None:
+        self._warn(
+            f"it is closed, and this read waits only for the {elements} elements that its own handle has leased. "
+            "Call ack() or abort() on each lease, or use it in a `with` block."
         )
 
     def still_waiting(self, core: _core.Handle, ticket_kind: int, seconds: float) -> None:
@@ -89,11 +110,9 @@ class Callbacks:
         came = seen.producers_done + len(seen.of_kind(_core.TICKET_PRODUCER, _core.TICKET_LOST))
         self.has_counted_producers = True
         if came < expected:
-            warnings.warn(
-                f"{self.description.label}: a read has waited {seconds:.0f} s, and only {came} of {expected} "
-                "producers have come. Each must run inside `with container.producing():`.",
-                RuntimeWarning,
-                stacklevel=3,
+            self._warn(
+                f"a read has waited {seconds:.0f} s, and only {came} of {expected} producers have come. "
+                "Each must run inside `with container.producing():`."
             )
 
     def error(

@@ -63,6 +63,7 @@ def formatted(description: Description, address: Address | None, mode: int) -> I
             capacity=description.capacity,
             memory_limit=description.memory_limit,
             producers=description.producers,
+            subscribers=description.subscribers,
             key_components=description.key_components,
         ):
             raise no_room(description.label, fd, address and address.path, lacking, address_range)

@@ -20,6 +20,7 @@ _STORED_TYPES = {
     "memory_limit": int,
     "producers": int,
     "schema": dict,
+    "subscribers": int,
 }
 
 
@@ -43,6 +44,7 @@ class Description(NamedTuple):
     memory_limit: int
     producers: int
     schema: dict[str, Any]
+    subscribers: int = 0  # whom the inserts of a broadcast wait for
 
     @property
     def label(self) -> str:

@@ -77,6 +77,7 @@ def format_segment(
     capacity: int = 0,
     memory_limit: int = 0,
     producers: int = 0,
+    subscribers: int = 0,
     key_components: int = 0,
 ) -> int:
     """Makes an empty container in an empty file. Returns 0, or how many bytes there was no room for."""
@@ -85,7 +86,7 @@ def format_segment(
         return length
     limits = capacity, memory_limit, producers, key_components
     identity = Identity(MAGIC, _core.FORMAT_VERSION, 0, address_range, current.heap_start(length), length, *limits)
-    extension = _WORD.pack(features).ljust(current.extension_bytes, b"\0")
+    extension = (_WORD.pack(features) + _WORD.pack(subscribers)).ljust(current.extension_bytes, b"\0")
     checksum = current.checksum(_PACKED.pack(*identity), extension, description)
     status, needed = _core.format(fd, _PACKED.pack(*identity._replace(checksum=checksum)))
     if status != _core.ST_OK:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import os
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 from shmstage import _core
 from shmstage._arguments import show_bytes
+from shmstage._broker import kinds
 from shmstage._broker.description import Description
 from shmstage._schema.schema import Schema
 
@@ -36,6 +38,7 @@ class Peer(NamedTuple):
 
 class Ticket(NamedTuple):
     kind: int
+    flags: int
     owner: int
     elements: int
     next_bytes: int
@@ -50,7 +53,7 @@ class Ticket(NamedTuple):
         return Want(self.kind, self.elements, self.next_bytes, self.key_or_position)
 
 
-def _traceback_of(lost: Ticket, core: _core.Handle) -> bytes:
+def traceback_of(lost: Ticket, core: _core.Handle) -> bytes:
     """It is read through the descriptor, because its block may be freed, and its pages given back, meanwhile."""
     with contextlib.suppress(OSError, OverflowError):
         text = os.pread(core.fd, min(lost.traceback_length, TRACEBACK_LIMIT), lost.traceback_offset)
@@ -77,10 +80,14 @@ class Snapshot(NamedTuple):
     used_bytes: int
     range: int
     lock_holder: int
+    leased: int
+    returned: int
+    discards: int
+    subscriptions_begun: int
     views: int
     unlisted_peers: int  # which a brief one leaves out
     peers: list[Peer]  # that are alive
-    tickets: list[Ticket]  # of the kinds that have a list
+    tickets: list[Ticket]  # leases, and those of the kinds that have a list
     traceback: bytes  # of the first lost producer among them
 
     @classmethod
@@ -92,15 +99,15 @@ class Snapshot(NamedTuple):
         fields = core.snapshot(brief)
         peers = fields["peers"] = [Peer._make(_PEER_FIELDS(peer)) for peer in fields["peers"]]
         alive = {peer.owner for peer in peers}
-        outlasting = (_core.TICKET_LOST,) if brief else (_core.TICKET_PRODUCER, _core.TICKET_LOST)
-        tickets = fields["tickets"] = [
-            ticket if ticket.owner in alive else ticket._replace(kind=_core.TICKET_LOST)
-            for ticket in (Ticket._make(_TICKET_FIELDS(each)) for each in fields["tickets"])
-            if ticket.owner in alive or ticket.kind in outlasting
-        ]
+        tickets = fields["tickets"] = []
+        for ticket in map(Ticket._make, map(_TICKET_FIELDS, fields.pop("listed"))):
+            if ticket.owner in alive or ticket.kind in (_core.TICKET_LOST, _core.TICKET_LAST_CONSUMER):
+                tickets.append(ticket)
+            elif ticket.kind == _core.TICKET_PRODUCER and not brief:
+                tickets.append(ticket._replace(kind=_core.TICKET_LOST))
         fields["traceback"] = b""
         if lost := next((ticket for ticket in tickets if ticket.kind == _core.TICKET_LOST), None):
-            fields["traceback"] = _traceback_of(lost, core)
+            fields["traceback"] = traceback_of(lost, core)
         return cls._make(_SNAPSHOT_FIELDS(fields))
 
     def of_kind(self, *kinds: int) -> list[Ticket]:
@@ -126,6 +133,10 @@ class PeerInfo:
     reservations: int
     holds_lock: bool
     waits: tuple[WaitInfo, ...]
+    consuming: bool = False
+    leased: int = 0  # elements
+    subscriptions: int = 0
+    unread: int = 0  # elements that the slowest of its ordinary subscriptions is yet to read
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,40 +167,59 @@ class ContainerInfo:
     producers_done: int
     producers_lost: int
     peers: tuple[PeerInfo, ...]
+    leased: int = 0
+    redelivered: int = 0
+    pending_discards: int = 0
+    subscribers: int | None = None
+    subscriptions: int = 0
 
 
-def awaited(description: Description, want: Want) -> str:
+def awaited(description: Description, seen: Snapshot, want: Want, flags: int = 0) -> str:
+    if want.kind == _core.TICKET_WRITER and seen.subscriptions_begun < description.subscribers:
+        return f"{description.subscribers} subscribers, of which {seen.subscriptions_begun} have come"
     if want.kind == _core.TICKET_WRITER:
         return f"room for {show_bytes(want.next_bytes)}"
+    if description.kind is kinds.BROADCAST or (want.kind == _core.TICKET_WATCHER and flags & _core.WANT_ANY):
+        return "a further element"
     if want.kind == _core.TICKET_WATCHER:
         return f"{'key' if description.kind.has_keys else 'the element at index'} {want.key_or_position}"
     return "an element" if want.elements == 1 else f"{want.elements} elements"
 
 
+def _peer_info(description: Description, seen: Snapshot, peer: Peer, is_near: bool, tickets: list[Ticket]) -> PeerInfo:
+    by_kind = collections.defaultdict(list)
+    waits = []
+    for ticket in tickets:
+        by_kind[ticket.kind].append(ticket)
+        if ticket.kind in (_core.TICKET_WRITER, _core.TICKET_READER, _core.TICKET_WATCHER):
+            side = "producer" if ticket.kind == _core.TICKET_WRITER else "consumer"
+            waits.append(WaitInfo(side, awaited(description, seen, ticket.want, ticket.flags), ticket.waited_ns / 1e9))
+    subscriptions = by_kind[_core.TICKET_SUBSCRIPTION]
+    behind = [seen.total_in - each.key_or_position for each in subscriptions if not each.flags & _core.WANT_LATEST]
+    return PeerInfo(
+        pid=peer.pid,
+        same_pid_namespace=is_near,
+        producing=_core.TICKET_PRODUCER in by_kind,
+        reservations=len(by_kind[_core.TICKET_RESERVATION]),
+        holds_lock=peer.owner == seen.lock_holder,
+        waits=tuple(waits),
+        consuming=_core.TICKET_CONSUMER in by_kind,
+        leased=sum(lease.elements for lease in by_kind[_core.TICKET_LEASE]),
+        subscriptions=len(subscriptions),
+        unread=min(max([0, *behind]), seen.size),
+    )
+
+
 def peers_of(description: Description, seen: Snapshot) -> tuple[PeerInfo, ...]:
     own_namespace = os.stat("/proc/self/ns/pid").st_ino
-    by_owner: dict[int, list[Ticket]] = {}
+    by_owner = collections.defaultdict(list)
     for ticket in seen.tickets:
-        by_owner.setdefault(ticket.owner, []).append(ticket)
-    peers = []
-    for owner, pid, namespace, detached in seen.peers:
-        tickets = by_owner.get(owner, [])
-        kinds = [ticket.kind for ticket in tickets]
-        waits = tuple(
-            WaitInfo(
-                "producer" if ticket.kind == _core.TICKET_WRITER else "consumer",
-                awaited(description, ticket.want),
-                ticket.waited_ns / 1e9,
-            )
-            for ticket in tickets
-            if ticket.kind in (_core.TICKET_WRITER, _core.TICKET_READER, _core.TICKET_WATCHER)
-        )
-        producing, reservations = _core.TICKET_PRODUCER in kinds, kinds.count(_core.TICKET_RESERVATION)
-        if pid and not detached:
-            peers.append(
-                PeerInfo(pid, namespace == own_namespace, producing, reservations, owner == seen.lock_holder, waits)
-            )
-    return tuple(peers)
+        by_owner[ticket.owner].append(ticket)
+    return tuple(
+        _peer_info(description, seen, peer, peer.pid_namespace == own_namespace, by_owner[peer.owner])
+        for peer in seen.peers
+        if peer.pid and not peer.detached
+    )
 
 
 def info_of(description: Description, core: _core.Handle) -> ContainerInfo:
@@ -222,4 +252,9 @@ def info_of(description: Description, core: _core.Handle) -> ContainerInfo:
         producers_done=seen.producers_done,
         producers_lost=len(seen.of_kind(_core.TICKET_LOST)),
         peers=peers_of(description, seen),
+        leased=seen.leased,
+        redelivered=seen.returned,
+        pending_discards=seen.discards,
+        subscribers=description.subscribers or None,
+        subscriptions=len(seen.of_kind(_core.TICKET_SUBSCRIPTION)),
     )

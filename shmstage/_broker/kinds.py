@@ -13,7 +13,7 @@ class Kind(NamedTuple):
     allows_free_dimensions: bool = True
     features: int = 0  # of the format, which its segments must have
     insert: str = "put"  # the name of its method that inserts one element
-    read: str = "get"  # and of that which removes one
+    read: str = "get"  # and of that by which it is read
 
 
 STAGING_AREA = Kind("StagingArea", needs_dtypes=False)
@@ -22,5 +22,6 @@ PADDING_FIFO_QUEUE = Kind("PaddingFIFOQueue", insert="enqueue", read="dequeue")
 MAP = Kind("MapStagingArea", has_keys=True)
 QUEUE = Kind("Queue", holds_objects=True, needs_dtypes=False)
 ARRAY_MAP = Kind("ArrayMap", has_keys=True, needs_dtypes=False, features=_core.FEATURE_WHOLE_KEYS)
+BROADCAST = Kind("Broadcast", needs_dtypes=False, features=_core.FEATURE_BROADCAST, read="subscribe")
 
-BY_NAME = {kind.name: kind for kind in (STAGING_AREA, FIFO_QUEUE, PADDING_FIFO_QUEUE, MAP, QUEUE, ARRAY_MAP)}
+BY_NAME = {kind.name: kind for kind in (STAGING_AREA, FIFO_QUEUE, PADDING_FIFO_QUEUE, MAP, QUEUE, ARRAY_MAP, BROADCAST)}

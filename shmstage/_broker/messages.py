@@ -6,8 +6,18 @@ import time
 
 from shmstage import _core, _errors
 from shmstage._arguments import show_bytes
+from shmstage._broker import kinds
 from shmstage._broker.description import Description, damaged
-from shmstage._broker.info import PeerInfo, Snapshot, Want, awaited, peers_of
+from shmstage._broker.info import PeerInfo, Snapshot, Want, awaited, peers_of, traceback_of
+
+DROPPED_LEASE = (
+    "a lease was dropped unsettled, so its elements have gone back. Call ack() or abort(), or use it in a `with` block."
+)
+SETTLED_LEASE = "this lease has been settled already. Call ack() or abort() once, or leave that to its `with` block."
+UNPICKLABLE_LEASE = "a lease cannot be pickled: only its own process can settle it. Send its element instead."
+INHERITED = (
+    "this lease or subscription belongs to the process that forked this one. Lease or subscribe anew in the child."
+)
 
 
 def no_room(label: str, fd: int, path: str | None, needed: int, address_range: int) -> _errors.Error:
@@ -41,6 +51,7 @@ def start_afresh(description: Description) -> str:
 def _show_peer(peer: PeerInfo) -> str:
     notes = [f"waits {wait.seconds:.1f} s for {wait.waits_for}" for wait in peer.waits[:2]]
     notes += ["producing"] * peer.producing + ["has a reservation open"] * bool(peer.reservations)
+    notes += [f"has {peer.unread} unread"] * bool(peer.unread)
     notes += ["this process"] * (peer.pid == os.getpid() and peer.same_pid_namespace)
     return f"pid {peer.pid}" + (f" ({', '.join(notes)})" if notes else "")
 
@@ -50,9 +61,10 @@ def _timed_out(description: Description, seen: Snapshot, want: Want) -> _errors.
     attached += f" and {seen.unlisted_peers} more" * bool(seen.unlisted_peers)
     size = f"{seen.size} of {description.capacity}" if description.capacity else str(seen.size)
     limit = f" of {show_bytes(description.memory_limit)}" if description.memory_limit else ""
+    leased = f", and {seen.leased} more are leased" if seen.leased else ""
     return _errors.DeadlineExceededError(
-        f"{description.label}: timed out waiting for {awaited(description, want)}. "
-        f"It holds {size} elements and {show_bytes(seen.nbytes)}{limit}. Attached: {attached}."
+        f"{description.label}: timed out waiting for {awaited(description, seen, want)}. "
+        f"It holds {size} elements and {show_bytes(seen.nbytes)}{limit}{leased}. Attached: {attached}."
     )
 
 
@@ -66,6 +78,18 @@ def producer_lost(label: str, seen: Snapshot) -> _errors.PeerLostError:
         pid,
         traceback,
     )
+
+
+def _no_consumer(label: str, core: _core.Handle, has_ended_well: bool) -> _errors.Error:
+    # A new consumer may have begun since the insert failed.
+    last = next(iter(Snapshot.of(core).of_kind(_core.TICKET_LAST_CONSUMER)), None)
+    pid, traceback = (last.pid, traceback_of(last, core).decode(errors="replace") or None) if last else (None, None)
+    cause = f"{label} has no room, and its last consumer (pid {pid})"
+    remedy = "Inserts wait again once a new consuming() block begins."
+    if has_ended_well:
+        return _errors.CancelledError(f"{cause} has finished. {remedy}")
+    fate = f"failed:\n{traceback}" if traceback else "died. "
+    return _errors.PeerLostError(f"{cause} {fate}{remedy}", pid, traceback)
 
 
 def explain(
@@ -99,6 +123,19 @@ def explain(
             return _errors.CancelledError(
                 f"{label}: this process was forked in the middle of the call, which only its parent can finish."
             )
+        case _core.ST_TOO_OLD:
+            return _errors.InvalidArgumentError(
+                f"{label} is too old for {problem}: an earlier release made it. Its other calls still work. "
+                'To use this one, drain it, and create it again with if_exists="replace".'
+            )
+        case _core.ST_SETTLED:
+            return _errors.InvalidArgumentError(f"{label}: {SETTLED_LEASE}")
+        case _core.ST_INHERITED:
+            return _errors.InvalidArgumentError(f"{label}: {INHERITED}")
+        case _core.ST_UNSUBSCRIBED:
+            return _errors.CancelledError(f"{label}: this subscription has ended. Subscribe anew.")
+        case _core.ST_NO_CONSUMER:
+            return _no_consumer(label, core, bool(detail))
         case _core.ST_OTHER_LIBC:
             return _errors.DataLossError(
                 f"{label} cannot be opened: it was made with another C library, whose semaphores would not wake "
@@ -130,10 +167,14 @@ def explain(
             return _errors.DeadlineExceededError(
                 f"{label}: timed out waiting for the lock, which {holder} holds. If it is stopped, resume or kill it."
             )
+        case _core.ST_END if description.kind is kinds.BROADCAST:
+            return _errors.OutOfRangeError(
+                f"{label} {closing(seen)}, and has no more for this subscription.{start_afresh(description)}"
+            )
         case _core.ST_END:
             return _errors.OutOfRangeError(
                 f"{label} {closing(seen)}, and its {seen.size} elements do not include "
-                f"{awaited(description, want)}.{start_afresh(description)}"
+                f"{awaited(description, seen, want)}.{start_afresh(description)}"
             )
         case _core.ST_CLOSED:
             return _errors.CancelledError(f"{label} {closing(seen)}, and takes no more.{start_afresh(description)}")

@@ -69,8 +69,8 @@ def _rates(before: ContainerInfo, now: ContainerInfo, seconds: float) -> list[st
         slower = "consumers" if now.size > before.size else "-"
     return [
         f"{(now.total_in - before.total_in) / seconds:,.0f}",
-        f"{(now.total_out - before.total_out) / seconds:,.0f}",
-        show_bytes((now.bytes_out - before.bytes_out) / seconds),
+        f"{max(now.total_out - before.total_out, 0) / seconds:,.0f}",  # a lease that is returned lowers both
+        show_bytes(max(now.bytes_out - before.bytes_out, 0) / seconds),
         slower,
     ]
 
@@ -109,6 +109,8 @@ def _command_line(peer: PeerInfo) -> str | None:
 def _doing(peer: PeerInfo) -> str:
     notes = [f"has waited {wait.seconds:.1f} s for {wait.waits_for}" for wait in peer.waits]
     notes += ["producing"] * peer.producing + ["holds the lock"] * peer.holds_lock
+    notes += ["consuming"] * peer.consuming + [f"{peer.leased} leased"] * bool(peer.leased)
+    notes += [f"{peer.subscriptions} subscriptions with {peer.unread} unread"] * bool(peer.subscriptions)
     notes += [f"{peer.reservations} reservations"] * bool(peer.reservations)
     return ", ".join(notes + ["in another PID namespace"] * (not peer.same_pid_namespace)) or "-"
 

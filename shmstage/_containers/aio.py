@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Gener
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from shmstage._containers.base import Container
+from shmstage._containers.lease import ComingLease, Lease
 from shmstage._containers.reservation import Reservation
 from shmstage._errors import OutOfRangeError
 
@@ -15,7 +16,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-async def _call(container: Container, method: Callable[..., R], *args: Any, timeout: Any = None, **kwargs: Any) -> R:
+async def call(container: Container, method: Callable[..., R], *args: Any, timeout: Any = None, **kwargs: Any) -> R:
     """A method hands its `timeout` on to the core, which with a Waiter there raises WouldBlock and never sleeps."""
     from shmstage._containers.listener import retry  # asyncio is slow to import
 
@@ -25,16 +26,33 @@ async def _call(container: Container, method: Callable[..., R], *args: Any, time
 def twin(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Aio, P], Coroutine[Any, Any, R]]:
     @functools.wraps(method)
     async def awaitable(self: Aio, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return await _call(self._container, method, self._container, *args, **kwargs)
+        return await call(self._container, method, self._container, *args, **kwargs)
 
     return awaitable
+
+
+def lease_twin(method: Callable[Concatenate[Any, P], Lease]) -> Callable[Concatenate[Aio, P], ComingLease]:
+    awaitable = twin(method)
+
+    @functools.wraps(method)
+    def lease(self: Aio, /, *args: P.args, **kwargs: P.kwargs) -> ComingLease:
+        return ComingLease(awaitable(self, *args, **kwargs))
+
+    return lease
+
+
+async def until_closed(read: Callable[[], Awaitable[R]], begin: Callable[[], None] = lambda: None) -> AsyncIterator[R]:
+    begin()
+    with contextlib.suppress(OutOfRangeError):
+        while True:
+            yield await read()
 
 
 class AioReservation:
     """Use it with `async with`. Awaiting it gives the plain Reservation."""
 
     def __init__(self, container: Container, reserve: Callable[..., Reservation], timeout: float | None) -> None:
-        self._call = functools.partial(_call, container, timeout=timeout)
+        self._call = functools.partial(call, container, timeout=timeout)
         self._reserve = reserve
         self._timeout = timeout
         self._reservation: Reservation | None = None
@@ -85,8 +103,5 @@ class Aio:
     clear = twin(Container.clear)
     close = twin(Container.close)
 
-    async def _until_closed(self, read: Callable[[], Awaitable[R]]) -> AsyncIterator[R]:
-        self._container._warn_if_late()
-        with contextlib.suppress(OutOfRangeError):
-            while True:
-                yield await read()
+    def _until_closed(self, read: Callable[[], Awaitable[R]]) -> AsyncIterator[R]:
+        return until_closed(read, self._container._warn_if_late)

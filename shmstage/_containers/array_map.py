@@ -31,5 +31,5 @@ class ArrayMap(Container, kind=kinds.ARRAY_MAP):
         return self._core.get_key(key, None, None, timeout)
 
     def peek(self, key: int, timeout: float) -> Arrays:
-        arrays: Arrays = self._core.peek_key(key, None, timeout)
+        arrays: Arrays = self._core.peek_key(key, None, True, timeout)
         return arrays

@@ -8,11 +8,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from shmstage import _arguments
+from shmstage import _arguments, _core
 from shmstage._broker import handle, messages
 from shmstage._broker.info import ContainerInfo, Snapshot, info_of
 from shmstage._broker.kinds import Kind
 from shmstage._broker.names import Address
+from shmstage._containers.options import is_patient
 from shmstage._containers.reservation import Reservation
 from shmstage._errors import CancelledError, OutOfRangeError
 from shmstage._schema import elements
@@ -28,6 +29,12 @@ CLASSES: dict[Kind, type[Container]] = {}
 def failure_text() -> bytes:
     """What readers are told of the exception that is being handled."""
     return traceback.format_exc().encode(errors="backslashreplace")[-TRACEBACK_BYTES:]
+
+
+def until_closed(read: Callable[[], T]) -> Iterator[T]:
+    with contextlib.suppress(OutOfRangeError):
+        while True:
+            yield read()
 
 
 class Container:
@@ -59,7 +66,7 @@ class Container:
         return info_of(self._handle.description, self._core)
 
     def clear(self, *, timeout: float | None = None) -> None:
-        """Drop every staged element, which lets blocked inserts go on. Reservations stay."""
+        """Drop every staged element, which lets blocked inserts go on. Reservations and leases stay."""
         self._core.clear(timeout)
 
     def close(self, cancel_pending_enqueues: bool = False, *, timeout: float | None = None) -> None:
@@ -69,17 +76,25 @@ class Container:
         """
         self._core.close(_arguments.flag("cancel_pending_enqueues", cancel_pending_enqueues), timeout)
 
-    @contextlib.contextmanager
-    def producing(self) -> Iterator[Self]:
+    def producing(self) -> contextlib.AbstractContextManager[Self]:
         """Count as one of the `producers`. If the block fails or its process dies, readers learn of it."""
-        producer = self._core.begin_producing()
+        return self._taking_part(self._core.begin_producing)
+
+    def consuming(self) -> contextlib.AbstractContextManager[Self]:
+        """Count as a consumer. Once the last such block has ended, and until another begins, an insert that would wait
+        raises: PeerLostError if that block failed or its process died, and CancelledError if it ended well."""
+        return self._taking_part(self._core.begin_consuming)
+
+    @contextlib.contextmanager
+    def _taking_part(self, begin: Callable[[], _core.Party]) -> Iterator[Self]:
+        party = begin()
         try:
             yield self
         except BaseException as error:
             is_clean_exit = isinstance(error, SystemExit) and error.code in (None, 0)
-            producer.finish(None if is_clean_exit else failure_text())
+            party.finish(None if is_clean_exit else failure_text())
             raise
-        producer.finish(None)
+        party.finish(None)
 
     def detach(self) -> None:
         """Give up this handle. Its blocked calls raise CancelledError, and its arrays stay valid."""
@@ -97,7 +112,11 @@ class Container:
 
     def __reduce__(self) -> tuple[Any, ...]:
         reference, passed = self._handle.reference(), handle.pass_to_new_process(self._handle)
-        return (_unpickle_passed, (reference, passed)) if passed else (_unpickle, (reference,))
+        recipe = (_unpickle_passed, (reference, passed)) if passed else (_unpickle, (reference,))
+        return (*recipe, {"on_peer_lost": "wait"}) if self._core.is_patient else recipe
+
+    def __setstate__(self, options: dict[str, Any]) -> None:
+        self._core.is_patient = is_patient(options["on_peer_lost"])
 
     def __repr__(self) -> str:
         description = self._handle.description
@@ -112,8 +131,11 @@ class Container:
         reserved, arrays = self._core.reserve(key, sources, timeout)
         return Reservation(self._handle, reserved, arrays, timeout)
 
+    def _is_readable(self, patience: Any) -> bool:
+        return self._core.is_readable(None, patience)
+
     def _warn_if_late(self) -> None:
-        if self._arrived_late and not (seen := Snapshot.of(self._core)).size:
+        if self._arrived_late and not ((seen := Snapshot.of(self._core)).size or seen.leased):
             self._arrived_late = False
             description = self._handle.description
             warnings.warn(
@@ -125,9 +147,7 @@ class Container:
 
     def _until_closed(self, read: Callable[[], T]) -> Iterator[T]:
         self._warn_if_late()
-        with contextlib.suppress(OutOfRangeError):
-            while True:
-                yield read()
+        yield from until_closed(read)
 
 
 def wrap(opened: handle.Handle) -> Any:
@@ -151,16 +171,27 @@ def _unpickle_passed(reference: handle.Reference, descriptor: Any) -> Any:
     return wrap(handle.restore_passed(reference, descriptor.detach()))
 
 
-def attach(shared_name: str, container: str = "", *, owner: str | int | None = None, timeout: float | None = 0) -> Any:
+def attach(
+    shared_name: str,
+    container: str = "",
+    *,
+    owner: str | int | None = None,
+    timeout: float | None = 0,
+    on_peer_lost: str = "raise",
+) -> Any:
     """Open an existing container as its own class, with no schema needed.
 
     Args:
         owner: The name or id of another user, whose container this is.
         timeout: How long to wait for its creation. None is for ever.
+        on_peer_lost: With "wait", this handle's calls go on waiting when a producer or consumer is lost.
 
     Raises:
         NotFoundError: It has not been created.
         DataLossError: Its segment is damaged, foreign, or of a newer format.
     """
     seconds = None if timeout is None else _arguments.seconds("timeout", timeout)
-    return wrap(handle.attach(Address.of(container, shared_name, owner), seconds))
+    patient = is_patient(on_peer_lost)
+    opened = handle.attach(Address.of(container, shared_name, owner), seconds)
+    opened.core.is_patient = patient
+    return wrap(opened)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from shmstage._arguments import flag, integer, refuse
+from shmstage._arguments import flag, integer, refuse, seconds
 from shmstage._broker import kinds
-from shmstage._containers.aio import Aio, reserve_twin, twin
+from shmstage._containers.aio import Aio, lease_twin, reserve_twin, twin
 from shmstage._containers.base import Container
+from shmstage._containers.lease import Lease
 from shmstage._containers.options import Options, Request, checked
 from shmstage._containers.reservation import Reservation
 from shmstage._errors import InvalidArgumentError
@@ -26,6 +27,18 @@ def _queue_capacity(capacity: int | None) -> int | None:
     if not (elements := integer("capacity", capacity, least=-(2**63))):
         raise refuse("capacity", 0, "1 or more, or -1 for no limit")
     return max(elements, 0)
+
+
+def batch_reader(
+    queue: Any, n: int, drop_remainder: bool, max_wait: float | None, return_shapes: bool
+) -> Callable[[], Any]:
+    """The call that `batches` repeats, on a queue, its asyncio twin or a remote handle."""
+    if not flag("drop_remainder", drop_remainder):
+        limit = None if max_wait is None else seconds("max_wait", max_wait)
+        return functools.partial(queue.dequeue_up_to, n, max_wait=limit, return_shapes=return_shapes)
+    if max_wait is not None:
+        raise InvalidArgumentError("max_wait gives smaller batches, and drop_remainder forbids them. Leave one out.")
+    return functools.partial(queue.dequeue_many, n, return_shapes=return_shapes)
 
 
 class FIFOQueue(Container, kind=kinds.FIFO_QUEUE):
@@ -78,17 +91,46 @@ class FIFOQueue(Container, kind=kinds.FIFO_QUEUE):
         Raises:
             OutOfRangeError: The queue is closed with fewer than `n` left. They stay queued.
         """
-        return self._core.get_batch(self._batch_size(n), timeout, False, flag("return_shapes", return_shapes))
+        return self._core.get_batch(self._batch_size(n), timeout, False, None, flag("return_shapes", return_shapes))
 
-    def dequeue_up_to(self, n: int, *, return_shapes: bool = False, timeout: float | None = None) -> Any:
-        """Like `dequeue_many`, but once the stream has ended it returns what is left."""
-        return self._core.get_batch(self._batch_size(n), timeout, True, flag("return_shapes", return_shapes))
+    def dequeue_up_to(
+        self, n: int, *, max_wait: float | None = None, return_shapes: bool = False, timeout: float | None = None
+    ) -> Any:
+        """Like `dequeue_many`, but once the queue is closed it returns what is left.
 
-    def batches(self, n: int, drop_remainder: bool = False, *, return_shapes: bool = False) -> Iterator[Any]:
+        With `max_wait`, once it has one element it waits at most so many seconds for the rest, or until its timeout,
+        and then returns what it has.
+        """
+        shapes = flag("return_shapes", return_shapes)
+        return self._core.get_batch(self._batch_size(n), timeout, True, self._max_wait(max_wait), shapes)
+
+    def batches(
+        self, n: int, drop_remainder: bool = False, *, max_wait: float | None = None, return_shapes: bool = False
+    ) -> Iterator[Any]:
         """Iterate over batches of `n` until the queue is closed and drained. A remainder that is
         dropped stays queued."""
-        read = self.dequeue_many if flag("drop_remainder", drop_remainder) else self.dequeue_up_to
-        return self._until_closed(functools.partial(read, self._batch_size(n, 1), return_shapes=return_shapes))
+        return self._until_closed(batch_reader(self, self._batch_size(n, 1), drop_remainder, max_wait, return_shapes))
+
+    def lease(self, copy: bool | None = None, *, timeout: float | None = None) -> Lease:
+        """Like `dequeue`, but the element comes back unless the lease is acknowledged.
+
+        Its arrays are read-only, unless `copy=True` makes them private.
+        """
+        return self._core.lease(copy, timeout, Lease, self._handle)
+
+    def leases(self, copy: bool | None = None) -> Iterator[Lease]:
+        """Iterate over leases until it is closed and drained, and every lease is settled."""
+        return self._until_closed(functools.partial(self.lease, copy))
+
+    def lease_up_to(
+        self, n: int, *, max_wait: float | None = None, return_shapes: bool = False, timeout: float | None = None
+    ) -> Lease:
+        """Like `dequeue_up_to`, but the batch's elements come back unless the lease is acknowledged."""
+        size, shapes = self._batch_size(n, 1), flag("return_shapes", return_shapes)
+        return self._core.lease_batch(size, timeout, True, self._max_wait(max_wait), shapes, Lease, self._handle)
+
+    def _max_wait(self, max_wait: float | None) -> float | None:
+        return None if max_wait is None else self._callbacks.labelled(seconds, "max_wait", max_wait)
 
     def _batch_size(self, n: int, least: int = 0) -> int:
         if None in self._callbacks.schema.shapes:
@@ -136,16 +178,22 @@ class AioQueue(Aio):
     dequeue = twin(FIFOQueue.dequeue)
     dequeue_many = twin(FIFOQueue.dequeue_many)
     dequeue_up_to = twin(FIFOQueue.dequeue_up_to)
+    lease = lease_twin(FIFOQueue.lease)
+    lease_up_to = lease_twin(FIFOQueue.lease_up_to)
     _enqueue_many = twin(FIFOQueue.enqueue_many)
 
     async def enqueue_many(self, values: Any, *, timeout: float | None = None) -> None:
         # Converted once, not at every attempt.
         await self._enqueue_many(self._container._callbacks.convert(values, None, True), timeout=timeout)
 
-    def batches(self, n: int, drop_remainder: bool = False, *, return_shapes: bool = False) -> AsyncIterator[Any]:
-        read = self.dequeue_many if flag("drop_remainder", drop_remainder) else self.dequeue_up_to
+    def batches(
+        self, n: int, drop_remainder: bool = False, *, max_wait: float | None = None, return_shapes: bool = False
+    ) -> AsyncIterator[Any]:
         size = self._container._batch_size(n, 1)
-        return self._until_closed(functools.partial(read, size, return_shapes=return_shapes))
+        return self._until_closed(batch_reader(self, size, drop_remainder, max_wait, return_shapes))
+
+    def leases(self, copy: bool | None = None) -> AsyncIterator[Lease]:
+        return self._until_closed(functools.partial(self.lease, copy))
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return self._until_closed(self.dequeue)

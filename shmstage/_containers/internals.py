@@ -41,9 +41,15 @@ class Internals:
         """Waits for room in a ring, and copies an element in. Nobody sees it until it is published."""
         return self._core.reserve_filled(values, timeout)
 
-    def begin_producing(self) -> _core.Producer:
+    def begin_producing(self) -> _core.Party:
         """A producing() block that is ended by a call, on behalf of another process."""
         return self._core.begin_producing()
+
+    def collect_receipts(self) -> list[_core.Receipt]:
+        """From now on, each read of this handle that removes something adds a receipt to this list. Keep it empty."""
+        receipts: list[_core.Receipt] = []
+        self._core.receipts = receipts
+        return receipts
 
     def producer_lost(self) -> PeerLostError:
         """What a read would say of the producer that was lost first."""

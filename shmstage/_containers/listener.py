@@ -53,11 +53,11 @@ class _Listener:
         for line in self._lines.values():
             line.pop(waiter, None)
         if self._lines and self._loop.is_running():
-            self._wake(0)  # whom this call has woken need not wait for the thread
+            self._wake(0)  # this call may have woken other tasks, and passing that on now saves the thread's detour
 
     def _listen(self) -> None:
         while not self._loop.is_closed():
-            woken = self.bell.listen()
+            woken = self.bell.listen(1)
             with self._handover:
                 if not woken and not any(list(self._lines.values())):
                     self._listening = False

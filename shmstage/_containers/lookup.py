@@ -109,6 +109,10 @@ class Lookup:
 
     def _require_match(self, container: Any) -> None:
         Request(self._kind, **self._options).require_match(container._handle, Schema())
+        if container._callbacks.schema.branches:
+            raise InvalidArgumentError(
+                f"{names.label(*self._key)} has nested dtypes, and ops take flat lists. Use its methods."
+            )
         has, asked = container._callbacks.schema.dtypes, self._schema().dtypes
         if has and asked and has != asked:
             shown = [", ".join(map(dtype_rules.show, dtypes)) for dtypes in (has, asked)]

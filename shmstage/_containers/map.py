@@ -10,7 +10,7 @@ from shmstage._containers.aio import Aio, reserve_twin, twin
 from shmstage._containers.base import Container
 from shmstage._containers.options import Options, Request, checked
 from shmstage._containers.reservation import Reservation
-from shmstage._schema.elements import parse_indices
+from shmstage._schema.elements import parse_indices, selection
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -70,27 +70,36 @@ class MapStagingArea(Container, kind=kinds.MAP):
         """
         if indices is None:
             return self._core.get_key(key, None, copy, timeout)
-        positions = self._positions(indices)
-        key_found, arrays = self._core.get_key(key, positions, copy, timeout)
-        return key_found, self._selection(positions, arrays)
+        positions, components = self._choose(indices)
+        key_found, arrays = self._core.get_key(key, components, copy, timeout)
+        return key_found, selection(self._callbacks.schema, positions, arrays)
 
-    def peek(self, key: int, indices: Any = None, *, timeout: float | None = None) -> Any:
-        """Copy a key's values without removing them, waiting until it is complete."""
-        positions = None if indices is None else self._positions(indices)
-        values = self._core.peek_key(key, positions, timeout)
-        return values if positions is None else self._selection(positions, values)
+    def peek(self, key: int, indices: Any = None, copy: bool | None = True, *, timeout: float | None = None) -> Any:
+        """Copy a key's values without removing them, waiting until it is complete.
+
+        `copy=False` gives read-only views, which never change, whatever becomes of the key.
+        """
+        if indices is None:
+            return self._core.peek_key(key, None, copy, timeout)
+        positions, components = self._choose(indices)
+        return selection(self._callbacks.schema, positions, self._core.peek_key(key, components, copy, timeout))
+
+    def discard(self, key: int, *, timeout: float | None = None) -> bool:
+        """Drop a key with all its components, and return whether it was there. It never waits for the key.
+
+        If it was not, the element that is put next under it is dropped, unless `clear` is called or this handle
+        detaches first.
+        """
+        return self._core.discard(key, timeout)
 
     def incomplete_size(self) -> int:
         """How many keys still lack components. It never waits."""
         return self._core.shown(False)[1]
 
-    def _positions(self, indices: Any) -> tuple[int, ...]:
-        return self._callbacks.labelled(parse_indices, self._callbacks.schema, indices)
-
-    def _selection(self, positions: tuple[int, ...], arrays: tuple[Any, ...]) -> Any:
-        if names := self._callbacks.schema.names:
-            return {names[position]: array for position, array in zip(sorted(positions), arrays, strict=True)}
-        return arrays
+    def _choose(self, indices: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The positions of those entries, and their components."""
+        positions = self._callbacks.labelled(parse_indices, self._callbacks.schema, indices)
+        return positions, self._callbacks.schema.components_of(positions)
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         return self._until_closed(self.get)
@@ -105,6 +114,7 @@ class AioMap(Aio):
     reserve = reserve_twin(MapStagingArea.reserve)
     get = twin(MapStagingArea.get)
     peek = twin(MapStagingArea.peek)
+    discard = twin(MapStagingArea.discard)
 
     def __aiter__(self) -> AsyncIterator[tuple[int, Any]]:
         return self._until_closed(self.get)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import queue
 import types
@@ -12,6 +13,7 @@ from shmstage._arguments import integer
 from shmstage._broker import kinds
 from shmstage._containers.aio import Aio, twin
 from shmstage._containers.base import Container
+from shmstage._containers.lease import ComingLease, Lease, ObjectLease
 from shmstage._containers.options import Options, Request, checked
 from shmstage._containers.pickling import pack, unpack
 from shmstage._errors import CancelledError, DeadlineExceededError
@@ -83,6 +85,25 @@ class Queue(Container, kind=kinds.QUEUE):
         except DeadlineExceededError as error:
             raise Empty(*error.args) from None
 
+    def lease(self, copy: bool | None = None, *, timeout: float | None = None) -> Lease:
+        """Like `get`, but the object comes back unless the lease is acknowledged.
+
+        Its arrays are read-only, unless `copy=True` makes them private. Its tensors are copies.
+        """
+        return self._lease_as(ObjectLease, copy, timeout=timeout)
+
+    def _lease_as(self, kind: type[Lease], copy: bool | None, *, timeout: float | None) -> Lease:
+        if self._closed_in:
+            self._require_open()
+        try:
+            return self._core.lease(copy, timeout if timeout is None else patience(True, timeout), kind, self._handle)
+        except DeadlineExceededError as error:
+            raise Empty(*error.args) from None
+
+    def leases(self, copy: bool | None = None) -> Iterator[Lease]:
+        """Iterate over leases until it is closed and drained, and every lease is settled."""
+        return self._until_closed(functools.partial(self.lease, copy))
+
     def put_nowait(self, obj: Any) -> None:
         self.put(obj, False)
 
@@ -119,6 +140,9 @@ class Queue(Container, kind=kinds.QUEUE):
         if self._closed_in == os.getpid():
             raise Closed(f"{self!r} is closed in this process")
 
+    def _is_readable(self, patience: Any) -> bool:
+        return self._closed_in == os.getpid() or super()._is_readable(patience)
+
     def __iter__(self) -> Iterator[Any]:
         return map(unpack, self._until_closed(self._take))
 
@@ -134,6 +158,7 @@ def patience(block: bool, timeout: Any) -> Any:
 class AioObjects(Aio):
     _give = twin(Queue._give)
     _take = twin(Queue._take)
+    _lease_as = twin(Queue._lease_as)
     close = twin(Queue.close)
 
     async def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
@@ -141,6 +166,12 @@ class AioObjects(Aio):
 
     async def get(self, block: bool = True, timeout: float | None = None) -> Any:
         return unpack(await self._take(timeout=patience(block, timeout)))
+
+    def lease(self, copy: bool | None = None, *, timeout: float | None = None) -> ComingLease:
+        return ComingLease(self._lease_as(ObjectLease, copy, timeout=patience(True, timeout)))
+
+    def leases(self, copy: bool | None = None) -> AsyncIterator[Lease]:
+        return self._until_closed(functools.partial(self.lease, copy))
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return self._until_closed(self.get)

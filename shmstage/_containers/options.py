@@ -23,6 +23,13 @@ class Options(TypedDict, total=False):
     temporary: bool
     producers: int | None
     mode: int
+    on_peer_lost: str
+
+
+def is_patient(on_peer_lost: Any) -> bool:
+    if not isinstance(on_peer_lost, str) or on_peer_lost not in ("raise", "wait"):
+        raise refuse("on_peer_lost", on_peer_lost, '"raise" or "wait"')
+    return on_peer_lost == "wait"
 
 
 def checked(options: Options) -> Options:
@@ -49,17 +56,21 @@ class Request:
     temporary: bool = False
     producers: int | None = None
     mode: int = 0o600
+    on_peer_lost: str = "raise"
+    subscribers: int | None = None
 
     def limits(self) -> dict[str, int | None]:
         return {
             "capacity": None if self.capacity is None else integer("capacity", self.capacity),
             "memory_limit": None if self.memory_limit is None else byte_count("memory_limit", self.memory_limit),
             "producers": None if self.producers is None else integer("producers", self.producers, least=1),
+            "subscribers": None if self.subscribers is None else integer("subscribers", self.subscribers),
         }
 
     def open(self) -> handle.Handle:
         schema = Schema.parse(self.dtypes, self.shapes, self.padding_values)
         limits = {name: value or 0 for name, value in self.limits().items()}
+        patient = is_patient(self.on_peer_lost)
         if self.if_exists not in ("attach", "error", "replace"):
             raise refuse("if_exists", self.if_exists, '"attach", "error" or "replace"')
         if integer("mode", self.mode, most=0o777) & 0o600 != 0o600:
@@ -88,6 +99,7 @@ class Request:
         except InvalidArgumentError:
             opened.detach()
             raise
+        opened.core.is_patient = patient
         return opened
 
     def require_match(self, opened: handle.Handle, schema: Schema) -> None:

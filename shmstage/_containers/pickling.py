@@ -27,7 +27,8 @@ def _component(index: int) -> NDArray[Any]:
 def tensor_of(array: NDArray[Any], dtype: str, requires_grad: bool) -> Any:
     import torch
 
-    tensor, wanted = torch.from_numpy(array), getattr(torch, dtype)
+    # torch has no read-only tensors, so a leased array is copied.
+    tensor, wanted = torch.from_numpy(array if array.flags.writeable else array.copy()), getattr(torch, dtype)
     tensor = tensor if tensor.dtype is wanted else tensor.view(wanted)
     return tensor.requires_grad_() if requires_grad else tensor
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any
 
 from shmstage._arguments import integer
 from shmstage._broker import kinds
-from shmstage._containers.aio import Aio, reserve_twin, twin
+from shmstage._containers.aio import Aio, lease_twin, reserve_twin, twin
 from shmstage._containers.base import Container
+from shmstage._containers.lease import Lease
 from shmstage._containers.options import Options, Request, checked
 from shmstage._containers.reservation import Reservation
 
@@ -56,10 +58,24 @@ class StagingArea(Container, kind=kinds.STAGING_AREA):
         """
         return self._core.get(copy, timeout)
 
-    def peek(self, index: int, *, timeout: float | None = None) -> Any:
-        """Copy the element `index` places from the oldest, waiting until there is one."""
+    def lease(self, copy: bool | None = None, *, timeout: float | None = None) -> Lease:
+        """Like `get`, but the element comes back unless the lease is acknowledged.
+
+        Its arrays are read-only, unless `copy=True` makes them private.
+        """
+        return self._core.lease(copy, timeout, Lease, self._handle)
+
+    def leases(self, copy: bool | None = None) -> Iterator[Lease]:
+        """Iterate over leases until it is closed and drained, and every lease is settled."""
+        return self._until_closed(functools.partial(self.lease, copy))
+
+    def peek(self, index: int, copy: bool | None = True, *, timeout: float | None = None) -> Any:
+        """Copy the element `index` places from the oldest, waiting until there is one.
+
+        `copy=False` gives read-only views, which never change, whatever becomes of the element.
+        """
         position = self._callbacks.labelled(integer, "index", index)
-        return self._core.peek(position, timeout)
+        return self._core.peek(position, copy, timeout)
 
     def reserve(self, shapes: Any = None, *, timeout: float | None = None) -> Reservation:
         """Wait for room, to fill in place: `with area.reserve() as x: decode_into(x)`."""
@@ -76,8 +92,12 @@ class StagingArea(Container, kind=kinds.STAGING_AREA):
 class AioStagingArea(Aio):
     put = twin(StagingArea.put)
     get = twin(StagingArea.get)
+    lease = lease_twin(StagingArea.lease)
     peek = twin(StagingArea.peek)
     reserve = reserve_twin(StagingArea.reserve)
+
+    def leases(self, copy: bool | None = None) -> AsyncIterator[Lease]:
+        return self._until_closed(functools.partial(self.lease, copy))
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return self._until_closed(self.get)

@@ -6,14 +6,21 @@ milliseconds more. So a request of modest size goes in pieces, and only a large 
 
 import pickle
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
-Request = tuple[str, tuple[Any, ...], dict[str, Any]]
-"""A method's name and arguments."""
 PIECE_BYTES = 96_000
 INLINE_BYTES = 4_000_000
+
+
+class Request(NamedTuple):
+    session: str
+    number: int  # of this call, in its session
+    received: list[int]  # earlier reads whose answers have arrived, so that they will not be withdrawn
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 def wrap(request: Request) -> Sequence[Any]:

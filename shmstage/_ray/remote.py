@@ -13,10 +13,14 @@ import numpy as np
 
 from shmstage._arguments import integer
 from shmstage._broker.description import Description
-from shmstage._containers.base import CLASSES, failure_text
+from shmstage._containers import aio
+from shmstage._containers.base import CLASSES, failure_text, until_closed
+from shmstage._containers.fifo import batch_reader
+from shmstage._containers.lease import ComingLease, Lease
 from shmstage._containers.objects import patience
 from shmstage._containers.pickling import pack, unpack
-from shmstage._errors import Error, OutOfRangeError
+from shmstage._errors import Error
+from shmstage._ray.lease import RemoteLease
 from shmstage._ray.link import Link
 from shmstage._schema import elements
 from shmstage._schema.schema import Schema
@@ -65,10 +69,15 @@ class _Methods:
     def _until_closed(self, read: Any) -> Any:
         raise NotImplementedError
 
+    def _leasing(self, finish: Callable[[Any], RemoteLease], *call: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not inspect.isfunction(getattr(CLASSES[self._description.kind], name)):
             raise AttributeError(name)
-        if name in ("reserve", "batches") or (self._description.kind.holds_objects and name[:3] in ("put", "get")):
+        if name in ("reserve", "batches", "lease", "leases", "lease_up_to") or (
+            self._description.kind.holds_objects and name[:3] in ("put", "get")
+        ):
             return getattr(self, f"_{name}")
         return functools.partial(self._call, name)
 
@@ -79,9 +88,24 @@ class _Methods:
         insert = functools.partial(self._call, self._description.kind.insert, *key, timeout=given.get("timeout"))
         return _LocalReservation(self._description, given.get("shapes"), insert)
 
-    def _batches(self, n: int, drop_remainder: bool = False, **options: Any) -> Any:
-        read = "dequeue_many" if drop_remainder else "dequeue_up_to"
-        return self._until_closed(functools.partial(self._call, read, integer("n", n, least=1), **options))
+    def _batches(
+        self, n: int, drop_remainder: bool = False, *, max_wait: float | None = None, return_shapes: bool = False
+    ) -> Any:
+        return self._until_closed(batch_reader(self, integer("n", n, least=1), drop_remainder, max_wait, return_shapes))
+
+    def _lease(self, copy: bool | None = None, *, timeout: float | None = None) -> Any:
+        is_object = self._description.kind.holds_objects
+        finish = functools.partial(RemoteLease, self._link, is_writable=bool(copy), is_object=is_object)
+        if is_object:
+            return self._leasing(finish, "_lease_as", Lease, copy, timeout=patience(True, timeout))
+        return self._leasing(finish, "lease", copy, timeout=timeout)
+
+    def _lease_up_to(self, n: int, **options: Any) -> Any:
+        finish = functools.partial(RemoteLease, self._link, is_writable=True, is_object=False)
+        return self._leasing(finish, "lease_up_to", n, **options)
+
+    def _leases(self, copy: bool | None = None) -> Any:
+        return self._until_closed(functools.partial(self._lease, copy))
 
     # A Queue's objects cross as arrays, so the actor never needs their classes.
     def _put(self, obj: Any, block: bool = True, timeout: float | None = None) -> Any:
@@ -99,9 +123,10 @@ class Remote(_Methods):
     _get_nowait = functools.partialmethod(_get, block=False)
 
     def _until_closed(self, read: Any) -> Iterator[Any]:
-        with contextlib.suppress(OutOfRangeError):
-            while True:
-                yield read()
+        return until_closed(read)
+
+    def _leasing(self, finish: Callable[[Any], RemoteLease], *call: Any, **kwargs: Any) -> RemoteLease:
+        return finish(self._call(*call, **kwargs))
 
     def __iter__(self) -> Iterator[Any]:
         return self._until_closed(getattr(self, self._read))
@@ -118,7 +143,7 @@ class Remote(_Methods):
         self._call("produced", number, None)
 
     def detach(self) -> None:
-        self._link.leave()
+        self._link.detach()
 
     @property
     def aio(self) -> AioRemote:
@@ -132,10 +157,14 @@ class AioRemote(_Methods):
     async def _get(self, block: bool = True, timeout: float | None = None) -> Any:
         return unpack(await self._call("_take", timeout=patience(block, timeout)))
 
-    async def _until_closed(self, read: Any) -> AsyncIterator[Any]:
-        with contextlib.suppress(OutOfRangeError):
-            while True:
-                yield await read()
+    def _until_closed(self, read: Any) -> AsyncIterator[Any]:
+        return aio.until_closed(read)
+
+    def _leasing(self, finish: Callable[[Any], RemoteLease], *call: Any, **kwargs: Any) -> ComingLease:
+        async def lease() -> RemoteLease:
+            return finish(await self._call(*call, **kwargs))
+
+        return ComingLease(lease())
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return self._until_closed(getattr(self, self._read))

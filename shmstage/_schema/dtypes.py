@@ -2,6 +2,7 @@
 
 import functools
 import json
+import warnings
 from typing import Any
 
 import numpy as np
@@ -40,17 +41,38 @@ def _is_plain(dtype: DType) -> bool:
     return dtype.kind in "biufcmMSUV" and dtype.isbuiltin != 2 and dtype.subdtype is None
 
 
-def _is_pair_of_dtypes(spec: Any) -> bool:
-    """NumPy would take it for the first, seen as the second. Its other pairs give a size, a shape or fields."""
-    if not isinstance(spec, tuple) or len(spec) != 2 or isinstance(spec[1], list | dict):
-        return False
+def _is_pair_of_dtypes(spec: tuple[Any, Any]) -> bool:
+    """NumPy would take it for the first, seen as the second. Its other pairs give a size or a shape."""
     return not all(isinstance(size, int | np.integer) for size in (spec[1] if type(spec[1]) is tuple else spec[1:]))
+
+
+def _numpy_takes(spec: Any) -> bool:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of spellings that NumPy has deprecated
+            np.dtype(spec)
+    except (TypeError, ValueError, LookupError, AttributeError, SyntaxError, OverflowError, RecursionError):
+        return False
+    return True
+
+
+def is_one_dtype(spec: Any) -> bool:
+    """Whether a dict, list or tuple is NumPy's way to write one dtype, and not a nest of several."""
+    if isinstance(spec, tuple) and len(spec) == 2 and not isinstance(spec[1], list | dict):
+        return not _is_pair_of_dtypes(spec)
+    if not spec or not _numpy_takes(spec):
+        return False
+    # NumPy takes [("float32", "int32")] for one field named float32. A single letter is more likely a field's name.
+    return not isinstance(spec, list) or not all(
+        isinstance(name, str)
+        and len(name) > 1
+        and (name == "string" or name.startswith(_ML_NAMES) or _numpy_takes(name))
+        for name, *_ in spec
+    )
 
 
 def parse(spec: Any) -> DType:
     """The native dtype that `spec` names."""
-    if _is_pair_of_dtypes(spec):
-        raise refuse("dtype", spec, "one dtype. Dtypes do not nest: make each array a component of its own.")
     name = str(spec).removeprefix("torch.") if type(spec).__module__ == "torch" else spec
     try:
         if isinstance(name, str) and name.startswith(_ML_NAMES):

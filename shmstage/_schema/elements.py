@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shmstage._arguments import INT64_MAX, integer, refuse
 from shmstage._errors import InvalidArgumentError, OtherElement, ResourceExhaustedError, with_reason
-from shmstage._schema import dtypes, strings
+from shmstage._schema import dtypes, nesting, strings
 from shmstage._schema.schema import Schema, Shape, parse_shape, require_component_count, require_rank, shape_fits
 from shmstage._schema.values import outer_shape, to_array
 
@@ -26,7 +26,7 @@ class Converted(NamedTuple):
 
 
 def parse_indices(schema: Schema, indices: Any) -> tuple[int, ...]:
-    """Positions, in the order given. Names may come in any order, and numbers must increase."""
+    """Positions of entries, in the order given. Names may come in any order, and numbers must increase."""
     if isinstance(indices, np.ndarray) and indices.ndim == 1:
         indices = indices.tolist()
     if not isinstance(indices, list | tuple | range) or not indices:
@@ -36,7 +36,7 @@ def parse_indices(schema: Schema, indices: Any) -> tuple[int, ...]:
         if len(set(positions)) != len(positions) or len(positions) != len(indices):
             raise refuse("indices", indices, f"different names out of {list(schema.names)}")
         return positions
-    positions = tuple(integer("an index", index, most=len(schema.dtypes) - 1) for index in indices)
+    positions = tuple(integer("an index", index, most=len(schema.entries) - 1) for index in indices)
     if not positions or positions != tuple(sorted(set(positions))):
         raise refuse("indices", indices, "strictly increasing numbers")
     return positions
@@ -48,11 +48,29 @@ def _select(schema: Schema, values: Any, indices: Any) -> tuple[tuple[int, ...],
         names = [schema.names[position] for position in positions]
         if values.keys() != set(names):
             raise InvalidArgumentError(f"values has keys {list(values)}, but indices names {names}")
-        return positions, [values[name] for name in names]
-    items = list(values) if isinstance(values, list | tuple) else [values]
+        items = [values[name] for name in names]
+    else:
+        items = list(values) if isinstance(values, list | tuple) else [values]
     if len(items) != len(positions):
         raise InvalidArgumentError(f"there are {len(items)} values for {len(positions)} indices")
-    return positions, items
+    if not schema.branches:
+        return positions, items
+    leaves: list[Any] = []
+    for position, item in zip(positions, items, strict=True):
+        nesting.flatten(
+            schema.entries[position],
+            item,
+            f"component {(schema.names[position] if schema.names else position)!r}",
+            leaves,
+        )
+    return schema.components_of(positions), leaves
+
+
+def selection(schema: Schema, positions: tuple[int, ...], arrays: Sequence[Any]) -> Any:
+    """What a read of some entries returns. `arrays` are their components, in order."""
+    leaves, ordered = iter(arrays), sorted(positions)
+    values = tuple(nesting.build(schema.entries[position], leaves) for position in ordered)
+    return dict(zip((schema.names[position] for position in ordered), values, strict=True)) if schema.names else values
 
 
 def _require_outer_shape(outer: Shape, declared: Shape | None, many: bool) -> None:
@@ -93,7 +111,7 @@ def convert(schema: Schema, values: Any, indices: Any, many: bool) -> Converted:
             raise InvalidArgumentError("a dict needs a container with dtypes, given as a dict of the same keys")
         items = list(values) if sequence else [values]
         require_component_count(len(items))
-    elif schema.structure == "tuple" and len(schema.dtypes) == 1 and not sequence:
+    elif schema.structure == "tuple" and schema.entries == (None,) and not sequence:
         items = [values]
     else:
         items = schema.split("the element", values)
@@ -117,9 +135,7 @@ def source_like(dtype: dtypes.DType, shape: Shape) -> tuple[dtypes.DType, Shape,
 def reserved_sources(schema: Schema, shapes: Any) -> list[Any]:
     if not schema.dtypes or any(map(dtypes.is_variable, schema.dtypes)):
         raise InvalidArgumentError("reserve needs declared dtypes of fixed size. Use put, or declare them.")
-    if schema.names and isinstance(shapes, Mapping):
-        shapes = dict.fromkeys(schema.names) | dict(shapes)
-    given = [None] * len(schema.dtypes) if shapes is None else schema.split("shapes", shapes)
+    given = schema.split("shapes", shapes, is_sparse=True)
     sources = []
     for index, (dtype, declared) in enumerate(zip(schema.dtypes, schema.shapes, strict=True)):
         shape = declared if given[index] is None else parse_shape(given[index])
@@ -143,6 +159,8 @@ def listed_schema(dtype_specs: Any, shapes: Any = None) -> Schema:
     if not isinstance(dtype_specs, list | tuple):
         raise refuse("dtypes", dtype_specs, "a list with one dtype per component")
     schema = Schema.parse(dtype_specs)
+    if schema.branches:
+        raise refuse("dtypes", dtype_specs, "a flat list. Those of an op do not nest.")
     return schema if shapes is None else Schema.parse(dtype_specs, schema.split("shapes", shapes))
 
 

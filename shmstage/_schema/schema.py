@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +15,7 @@ from shmstage import _core
 from shmstage._arguments import integer, refuse
 from shmstage._errors import InvalidArgumentError, ResourceExhaustedError
 from shmstage._schema import dtypes as dtype_rules
-from shmstage._schema import strings
+from shmstage._schema import nesting, strings
 from shmstage._schema.dtypes import DType
 from shmstage._schema.values import to_array
 
@@ -53,11 +55,14 @@ def shape_fits(shape: Shape, declared: Shape | None) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
+    """An element has entries, which `indices` choose among. Each is one component, or if it nests, several."""
+
     structure: str = "any"
-    names: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()  # of the entries of a dict
     dtypes: tuple[DType, ...] = ()
     shapes: tuple[Shape | None, ...] = ()
     padding: tuple[bytes | None, ...] = ()  # one item's payload; None is zero
+    branches: tuple[nesting.Tree, ...] = ()  # the tree of each entry, if any of them nests
 
     @classmethod
     def parse(cls, dtypes: Any, shapes: Any = None, padding_values: Any = None) -> Schema:
@@ -73,19 +78,20 @@ class Schema:
                 raise refuse("the list of component names", names, "strings")
         elif isinstance(dtypes, list | tuple):
             structure, specs = "tuple", list(dtypes)
-        require_component_count(len(specs))
-        unset = (None,) * len(specs)
-        schema = cls(structure, names, tuple(map(dtype_rules.parse, specs)), unset, unset)
+        leaves: list[Any] = []
+        branches = tuple(nesting.parse(spec, leaves, _core.COMPONENT_LIMIT) for spec in specs)
+        require_component_count(len(leaves))
+        unset = (None,) * len(leaves)
+        schema = cls(structure, names, tuple(map(dtype_rules.parse, leaves)), unset, unset, branches * any(branches))
         if shapes is not None and not (structure != "array" and isinstance(shapes, list | tuple) and not shapes):
             schema = dataclasses.replace(schema, shapes=tuple(map(parse_shape, schema.split("shapes", shapes))))
         return schema if padding_values is None else schema._padded_with(padding_values)
 
     def _padded_with(self, values: Any) -> Schema:
-        if self.structure == "dict" and isinstance(values, Mapping):
-            values = dict.fromkeys(self.names) | dict(values)
         each = isinstance(values, Mapping | list | tuple)
+        given = self.split("padding_values", values, is_sparse=True) if each else [values] * len(self.dtypes)
         padding = []
-        for index, value in enumerate(self.split("padding_values", values) if each else [values] * len(self.dtypes)):
+        for index, value in enumerate(given):
             dtype = self.dtypes[index]
             try:
                 item = None if value is None else to_array(value, dtype)
@@ -96,31 +102,44 @@ class Schema:
                 raise InvalidArgumentError(f"the padding of {self.label(index)} {error}") from None
         return dataclasses.replace(self, padding=tuple(padding))
 
-    def split(self, what: str, nested: Any) -> list[Any]:
-        """One entry per component, from something in the structure of the dtypes."""
-        if self.structure == "array":
-            return [nested]
-        if self.structure == "dict":
-            if not isinstance(nested, Mapping) or nested.keys() != set(self.names):
-                given = f"keys {list(nested)}" if isinstance(nested, Mapping) else f"type {type(nested).__name__}"
-                raise InvalidArgumentError(f"{what} has {given}, expected a dict with keys {list(self.names)}")
-            return [nested[name] for name in self.names]
-        entries = list(nested) if isinstance(nested, list | tuple) else None
-        if entries is None or len(entries) != len(self.dtypes):
-            given = f"type {type(nested).__name__}" if entries is None else f"length {len(entries)}"
-            raise InvalidArgumentError(f"{what} has {given}, expected a tuple of {len(self.dtypes)}, one per dtype")
-        return entries
+    @functools.cached_property
+    def entries(self) -> tuple[nesting.Tree, ...]:
+        return self.branches or (None,) * len(self.dtypes)
 
-    def join(self, entries: Sequence[Any]) -> Any:
-        """The inverse of `split`."""
+    @functools.cached_property
+    def tree(self) -> nesting.Tree:
         if self.structure == "dict":
-            return dict(zip(self.names, entries, strict=True))
-        return entries[0] if self.structure == "array" else tuple(entries) or None
+            return dict(zip(self.names, self.entries, strict=True))
+        return None if self.structure == "array" else self.entries
+
+    @functools.cached_property
+    def _paths(self) -> list[list[str]]:
+        """For each entry, what to call its components."""
+        keys: Sequence[Any] = self.names or range(len(self.entries))
+        return [list(nesting.paths(tree, repr(key))) for key, tree in zip(keys, self.entries, strict=True)]
+
+    def components_of(self, entries: tuple[int, ...]) -> tuple[int, ...]:
+        if not self.branches:
+            return entries
+        starts = [0, *itertools.accumulate(map(len, self._paths))]
+        return tuple(index for entry in entries for index in range(starts[entry], starts[entry + 1]))
+
+    def split(self, what: str, nested: Any, *, is_sparse: bool = False) -> list[Any]:
+        """One item per component, from something in the structure of the dtypes."""
+        return nesting.flatten(self.tree, nested, what, [], is_sparse=is_sparse)
+
+    def join(self, items: Sequence[Any]) -> Any:
+        """The inverse of `split`."""
+        if self.branches:
+            return nesting.build(self.tree, iter(items))
+        if self.structure == "dict":
+            return dict(zip(self.names, items, strict=True))
+        return items[0] if self.structure == "array" else tuple(items) or None
 
     def label(self, index: int) -> str:
         if self.structure == "array":
             return "the element"
-        return f"component {self.names[index]!r}" if self.names else f"component {index}"
+        return f"component {[*itertools.chain(*self._paths)][index] if self.dtypes else index}"
 
     def declared_shapes(self) -> Any:
         return self.join(self.shapes) if any(shape is not None for shape in self.shapes) else None
@@ -130,8 +149,10 @@ class Schema:
         return strings.decode(np.empty((), self.dtypes[index]), self.padding[index] or bytes(8))
 
     def for_core(self) -> tuple[int, tuple[Any, ...]]:
-        names = self.names or (None,) * len(self.dtypes)
-        return _STRUCTURES[self.structure], tuple(zip(self.dtypes, names, self.shapes, self.padding, strict=True))
+        names = self.names if self.names and not self.branches else (None,) * len(self.dtypes)
+        structure = _STRUCTURES[self.structure]
+        components = tuple(zip(self.dtypes, names, self.shapes, self.padding, strict=True))
+        return _core.AS_NESTED if self.branches else structure, components
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -140,7 +161,7 @@ class Schema:
             "dtypes": [dtype_rules.text_of(dtype).decode() for dtype in self.dtypes],
             "shapes": self.shapes,
             "padding": [item and item.hex() for item in self.padding],
-        }
+        } | ({"branches": list(map(nesting.to_json, self.branches))} if self.branches else {})
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], *, opaque_ml_dtypes: bool = False) -> Schema:
@@ -152,12 +173,15 @@ class Schema:
             tuple(_stored_dtype(text, opaque_ml_dtypes) for text in texts),
             tuple(map(parse_shape, stored["shapes"])),
             tuple(None if item is None else bytes.fromhex(item) for item in stored["padding"]),
+            tuple(map(nesting.from_json, stored.get("branches", ()))),
         )
         least, most = {"any": (0, 0), "array": (1, 1)}.get(schema.structure, (1, _core.COMPONENT_LIMIT))
-        names = len(texts) if schema.structure == "dict" else 0
+        names = len(schema.entries) if schema.structure == "dict" else 0
         sound = least <= len(texts) <= most and len(set(schema.names)) == len(schema.names) == names
-        for dtype, name, _, item in schema.for_core()[1]:
-            sound &= isinstance(name, str) or not names
+        sound &= all(isinstance(name, str) for name in schema.names)
+        if schema.branches:
+            sound &= schema.structure in ("dict", "tuple") and sum(map(len, schema._paths)) == len(texts)
+        for dtype, _, _, item in schema.for_core()[1]:
             if item is not None and isinstance(dtype, np.dtype) and not dtype_rules.is_variable(dtype):
                 sound &= len(item) == dtype.itemsize
         if not sound:

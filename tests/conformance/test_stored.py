@@ -82,7 +82,7 @@ def test_a_stored_segment_opens_whole_and_goes_on_working(folder, kind):
 def stored_tickets(path):
     """Those of the dead too, by kind."""
     with path.open("r+b") as file:
-        tickets = _core.Handle(file.fileno(), None).snapshot(False)["tickets"]
+        tickets = _core.Handle(file.fileno(), None).snapshot(False)["listed"]
     return {ticket["kind"]: ticket for ticket in reversed(tickets)}
 
 

@@ -1,15 +1,17 @@
 """Checks that run on a real cluster. With one node, a handle that cannot attach stands in for a far one."""
 
 import asyncio
+import contextlib
 import os
 import pickle
 import sys
+import unittest.mock
 
 import numpy as np
 import pytest
 
 import shmstage
-from tests.helpers import KINDS, wait_for_waiters, wait_until
+from tests.helpers import KINDS, snapshot, wait_for_waiters, wait_until
 from tools.bench import cluster
 
 TWO_NODES = sys.argv[1] == "two"
@@ -93,6 +95,115 @@ def blocked_calls_starve_nobody():
     assert ray.get(far(lambda handle: asyncio.run(crowd(handle)), handle)) == list(range(1100))
 
 
+def leases_and_deadlines_cross():
+    async def use_twins(queue):
+        async with queue.aio.lease_up_to(5, max_wait=0.01) as batch:
+            assert batch.tolist() == [7]
+        await queue.aio.enqueue(8)
+        assert (await queue.aio.dequeue_up_to(5, max_wait=0)).tolist() == [8]
+
+    def use(queue, objects):
+        queue.enqueue_many([1, 2, 3])
+        with pytest.raises(KeyError), queue.lease() as value:
+            assert value == 1 and not value.flags.writeable and queue.stats().leased == 1
+            raise KeyError
+        lease = queue.lease_up_to(8, max_wait=0.01)
+        assert (lease.element.tolist(), lease.attempt) == ([1, 2, 3], 2)
+        lease.ack()
+        with pytest.raises(shmstage.InvalidArgumentError, match="settled already"):
+            lease.abort()
+        queue.enqueue(7)
+        with pytest.warns(RuntimeWarning, match="dropped unsettled"):
+            queue.lease()
+        asyncio.run(use_twins(queue))
+        queue.enqueue(9)
+        assert next(queue.batches(4, max_wait=0.01)).tolist() == [9]
+        objects.put({"a": np.arange(2)}), objects.put("kept"), objects.close()
+        leases = objects.leases()
+        with next(leases) as found:
+            assert found["a"].tolist() == [0, 1]
+        kept = next(leases)
+        objects.detach()
+        return kept.element
+
+    queue, objects = shmstage.FIFOQueue(-1, "int64", (), shared_name="leased"), shmstage.Queue(shared_name="objects")
+    assert ray.get(far(use, exposed(queue), exposed(objects))) == "kept" == objects.get(timeout=0)
+    assert (queue.size(), queue.stats().leased) == (0, 0)
+
+
+def a_dead_readers_lease_comes_back():
+    area = shmstage.StagingArea("int64", shared_name="orphan")
+    area.put(5)
+    handle = exposed(area)
+    with pytest.raises(ray.exceptions.WorkerCrashedError):
+        ray.get(far(lambda handle: (handle.lease(), os.kill(os.getpid(), 9)), handle))
+    with (lease := area.lease(timeout=60)) as value:
+        assert (value, lease.attempt) == (5, 2)
+
+
+def a_cancelled_read_loses_nothing():
+    async def cancel_once_it_has_taken(read, has_taken):
+        task = asyncio.ensure_future(read)
+        await asyncio.sleep(0)
+        wait_until(has_taken)  # the loop is busy while the answer comes
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled()
+
+    async def poll(handle, queue):
+        got = []
+        for number in range(40):
+            queue.enqueue(number)
+            with contextlib.suppress(asyncio.TimeoutError):
+                got.append(int(await asyncio.wait_for(handle.aio.dequeue(), 0.0001 * number)))
+        return got
+
+    def interrupt_once_it_has_taken(
+        reply,
+    ):
+        ray.wait([reply])
+        raise KeyboardInterrupt
+
+    def unreachable(container):
+        handle = shmstage.ray.expose(container)
+        handle._pickled = pickle.dumps(Unreachable())
+        return handle
+
+    queue, table = shmstage.FIFOQueue(-1, "int64", ()), shmstage.MapStagingArea(["int64"] * 2)
+    far_queue, far_table = unreachable(queue), unreachable(table)
+    queue.enqueue_many([1, 2, 3]), table.put(4, (5, 6))
+    for read in (far_queue.aio.dequeue(), far_queue.aio.dequeue_many(2), far_queue.aio.lease()):
+        asyncio.run(cancel_once_it_has_taken(read, lambda: queue.size() < 3))
+        assert queue.size() == 3
+    for indices in (None, [1]):
+        asyncio.run(cancel_once_it_has_taken(far_table.aio.get(4, indices), lambda: table.stats().nbytes < 16))
+    with unittest.mock.patch("ray.get", interrupt_once_it_has_taken), pytest.raises(KeyboardInterrupt):
+        far_queue.dequeue()
+    assert queue.dequeue_many(3).tolist() == [1, 2, 3] and table.get(4, timeout=0) == (4, (5, 6))
+    got = asyncio.run(poll(far_queue, queue))
+    assert got + queue.dequeue_many(queue.size()).tolist() == list(range(40))
+    far_queue.detach()
+    wait_until(lambda: not snapshot(queue).views)
+
+
+def the_other_new_calls_are_refused_by_name():
+    kept = shmstage.MapStagingArea("int64"), shmstage.Broadcast("int64")
+    table, stream = map(shmstage.ray.expose, kept)
+    calls = {
+        "discard": [lambda: table.discard(1), lambda: table.aio.discard(1)],
+        "copy=False": [lambda: table.peek(1, None, False), lambda: table.aio.peek(1, copy=False)],
+        "consuming": [table.consuming],
+        "subscribe": [stream.subscribe, lambda: iter(stream)],
+        "wait": [lambda: shmstage.wait([table])],
+    }
+    for name, spellings in calls.items():
+        for call in spellings:
+            with pytest.raises(shmstage.InvalidArgumentError, match=f"{name}.* Ray"):
+                call()
+    stream.put(3)
+    assert kept[1].subscribe(latest=True).get() == 3
+
+
 def a_lost_actor_is_peer_lost():
     area = shmstage.StagingArea("int64", capacity=1, shared_name="lost")
     handle = exposed(area)
@@ -140,6 +251,10 @@ with cluster.running(TWO_NODES) as node:
     every_element_arrives_once_in_order_and_capacity_pushes_back()
     every_kind_has_its_methods_and_errors()
     blocked_calls_starve_nobody()
+    leases_and_deadlines_cross()
+    a_dead_readers_lease_comes_back()
+    a_cancelled_read_loses_nothing()
+    the_other_new_calls_are_refused_by_name()
     a_lost_actor_is_peer_lost()
     a_dataset_streams_in_and_its_failure_is_passed_on()
     a_lost_producer_is_peer_lost_after_what_it_had_put()

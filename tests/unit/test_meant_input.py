@@ -12,9 +12,9 @@ from tests.helpers import assert_same, segments
 
 @pytest.mark.parametrize("second", ["int32", np.int32, np.dtype("i4"), ("int32", "float32")])
 def test_a_pair_of_dtypes_is_not_taken_for_its_first(second):
-    for dtypes in ({"obs": ("float32", second)}, [("float32", second), "int8"]):
-        with pytest.raises(shmstage.InvalidArgumentError, match="do not nest"):
-            shmstage.StagingArea(dtypes)
+    for dtypes, key in (({"obs": ("float32", second)}, "obs"), ([("float32", second), "int8"], 0)):
+        first, found = shmstage.StagingArea(dtypes).stats().dtypes[key]
+        assert (first, found) == ("float32", second if isinstance(second, tuple) else "int32")
 
 
 def test_numpys_own_pairs_keep_their_meaning():

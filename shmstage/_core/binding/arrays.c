@@ -46,6 +46,8 @@ PyObject *field_view(Hold *hold, const Record *r, const Field *f) {
 }
 
 PyObject *structured(const Handle *self, PyObject *arrays, bool single) {
+    if (arrays && self->structure == AS_NESTED)
+        return PyObject_CallMethod(self->callbacks, "join", "(N)", arrays);
     if (!arrays || (!single && self->structure != AS_DICT))
         return arrays;
     PyObject *element = single ? Py_NewRef(PyTuple_GET_ITEM(arrays, 0)) : PyDict_New();
@@ -86,7 +88,8 @@ static PyObject *field_out(Handle *self, Hold *view, const Record *r, const Fiel
 PyObject *arrays_of(Handle *self, const Read *read, Hold *view, Copying copying) {
     const Segment *s = &self->s;
     const u64 *mask = read->selection.mask;
-    if (read->is_shared || (view && copying == COPY_SMALL && memory_is_short(self, block_size(read->record))))
+    if (view && ((read->is_shared && view->is_writable) ||
+                 (copying == COPY_SMALL && memory_is_short(self, block_size(read->record)))))
         copying = COPY_ALWAYS;
     PyObject *arrays =
         PyTuple_New(mask_words(s) ? count_before(mask, s->h->identity.key_components) : read->record->fields);

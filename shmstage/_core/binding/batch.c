@@ -138,18 +138,49 @@ static PyObject *gather(const Batch *batch, bool shapes) {
     return structured(self, arrays, self->structure == AS_ARRAY);
 }
 
-/* (n, patience, up_to, with_shapes). The caller has checked n, and that every rank is known. */
-METHOD(get_batch) {
+/* Takes over the batch. If that is NULL or this fails, the records are put back. */
+static PyObject *conclude(Handle *self, const Wait *w, Read *read, PyObject *result, PyObject *const *terms) {
+    bool outlasts_call = result && (terms || self->receipts);
+    Hold *hold = outlasts_call && w->owner == self->s.me ? hold_new(self, &ViewType) : NULL;
+    if (outlasts_call && !hold) {
+        Py_CLEAR(result);
+        if (!PyErr_Occurred())
+            raise_status(self, ST_FORKED, NULL);
+    }
+    if (hold) {
+        hold->ticket = read->hold;
+        if (terms)
+            result = lease_open(hold, read, result, terms);
+        else if (!receipt_keep(hold, read))
+            Py_CLEAR(result);
+    }
+    if (!result && !terms) /* a lease puts them back when its ticket is released */
+        call_undo_read(self, w, read, NULL);
+    if (hold && !read->hold)
+        hold->ticket = NULL;
+    else if (!hold && read->hold && w->owner == self->s.me)
+        let_go(self, read->hold);
+    Py_XDECREF(hold);
+    return result;
+}
+
+/* `args` is (n, patience, up_to, max_wait, with_shapes). The caller has checked them, and that every rank is known. */
+static PyObject *read_rows(Handle *self, PyObject *const *args, PyObject *const *terms) {
     Wait own, *w = call_begin(self, &own, args[1]);
     if (!w)
         return NULL;
-    Batch batch = {self, w, PyMem_Calloc((size_t)self->component_count, sizeof(Output)), args[3] == Py_True, 0};
+    Batch batch = {self, w, PyMem_Calloc((size_t)self->component_count, sizeof(Output)), args[4] == Py_True, 0};
     if (!batch.outputs)
         return call_end(self, w, ST_RAISED, PyErr_NoMemory());
     Read read = {
         .want = {TICKET_READER, WANT_BATCH | (args[2] == Py_True ? WANT_UP_TO : 0), PyLong_AsUnsignedLongLong(args[0])},
         .accept = measure,
-        .reader = &batch};
+        .reader = &batch,
+        .is_lease = terms};
+    if (args[3] != Py_None) {
+        read.want.flags |= WANT_ANY;
+        read.max_wait = nanoseconds(PyFloat_AS_DOUBLE(args[3]));
+    }
     w->want = read.want;
     Status status = usable(self);
     if (!read.want.elements)
@@ -163,10 +194,8 @@ METHOD(get_batch) {
         result = gather(&batch, false);
     if (result && batch.with_shapes)
         result = Py_BuildValue("NN", result, gather(&batch, true));
-    if (!result && read.hold)
-        call_undo_read(self, w, &read);
-    if (read.hold && w->owner == self->s.me)
-        let_go(self, read.hold);
+    if (read.hold)
+        result = conclude(self, w, &read, result, terms);
     for (Py_ssize_t i = 0; i < self->component_count; i++) {
         Py_XDECREF(batch.outputs[i].array);
         Py_XDECREF(batch.outputs[i].shapes);
@@ -174,6 +203,11 @@ METHOD(get_batch) {
     PyMem_Free(batch.outputs);
     return call_end(self, w, status == ST_REFUSED ? ST_RAISED : status, result);
 }
+
+METHOD(get_batch) { return read_rows(self, args, NULL); }
+
+/* (as get_batch, the terms) */
+METHOD(lease_batch) { return require_format_2(self, "lease_up_to()") ? read_rows(self, args, args + 5) : NULL; }
 
 static bool fits_in_row(PyArrayObject *row, PyArrayObject *batch) {
     bool fits = PyArray_NDIM(row) == PyArray_NDIM(batch) - 1;

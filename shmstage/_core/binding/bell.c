@@ -4,12 +4,13 @@
 
 METHOD(bell) { return self->state ? raise_status(self, self->state, NULL) : (PyObject *)hold_new(self, &BellType); }
 
-static PyObject *listen(Hold *bell, PyObject *unused) {
+static PyObject *listen(Hold *bell, PyObject *intervals) {
     Ticket *t = bell->ticket;
     long posts = 0;
+    u64 duration = PyLong_AsUnsignedLongLong(intervals) * POLL_INTERVAL;
     PyThreadState *thread = PyEval_SaveThread();
     if (t)
-        posts = os_sleep_on(&t->semaphore, POLL_INTERVAL);
+        posts = os_sleep_on(&t->semaphore, duration);
     else
         os_sleep(10 * MILLISECOND);
     while (posts && sem_trywait(&t->semaphore) == 0)
@@ -32,7 +33,7 @@ static PyObject *new_waiter(Hold *bell, PyObject *timeout) {
 
 PyTypeObject BellType = {
     HOLD_TYPE("Bell"),
-    .tp_methods = (PyMethodDef[]){{"listen", (PyCFunction)listen, METH_NOARGS, NULL},
+    .tp_methods = (PyMethodDef[]){{"listen", (PyCFunction)listen, METH_O, NULL},
                                   {"new_waiter", (PyCFunction)new_waiter, METH_O, NULL},
                                   {0}},
 };

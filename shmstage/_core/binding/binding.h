@@ -33,7 +33,13 @@ _Static_assert(sizeof(npy_intp) == sizeof(i64), "shmstage needs a 64-bit platfor
 /* A method of Handle. Only our own typed Python calls these, so they do not count their arguments. */
 #define METHOD(name) PyObject *handle_##name(Handle *self, PyObject *const *args, Py_ssize_t count)
 
-typedef enum { AS_ARRAY, AS_TUPLE, AS_DICT, AS_GIVEN /* there is no schema */ } Structure;
+typedef enum {
+    AS_ARRAY,
+    AS_TUPLE,
+    AS_DICT,
+    AS_GIVEN /* there is no schema */,
+    AS_NESTED /* Python splits and joins it */
+} Structure;
 typedef struct {
     PyArray_Descr *dtype;
     PyObject *name;
@@ -72,6 +78,9 @@ typedef struct Handle {
     u64 free_bytes;       /* what the file system had left... */
     u64 free_bytes_at;    /* ...when the heap had this many bytes of pages */
 
+    PyObject *receipts; /* if it is a list, each read that removes something adds a Receipt to it */
+    u64 leased;         /* elements, over its open leases */
+
     struct Hold *holds;         /* all that are alive, for a fork */
     struct Handle *next, *prev; /* among this process's handles, for a fork */
     int child_fd;               /* during a fork: the child's descriptor... */
@@ -81,7 +90,8 @@ typedef struct Handle {
     int lending_fd;             /* carries the lock that keeps their records, or -1 */
 } Handle;
 
-/* A ticket that lasts as long as a Python object. The types View, Reservation, Producer and Bell are each one. */
+/* A ticket that lasts as long as a Python object. The types View, Reservation, Party, Subscription and Bell are each
+ * one. */
 typedef struct Hold {
     PyObject_HEAD
     Handle *handle;
@@ -89,9 +99,14 @@ typedef struct Hold {
     Ticket *child_ticket; /* during a fork */
     Record *record;       /* a View's or Reservation's, whose arrays have this object as their base */
     bool is_writable;     /* those arrays may be made writable */
-    bool is_open;         /* a Reservation that is neither published nor aborted */
+    bool is_open;         /* a Reservation that is neither published nor aborted, or the View of an open lease */
     bool is_borrowed;     /* its record is kept by an ancestor's pinned ticket */
-    u64 waiters;          /* a Bell's */
+    union {
+        u64 waiters; /* a Bell's */
+        u64 leased;  /* elements, in the View of a lease */
+        u64 missed;  /* a Subscription's */
+    };
+    u64 owner; /* our id when it was made. In a forked child it differs. */
     struct Hold *next, *prev;
 } Hold;
 
@@ -109,6 +124,7 @@ typedef struct {
     Ticket *written;      /* the reservation of a put that has copied its element and is yet to publish it */
     u64 rows_done;        /* of a put_many */
     bool outlasts_detach; /* it goes on waiting for the lock after its handle has detached */
+    bool has_warned;      /* that it waits only for its own handle's leases */
 } Wait;
 
 /* `_core.Waiter`: the Wait of an asyncio call, which lasts from one attempt to the next. */
@@ -143,14 +159,18 @@ void reclaim_if_deserted(Handle *self, bool stays);
 /* call.c. `patience` is None, a number of seconds, or a Waiter. */
 extern PyTypeObject WaiterType;
 extern PyObject *WouldBlock;
+static inline u64 nanoseconds(double seconds) { return seconds < 1e9 ? (u64)(seconds * 1e9) : FOREVER; }
 bool wait_prepare(Handle *self, Wait *w, PyObject *timeout);
 Wait *call_begin(Handle *self, Wait *own, PyObject *patience); /* unless it fails, call_end must follow */
 Status call_drive(Handle *self, Wait *w, Operation *operation, void *argument);
 PyObject *call_end(Handle *self, Wait *w, Status status, PyObject *result); /* raises `status`, or returns `result` */
 PyObject *call_simply(Handle *self, PyObject *patience, Operation *operation, void *argument); /* all three */
 /* For a read that has taken its records but cannot return them. The exception that says why stays set. */
-void call_undo_read(Handle *self, const Wait *w, Read *read);
+/* `subscription` is the one that has read them, or NULL. */
+void call_undo_read(Handle *self, const Wait *w, Read *read, const Hold *subscription);
+void call_withdraw(Handle *self, Wait *w); /* gives up its place in line and its reservation */
 PyObject *raise_status(Handle *self, Status status, const Wait *w);
+bool require_format_2(Handle *self, const char *call);
 
 /* hold.c */
 extern PyTypeObject ViewType;
@@ -162,10 +182,31 @@ void hold_dealloc(PyObject *hold);
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shmstage._core." name, .tp_basicsize = sizeof(Hold),                     \
                                 .tp_dealloc = hold_dealloc
 
-/* producer.c and bell.c */
-extern PyTypeObject ProducerType, BellType;
+/* party.c and bell.c */
+extern PyTypeObject PartyType, BellType;
 METHOD(begin_producing);
+METHOD(begin_consuming);
 METHOD(bell);
+
+/* lease.c */
+extern PyTypeObject LeaseType;
+/* Makes the Lease of a read, whose ticket `view` has. `terms` is (the class, what it keeps alive). It takes over
+ * `element`. If that is NULL or this fails, the elements go back. */
+PyObject *lease_open(Hold *view, const Read *read, PyObject *element, PyObject *const *terms);
+void leases_return(Handle *self);
+
+/* subscription.c */
+extern PyTypeObject SubscriptionType;
+METHOD(subscribe);
+Status subscription_state(const Hold *subscription); /* ST_OK, or why it has no ticket */
+void subscriptions_end(Handle *self);
+
+/* receipt.c */
+extern PyTypeObject ReceiptType;
+bool receipt_keep(Hold *view, const Read *read);
+
+/* readiness.c */
+METHOD(is_readable);
 
 /* source.c: the caller's values */
 typedef struct {
@@ -225,9 +266,12 @@ METHOD(get_expected);
 METHOD(peek_expected);
 METHOD(get_key);
 METHOD(peek_key);
+METHOD(lease);
+METHOD(get_next);
 
 /* batch.c */
 METHOD(get_batch);
+METHOD(lease_batch);
 PyObject *pad_rows_into(PyObject *module, PyObject *args);
 
 /* report.c */

@@ -6,6 +6,7 @@
 
 #define LONGEST_SPIN (100 * MICROSECOND)
 #define SHORTEST_SPIN (2 * MICROSECOND)
+#define OWN_LEASES_WARNING (1000 * MILLISECOND)
 enum { POLLERS = 32 }; /* an event loop's waiters together look no more often than so many would */
 
 PyObject *WouldBlock;
@@ -23,7 +24,7 @@ bool wait_prepare(Handle *self, Wait *w, PyObject *timeout) {
         seconds = PyFloat_AsDouble(checked);
         Py_DECREF(checked);
     }
-    w->timeout = seconds < 1e9 ? (u64)(seconds * 1e9) : FOREVER;
+    w->timeout = nanoseconds(seconds);
     return true;
 }
 
@@ -47,6 +48,8 @@ static bool spin(Handle *self, const Wait *w) {
     u64 target = w->want.kind == TICKET_READER ? LOAD(h->shown.total_out) + w->want.elements : LOAD(*total) + 1;
     if (w->want.kind == TICKET_READER && LOAD(h->shown.size) < w->want.elements)
         target = MAX(target, LOAD(*total) - LOAD(h->shown.size) + w->want.elements);
+    if (w->want.kind == TICKET_WATCHER && self->s.storage->is_broadcast)
+        target = (u64)w->want.key_or_position + 1;
     u64 now = os_now(), end = w->began + MIN(self->spin, w->timeout);
     if (now >= end)
         return false;
@@ -63,14 +66,25 @@ static bool spin(Handle *self, const Wait *w) {
     return lucky;
 }
 
+/* It reads the ledger without the lock, which is good enough for a warning. */
+static bool waits_for_own_leases(const Handle *self, const Wait *w) {
+    const Segment *s = &self->s;
+    return self->leased && w->want.kind != TICKET_WRITER && s->me && stream_has_ended(s) &&
+           s->extension->leased == self->leased;
+}
+
+static bool report_long_wait(Handle *self, Wait *w, u64 waited) {
+    PyObject *done =
+        PyObject_CallMethod(self->callbacks, "still_waiting", "Oid", self, (int)w->want.kind, (double)waited / 1e9);
+    if (done && !w->has_warned && waited >= OWN_LEASES_WARNING && (w->has_warned = waits_for_own_leases(self, w)))
+        Py_SETREF(done, PyObject_CallMethod(self->callbacks, "warn_of_own_leases", "K", self->leased));
+    Py_XDECREF(done);
+    return done != NULL;
+}
+
 static Status sleep_in_line(Handle *self, Wait *w, u64 now) {
-    if (now - w->began >= POLL_INTERVAL) {
-        PyObject *done = PyObject_CallMethod(self->callbacks, "still_waiting", "Oid", self, (int)w->want.kind,
-                                             (double)(now - w->began) / 1e9);
-        if (!done)
-            return ST_RAISED;
-        Py_DECREF(done);
-    }
+    if (now - w->began >= POLL_INTERVAL && !report_long_wait(self, w, now - w->began))
+        return ST_RAISED;
     if (w->bell)
         return ST_WAIT;
     if (PyErr_CheckSignals())
@@ -107,7 +121,10 @@ Status call_drive(Handle *self, Wait *w, Operation *operation, void *argument) {
         w->began = w->began ? w->began : now;
         /* Letting an earlier waiter go first ends within GRACE, so it is no reason to time out. */
         u64 deadline = w->began + w->timeout + (status == ST_DEFER ? 2 * GRACE : 0);
-        if (now >= deadline) {
+        bool is_gathering = status == ST_WAIT && w->call.due;
+        if (is_gathering && now >= MIN(deadline, w->call.due)) {
+            w->call.due = MIN(now, w->call.due); /* at its timeout too, a batch goes with what it has */
+        } else if (now >= deadline) {
             if (swept || !sweep(self, true))
                 return ST_TIMEOUT;
             swept = true;
@@ -116,14 +133,15 @@ Status call_drive(Handle *self, Wait *w, Operation *operation, void *argument) {
         } else {
             u64 crowding = 1 + (w->bell ? w->bell->waiters / POLLERS : 0);
             w->delay = MIN(deadline - now, crowding * (status == ST_DEFER ? GRACE / 2 : POLL_INTERVAL));
+            w->delay = is_gathering ? MIN(w->delay, w->call.due - now) : w->delay;
             if ((status = sleep_in_line(self, w, now)))
                 return status;
         }
     }
 }
 
-/* Gives up its place in line and its reservation. A get of a key leaves word of that key, for key_is_awaited. */
-static void call_withdraw(Handle *self, Wait *w) {
+/* A get of a key leaves word of that key, for key_is_awaited. */
+void call_withdraw(Handle *self, Wait *w) {
     if (w->want.kind == TICKET_WATCHER && !(w->want.flags & WANT_PEEK) && w->began && self->s.me) {
         Peer *peer = peer_of(&self->s, self->s.me);
         peer->missed_key = w->want.key_or_position;
@@ -137,16 +155,28 @@ static void call_withdraw(Handle *self, Wait *w) {
     w->want.kind = TICKET_FREE;
 }
 
-void call_undo_read(Handle *self, const Wait *w, Read *read) {
+typedef struct {
+    Read *read;
+    const Hold *subscription;
+} Undoing;
+
+/* The subscription may have ended while this waited for the lock. */
+static Status undo(Segment *s, Call *call, void *argument) {
+    const Undoing *undoing = argument;
+    return undoing->subscription && !undoing->subscription->ticket ? ST_OK : read_undo(s, call, undoing->read);
+}
+
+void call_undo_read(Handle *self, const Wait *w, Read *read, const Hold *subscription) {
     if (w->owner != self->s.me)
         return;
+    Undoing undoing = {read, subscription};
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
     Wait again = {
         .timeout = w->timeout, .began = w->began, .owner = w->owner, .is_bound = true, .outlasts_detach = true};
-    Status status = visit(self, &again, read_undo, read);
+    Status status = visit(self, &again, undo, &undoing);
     if ((status == ST_NO_SPACE || status == ST_NO_RANGE) && reclaim(self))
-        status = visit(self, &again, read_undo, read);
+        status = visit(self, &again, undo, &undoing);
     if (status && status != ST_RAISED && status != ST_UNLINKED && w->owner == self->s.me)
         Py_XDECREF(PyObject_CallMethod(self->callbacks, "warn_of_loss", NULL));
     if (!PyErr_Occurred()) {
@@ -168,6 +198,15 @@ PyObject *raise_status(Handle *self, Status status, const Wait *w) {
         Py_DECREF(error);
     }
     return NULL;
+}
+
+bool require_format_2(Handle *self, const char *call) {
+    if (self->s.extension)
+        return true;
+    self->problem = call;
+    raise_status(self, ST_TOO_OLD, NULL);
+    self->problem = NULL;
+    return false;
 }
 
 PyObject *call_end(Handle *self, Wait *w, Status status, PyObject *result) {

@@ -31,9 +31,10 @@ static void share_views(Handle *self) {
             ticket_pin(hold->ticket, lending);
             continue;
         }
-        hold->child_ticket = ticket_new(s, TICKET_VIEW, OFFSET(s, hold->record));
+        bool is_read_only = Py_IS_TYPE(hold, &ViewType) && !hold->is_writable; /* so it must never change */
+        hold->child_ticket = ticket_new(s, is_read_only ? TICKET_PEEK : TICKET_VIEW, OFFSET(s, hold->record));
         SET(s, hold->child_ticket->owner, self->child);
-        ADD(s, hold->record->holders, ONE_HOLDER);
+        ADD(s, hold->record->holders, ticket_holders(hold->child_ticket));
         journal_commit(s);
     }
     if (locked)
@@ -75,6 +76,7 @@ static void become_child(Handle *self) {
         hold->ticket = hold->child_ticket;
         hold->is_open = false;
     }
+    self->leased = 0;
     if (has_slot) {
         dup3(self->child_fd, s->fd, O_CLOEXEC);
         peer_adopt(s, self->child);

@@ -2,7 +2,7 @@
 #include "binding.h"
 
 typedef struct {
-    Operation *operation; /* read_take or read_peek */
+    Operation *operation; /* read_take, read_peek or read_subscribed */
     TicketKind waits_as;  /* TICKET_READER for whichever element is next, or TICKET_WATCHER for a chosen one */
     PyObject *chosen;     /* a watcher's key or position */
     PyObject *copy;       /* the caller's argument */
@@ -10,8 +10,11 @@ typedef struct {
     PyObject *expected;   /* None, or for each component (dtype text, packed dimensions or None) */
     bool as_tuple;        /* it returns a tuple of arrays, as it does with `indices`, and not the element's structure */
     bool with_key;        /* it returns (key, that) */
+    PyObject *const *terms; /* of a lease, as lease_open takes them; otherwise NULL */
+    Hold *subscription;     /* for read_subscribed */
 
     Handle *handle;
+    Wait *wait;
 } Request;
 
 static bool field_is(const Field *f, PyObject *expected) {
@@ -82,24 +85,60 @@ static PyObject *shaped(Handle *self, const Request *request, const Record *r, P
 
 static void after_taking(Handle *self, const Read *read) {
     forget_miss(&self->s, read->record->key);
-    if (!read->removed && visit_soon(self, SHORT_PATIENCE)) {
+    if (!read->removed && !self->receipts && visit_soon(self, SHORT_PATIENCE)) {
         keyed_compact(&self->s, read->record->key);
         lock_release(&self->s);
     }
 }
 
-/* What the caller gets, or for an element that was refused its arrays. If that fails, what was taken is put back. */
-static PyObject *deliver(Handle *self, const Request *request, const Wait *w, Read *read, Copying copying) {
+/* Another thread, or Python that runs inside this call, can end the subscription between two visits. */
+static Status read_subscribed(Segment *s, Call *call, void *argument) {
+    Read *read = argument;
+    const Request *request = read->reader;
+    Status status = subscription_state(request->subscription);
+    if (status)
+        return status;
+    read->subscription = request->subscription->ticket;
+    status = read_next(s, call, read);
+    request->wait->want = read->want;
+    return status;
+}
+
+/* Small components are copied even where large ones are views. A program must not come to rely on writing to those. */
+static void make_read_only(PyObject *arrays) {
+    for (Py_ssize_t i = 0; arrays && i < PyTuple_GET_SIZE(arrays); i++)
+        PyArray_CLEARFLAGS((PyArrayObject *)PyTuple_GET_ITEM(arrays, i), NPY_ARRAY_WRITEABLE);
+}
+
+/* Takes over the element of a read that was no peek. If it is NULL, what was taken is put back. */
+static PyObject *conclude(Handle *self, const Request *request, Read *read, Hold *view, PyObject *element) {
+    if (request->terms) /* without a view, releasing the ticket puts it back */
+        return view ? lease_open(view, read, element, request->terms) : NULL;
+    if (element && self->receipts && !request->subscription && !receipt_keep(view, read))
+        Py_CLEAR(element);
+    if (!element)
+        call_undo_read(self, request->wait, read, request->subscription);
+    else if (request->subscription)
+        request->subscription->missed += read->skipped;
+    else
+        after_taking(self, read);
+    return element;
+}
+
+/* What the caller gets, or for an element that was refused its arrays. */
+static PyObject *deliver(Handle *self, const Request *request, Read *read, Copying copying) {
+    const Wait *w = request->wait;
+    bool is_read_only = request->operation != read_take || request->terms;
     Hold *view = read->hold ? hold_view(self, read->hold) : NULL;
+    if (view && is_read_only)
+        view->is_writable = false;
     PyObject *result = view || !read->hold ? arrays_of(self, read, view, copying) : NULL;
+    if (is_read_only && copying != COPY_ALWAYS)
+        make_read_only(result);
     if (!read->refused)
         result = shaped(self, request, read->record, result);
-    if (request->operation == read_take && !read->refused) {
-        if (result)
-            after_taking(self, read);
-        else
-            call_undo_read(self, w, read);
-    }
+    if (!read->refused && request->operation != read_peek)
+        result = conclude(self, request, read, view, result);
     if (view && !read->hold)
         view->ticket = NULL;
     else if (!view && read->hold && w->owner == self->s.me)
@@ -122,12 +161,15 @@ static PyObject *read_one(Handle *self, Request *request, PyObject *patience) {
     read.want.flags = is_peek ? WANT_PEEK : 0;
     read.selection.mask = mask;
     read.reader = request;
+    read.is_lease = request->terms;
     request->handle = self;
-    if (!copying_read(self, request->copy, &copying) ||
-        (request->waits_as == TICKET_WATCHER && !key_read(self, request->chosen, &read.want.key_or_position)))
+    request->wait = w;
+    if (!copying_read(self, request->copy, &copying) || (request->waits_as == TICKET_WATCHER && request->chosen &&
+                                                         !key_read(self, request->chosen, &read.want.key_or_position)))
         return call_end(self, w, ST_RAISED, NULL);
-    /* Some components of a key can be put back only into their own record. */
-    read.buffer = copying == COPY_NEVER || request->indices != Py_None ? NULL : buffer;
+    /* A lease and a receipt keep the record, and some components of a key can be put back only into their own. */
+    bool needs_record = copying == COPY_NEVER || request->terms || self->receipts || request->indices != Py_None;
+    read.buffer = needs_record ? NULL : buffer;
     mask_read(self, request->indices, mask);
     w->want = read.want;
 
@@ -137,7 +179,7 @@ static PyObject *read_one(Handle *self, Request *request, PyObject *patience) {
         if (status)
             return call_end(self, w, status, NULL);
         uint32_t record_flags = read.record->flags; /* deliver may let the record go */
-        result = deliver(self, request, w, &read, copying);
+        result = deliver(self, request, &read, copying);
         if (result && read.refused && !explain_refusal(self, request, result, record_flags))
             result = NULL;
     } while (result && read.refused);
@@ -148,8 +190,8 @@ static Request taking_next(PyObject *copy) {
     return (Request){read_take, TICKET_READER, .copy = copy, .indices = Py_None, .expected = Py_None};
 }
 
-static Request peeking_at(PyObject *chosen) {
-    return (Request){read_peek, TICKET_WATCHER, chosen, .copy = Py_True, .indices = Py_None, .expected = Py_None};
+static Request peeking_at(PyObject *chosen, PyObject *copy) {
+    return (Request){read_peek, TICKET_WATCHER, chosen, copy, .indices = Py_None, .expected = Py_None};
 }
 
 /* (copy, patience) */
@@ -158,10 +200,25 @@ METHOD(get) {
     return read_one(self, &request, args[1]);
 }
 
-/* (position, patience) */
+/* (copy, patience, the terms) */
+METHOD(lease) {
+    Request request = taking_next(args[0]);
+    request.terms = args + 2;
+    return require_format_2(self, "lease()") ? read_one(self, &request, args[1]) : NULL;
+}
+
+/* (subscription, copy, patience) */
+METHOD(get_next) {
+    Request request = peeking_at(NULL, args[1]);
+    request.operation = read_subscribed;
+    request.subscription = (Hold *)args[0];
+    return read_one(self, &request, args[2]);
+}
+
+/* (position, copy, patience) */
 METHOD(peek) {
-    Request request = peeking_at(args[0]);
-    return read_one(self, &request, args[1]);
+    Request request = peeking_at(args[0], args[1]);
+    return read_one(self, &request, args[2]);
 }
 
 /* (expected, patience) */
@@ -174,7 +231,7 @@ METHOD(get_expected) {
 
 /* (position, expected, patience) */
 METHOD(peek_expected) {
-    Request request = peeking_at(args[0]);
+    Request request = peeking_at(args[0], Py_True);
     request.expected = args[1];
     request.as_tuple = true;
     return read_one(self, &request, args[2]);
@@ -190,9 +247,9 @@ METHOD(get_key) {
     return read_one(self, &request, args[3]);
 }
 
-/* (key, indices, patience) */
+/* (key, indices, copy, patience) */
 METHOD(peek_key) {
-    Request request = peeking_at(args[0]);
+    Request request = peeking_at(args[0], args[2]);
     request.indices = args[1];
-    return read_one(self, &request, args[2]);
+    return read_one(self, &request, args[3]);
 }

@@ -9,6 +9,7 @@ static void handle_dealloc(Handle *self) {
     PyMem_Free(self->components);
     Py_XDECREF(self->callbacks);
     Py_XDECREF(self->schema);
+    Py_XDECREF(self->receipts);
     PyObject_Free(self);
 }
 
@@ -93,6 +94,10 @@ static METHOD(detach) {
     Segment *s = &self->s;
     if (s->me && self->state != ST_DETACHED) {
         peer_of(s, s->me)->detached = 1;
+        leases_return(self);
+        subscriptions_end(self);
+        if (EXTENDED(s, discards)) /* ours among them are orphans now */
+            atomic_exchange(&s->h->untidy, 1);
         line_wake_all(s, s->me);
         os_lock_byte(s->fd, BYTE_ROLE, F_UNLCK);
         os_lock_byte(s->fd, BYTE_ATTACHED, F_UNLCK);
@@ -126,6 +131,28 @@ static Status clear_stream(Segment *s, Call *call, void *unused) {
     return ST_OK;
 }
 
+typedef struct {
+    i64 key;
+    bool was_there;
+} Discarding;
+
+static Status discard(Segment *s, Call *call, void *argument) {
+    Discarding *discarding = argument;
+    return discard_key(s, discarding->key, &discarding->was_there);
+}
+
+/* (key, patience) */
+static METHOD(discard) {
+    Discarding discarding;
+    PyObject *done = require_format_2(self, "discard()") && key_read(self, args[0], &discarding.key)
+                         ? call_simply(self, args[1], discard, &discarding)
+                         : NULL;
+    if (!done)
+        return NULL;
+    Py_DECREF(done);
+    return PyBool_FromLong(discarding.was_there);
+}
+
 /* (cancel, patience) */
 static METHOD(close) { return call_simply(self, args[1], close_stream, args[0]); }
 
@@ -155,16 +182,40 @@ PyTypeObject HandleType = {
     .tp_dealloc = (destructor)handle_dealloc,
     .tp_methods =
         (PyMethodDef[]){
-            FAST(put),     FAST(put_key),        FAST(put_many),
-            FAST(reserve), FAST(reserve_filled), FAST(get),
-            FAST(peek),    FAST(get_expected),   FAST(peek_expected),
-            FAST(get_key), FAST(peek_key),       FAST(get_batch),
-            FAST(close),   FAST(clear),          FAST(begin_producing),
-            FAST(bell),    FAST(shown),          FAST(snapshot),
-            FAST(check),   FAST(detach),         FAST(mark_unlinked),
+            FAST(put),
+            FAST(put_key),
+            FAST(put_many),
+            FAST(reserve),
+            FAST(reserve_filled),
+            FAST(get),
+            FAST(peek),
+            FAST(get_expected),
+            FAST(peek_expected),
+            FAST(get_key),
+            FAST(peek_key),
+            FAST(get_batch),
+            FAST(close),
+            FAST(clear),
+            FAST(begin_producing),
+            FAST(bell),
+            FAST(shown),
+            FAST(snapshot),
+            FAST(check),
+            FAST(detach),
+            FAST(mark_unlinked),
+            FAST(lease),
+            FAST(lease_batch),
+            FAST(subscribe),
+            FAST(get_next),
+            FAST(discard),
+            FAST(is_readable),
+            FAST(begin_consuming),
             {0},
         },
-    .tp_members = (PyMemberDef[]){{"fd", T_INT, offsetof(Handle, s.fd), READONLY, NULL}, {0}},
+    .tp_members = (PyMemberDef[]){{"fd", T_INT, offsetof(Handle, s.fd), READONLY, NULL},
+                                  {"is_patient", T_BOOL, offsetof(Handle, s.is_patient), 0, NULL},
+                                  {"receipts", T_OBJECT, offsetof(Handle, receipts), 0, NULL},
+                                  {0}},
     .tp_getset = (PyGetSetDef[]){{"unlinked", (getter)get_unlinked, NULL, NULL, NULL},
                                  {"role_word", (getter)get_role_word, (setter)set_role_word, NULL, NULL},
                                  {0}},

@@ -9,7 +9,8 @@ Hold *hold_new(Handle *self, PyTypeObject *type) {
     Hold *hold = PyObject_New(Hold, type);
     if (!hold)
         return NULL;
-    *hold = (Hold){hold->ob_base, (Handle *)Py_NewRef(self), .is_writable = true, .next = self->holds};
+    *hold =
+        (Hold){hold->ob_base, (Handle *)Py_NewRef(self), .is_writable = true, .owner = self->s.me, .next = self->holds};
     if (hold->next)
         hold->next->prev = hold;
     self->holds = hold;
@@ -32,12 +33,12 @@ void hold_dealloc(PyObject *object) {
     *(hold->prev ? &hold->prev->next : &self->holds) = hold->next;
     if (hold->next)
         hold->next->prev = hold->prev;
-    bool is_deserted = usable(self) && self->s.me; /* no call of this handle will do the chores any more */
-    if (is_deserted)
+    bool makes_no_calls = usable(self) && self->s.me; /* so it must do the handle's chores here */
+    if (makes_no_calls)
         sweep(self, hold->ticket && hold->record && block_size(hold->record) >= WORTH_A_SWEEP);
     if (hold->ticket)
         let_go(self, hold->ticket);
-    if (is_deserted && self->s.h->warm > WORTH_RECLAIMING)
+    if (makes_no_calls && self->s.h->warm > WORTH_RECLAIMING)
         reclaim_if_deserted(self, self->users > 1 || !self->state);
     if (hold->is_borrowed) {
         self->borrowed--;

@@ -44,8 +44,10 @@ static const struct {
     CONSTANT(FIRST_HEAP_BYTES) CONSTANT(PEER_LIMIT) CONSTANT(COMPONENT_LIMIT) CONSTANT(RANK_LIMIT)
     CONSTANT(BYTE_ATTACHED) CONSTANT(BYTE_REMOVING) CONSTANT(BYTE_ROLE) CONSTANT(BYTE_TURN) CONSTANT(BYTE_CREATING)
     CONSTANT(TICKET_WRITER) CONSTANT(TICKET_READER) CONSTANT(TICKET_WATCHER)
-    CONSTANT(TICKET_RESERVATION) CONSTANT(TICKET_PRODUCER) CONSTANT(TICKET_LOST)
-    CONSTANT(AS_ARRAY) CONSTANT(AS_TUPLE) CONSTANT(AS_DICT) CONSTANT(AS_GIVEN)
+    CONSTANT(TICKET_RESERVATION) CONSTANT(TICKET_PRODUCER) CONSTANT(TICKET_LOST) CONSTANT(TICKET_LEASE)
+    CONSTANT(TICKET_SUBSCRIPTION) CONSTANT(TICKET_CONSUMER) CONSTANT(TICKET_LAST_CONSUMER)
+    CONSTANT(WANT_ANY) CONSTANT(WANT_LATEST) CONSTANT(FEATURE_BROADCAST)
+    CONSTANT(AS_ARRAY) CONSTANT(AS_TUPLE) CONSTANT(AS_DICT) CONSTANT(AS_GIVEN) CONSTANT(AS_NESTED)
     /* clang-format on */
 };
 
@@ -59,8 +61,8 @@ PyMODINIT_FUNC PyInit__core(void) {
     PyObject *module = PyModule_Create(&definition);
     bool ready = module && (WouldBlock = PyErr_NewException("shmstage._core.WouldBlock", NULL, NULL)) &&
                  !PyModule_AddObjectRef(module, "WouldBlock", WouldBlock) && fork_watch();
-    PyTypeObject *types[] = {&HandleType, &ViewType,   &ReservationType, &ProducerType,
-                             &BellType,   &WaiterType, &ByteLockType};
+    PyTypeObject *types[] = {&HandleType,       &ViewType,    &ReservationType, &PartyType,  &LeaseType,
+                             &SubscriptionType, &ReceiptType, &BellType,        &WaiterType, &ByteLockType};
     for (size_t i = 0; ready && i < sizeof types / sizeof *types; i++)
         ready = !PyModule_AddType(module, types[i]);
     for (size_t i = 0; ready && i < sizeof constants / sizeof *constants; i++)

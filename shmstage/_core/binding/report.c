@@ -6,11 +6,13 @@
 
 enum { BRIEF_LIMIT = 8 };
 
-/* The counts that are shown may be stale if a peer has died with a claim or with the lock. Tidying up corrects them. */
+/* The counts that are shown may be stale if a peer has died with a claim, a lease, a subscription or the lock. Tidying
+ * up corrects them. */
 static void refresh(Handle *self, bool thorough) {
     Segment *s = &self->s;
     u64 holder = LOAD(s->h->lock);
-    if (!s->me || !(thorough || s->h->claimed || LOAD(s->h->untidy) || (holder && !peer_is_alive(s, holder))))
+    bool depends_on_readers = s->h->claimed || EXTENDED(s, leased) || (s->storage->is_broadcast && s->h->count);
+    if (!s->me || !(thorough || depends_on_readers || LOAD(s->h->untidy) || (holder && !peer_is_alive(s, holder))))
         return;
     sweep(self, true);
     upkeep(self);
@@ -35,7 +37,7 @@ static void append(PyObject **list, PyObject *item) {
 
 /* What a snapshot has seen of the tickets. They are copied first, because no Python may run during a scan. */
 typedef struct {
-    Ticket *listed; /* those of the kinds that have a list */
+    Ticket *listed; /* leases, and those of the kinds that have a list */
     u64 count, room, views;
     bool is_out_of_memory;
 } Tickets;
@@ -43,8 +45,8 @@ typedef struct {
 static void note_ticket(const Segment *s, Tickets *seen, const Ticket *t) {
     u64 kind = t->kind;
     seen->views += kind_is_view(kind);
-    bool is_given_up = kind != TICKET_LOST && LOAD(t->fate) & (FATE_ABANDONED | FATE_ABORTED);
-    if (kind == TICKET_FREE || !ticket_list(s, kind) || is_given_up || seen->is_out_of_memory)
+    bool is_given_up = !kind_outlasts_owner(kind) && LOAD(t->fate) & (FATE_ABANDONED | FATE_ABORTED | FATE_ACKED);
+    if (kind == TICKET_FREE || !(ticket_list(s, kind) || kind == TICKET_LEASE) || is_given_up || seen->is_out_of_memory)
         return;
     Ticket *grown =
         seen->count < seen->room ? seen->listed : realloc(seen->listed, (seen->room += seen->room + 4) * sizeof *t);
@@ -68,8 +70,8 @@ static Tickets all_tickets(const Segment *s) {
 /* The lists may change under us, so each step is checked. */
 static Tickets first_tickets(const Segment *s) {
     Tickets seen = {0};
-    for (u64 kind = TICKET_FREE + 1; kind < HEADER_LISTS; kind++) {
-        u64 offset = s->h->lists[kind].first;
+    for (u64 kind = TICKET_FREE + 1; kind < TICKET_KINDS; kind++) {
+        u64 offset = ticket_list(s, kind) ? ticket_list(s, kind)->first : 0;
         for (unsigned left = BRIEF_LIMIT; left && offset && slab_of(s, offset, KEPT_SLABS) < KEPT_SLABS; left--) {
             const Ticket *t = AT(s, offset);
             if (t->kind != kind)
@@ -96,10 +98,11 @@ static PyObject *live_peers(const Segment *s, Py_ssize_t limit, u64 *unlisted) {
 }
 
 static PyObject *describe_ticket(const Ticket *t, u64 now) {
-    u64 kind = t->kind, since = t->since, traceback = kind == TICKET_LOST ? t->traceback : 0;
+    u64 kind = t->kind, since = t->since, traceback = kind_outlasts_owner(kind) ? t->traceback : 0;
     /* clang-format off */
-    return Py_BuildValue("{sK sK sK sK sL sL sK sK sK}",
+    return Py_BuildValue("{sK sK sK sK sK sL sL sK sK sK}",
                          "kind", kind,
+                         "flags", t->flags,
                          "owner", t->owner,
                          "elements", t->elements,
                          "next_bytes", t->next_bytes,
@@ -132,7 +135,7 @@ METHOD(snapshot) {
     u64 unlisted_peers = 0;
     PyObject *peers = live_peers(s, brief ? BRIEF_LIMIT : PEER_LIMIT, &unlisted_peers);
     /* clang-format off */
-    PyObject *snapshot = Py_BuildValue("{sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sN sN}",
+    PyObject *snapshot = Py_BuildValue("{sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sN sN}",
                                        "size", LOAD(h->shown.size),
                                        "incomplete", LOAD(h->shown.incomplete),
                                        "nbytes", LOAD(h->shown.nbytes),
@@ -150,10 +153,14 @@ METHOD(snapshot) {
                                        "used_bytes", h->used,
                                        "range", h->identity.range,
                                        "lock_holder", LOAD(h->lock),
+                                       "leased", EXTENDED(s, leased),
+                                       "returned", EXTENDED(s, returned),
+                                       "discards", EXTENDED(s, discards),
+                                       "subscriptions_begun", EXTENDED(s, subscriptions_begun),
                                        "views", seen.views,
                                        "unlisted_peers", unlisted_peers,
                                        "peers", peers,
-                                       "tickets", peers ? describe_tickets(&seen) : NULL);
+                                       "listed", peers ? describe_tickets(&seen) : NULL);
     /* clang-format on */
     free(seen.listed);
     mapping_unuse(self);

@@ -172,8 +172,14 @@ static bool adopt(Element *e, Handle *self, PyObject *sources, PyObject *indices
 bool element_adopt(Element *e, Handle *self, PyObject *sources) { return adopt(e, self, sources, Py_None, false); }
 
 bool element_read(Element *e, Handle *self, PyObject *values, PyObject *indices, bool many) {
-    if (!many && indices == Py_None && recognise_all(e, self, values))
-        return true;
+    if (!many && indices == Py_None) {
+        PyObject *flat = self->structure == AS_NESTED ? PyObject_CallMethod(self->callbacks, "flatten", "(O)", values)
+                                                      : Py_NewRef(values);
+        bool known = flat && recognise_all(e, self, flat);
+        Py_XDECREF(flat);
+        if (known || !flat)
+            return known;
+    }
     PyObject *sources, *converted = PyObject_CallMethod(self->callbacks, "convert", "OOi", values, indices, many);
     int single;
     bool read = converted && PyArg_ParseTuple(converted, "O!Op", &PyList_Type, &sources, &indices, &single) &&

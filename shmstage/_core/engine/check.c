@@ -49,30 +49,42 @@ const char *check_header(const Segment *s, u64 file_size) {
                 h->clearing <= 1 && h->unlinked <= 1,
             "header: a field is out of range");
     REQUIRE(h->claimed <= h->count && h->claimed_bytes <= h->nbytes && h->count <= h->total_in &&
-                h->count <= file_size / LINE && h->reserved <= file_size / LINE,
+                h->count <= file_size / LINE && h->reserved <= file_size / LINE &&
+                EXTENDED(s, leased) <= file_size / LINE && EXTENDED(s, disordered) <= h->count,
             "ledger: the counts contradict each other");
     if (s->storage->has_keys)
-        REQUIRE(!h->ring && !h->claimed && (h->complete_index || !h->count), "index: missing");
+        REQUIRE(!h->ring && !h->claimed && !EXTENDED(s, leased) && !EXTENDED(s, disordered) &&
+                    (h->complete_index || !h->count),
+                "index: missing");
     else
-        REQUIRE(!(h->ring_size & (h->ring_size - 1)) && h->count + h->reserved <= h->ring_size &&
+        REQUIRE(!(h->ring_size & (h->ring_size - 1)) && h->count + h->reserved + EXTENDED(s, leased) <= h->ring_size &&
                     h->ring_size <= file_size / 8 && !h->ring == !h->ring_size && !h->incomplete &&
                     !h->complete_index && !h->incomplete_index,
                 "ring: wrong size");
-    const u64 roots[] = {h->ring, h->garbage, h->retired, h->complete_index, h->incomplete_index};
+    const u64 roots[] = {h->ring,
+                         h->garbage,
+                         h->retired,
+                         h->complete_index,
+                         h->incomplete_index,
+                         EXTENDED(s, discard_index),
+                         EXTENDED(s, newest)};
+    enum { USED_LISTS = TICKET_KINDS - FIRST_EXTENSION_KIND };
+    const Extension *x = s->extension;
     const struct {
         const u64 *words;
         u64 count;
-    } tables[] = {{roots, 5},
+    } tables[] = {{roots, sizeof roots / sizeof *roots},
                   {h->slabs, h->slab_count},
                   {h->quick, QUICK_CLASSES},
                   {h->bins[0].first, BINS},
                   {h->bins[1].first, BINS},
-                  {(const u64 *)h->lists, 2 * HEADER_LISTS}};
+                  {(const u64 *)h->lists, 2 * HEADER_LISTS},
+                  {x ? (const u64 *)x->lists : roots, x ? 2 * USED_LISTS : 0}};
     for (unsigned t = 0; t < sizeof tables / sizeof *tables; t++)
         for (const u64 *word = tables[t].words; word < tables[t].words + tables[t].count; word++)
             REQUIRE(!*word || is_block(s, *word, file_size), "header: a reference lies outside the heap");
-    const Extension *x = s->extension;
-    REQUIRE(!x || (is_zero(x->lists, sizeof x->lists) &&
+    REQUIRE(!EXTENDED(s, discards) || x->discard_index, "index: missing");
+    REQUIRE(!x || (is_zero(x->lists + USED_LISTS, sizeof x->lists - USED_LISTS * sizeof(List)) &&
                    is_zero(x->spare_ledger, sizeof *x - offsetof(Extension, spare_ledger))),
             "header: room that no feature uses is not empty");
     for (u64 slab = 0; x && slab < SLAB_LIMIT; slab++) {
@@ -170,7 +182,7 @@ static const char *hold(Audit *a, u64 offset, Holders holders) {
     return NULL;
 }
 
-static const char *check_staged(Audit *a, u64 offset) {
+static const char *check_record(Audit *a, u64 offset) {
     const Segment *s = a->s;
     TRY(hold(a, offset, ONE_HOLDER));
     Record *r = AT(s, offset);
@@ -190,7 +202,12 @@ static const char *check_staged(Audit *a, u64 offset) {
         }
     }
     REQUIRE(cost == r->cost, "record: its cost is not that of its components");
-    a->staged_bytes += cost;
+    return NULL;
+}
+
+static const char *check_staged(Audit *a, u64 offset) {
+    TRY(check_record(a, offset));
+    a->staged_bytes += ((Record *)AT(a->s, offset))->cost;
     return NULL;
 }
 
@@ -201,13 +218,32 @@ static const char *check_ring(Audit *a) {
     for (u64 i = 0; i < h->count; i++) {
         TRY(check_staged(a, *ring_cell(a->s, i)));
         claimed_bytes += i < h->claimed ? ring_at(a->s, i)->cost : 0;
+        REQUIRE(i <= EXTENDED(a->s, disordered) || ring_at(a->s, i - 1)->serial <= ring_at(a->s, i)->serial,
+                "ring: its elements are out of order");
     }
     REQUIRE(claimed_bytes == h->claimed_bytes, "ledger: the claimed bytes are wrong");
     return NULL;
 }
 
+static bool is_ticket(const Segment *s, u64 offset) { return slab_of(s, offset, s->h->slab_count) < s->h->slab_count; }
+
+typedef const char *LeafCheck(Audit *, u64 offset, i64 key);
+
+static const char *check_keyed_record(Audit *a, u64 offset, i64 key) {
+    TRY(check_staged(a, offset));
+    REQUIRE(((Record *)AT(a->s, offset))->key == key, "index: a key names another's record");
+    return NULL;
+}
+
+static const char *check_discard(Audit *a, u64 offset, i64 key) {
+    const Ticket *t = is_ticket(a->s, offset) ? AT(a->s, offset) : NULL;
+    REQUIRE(t && t->kind == TICKET_DISCARD && t->key == key, "index: a discard names no such ticket");
+    return NULL;
+}
+
 /* Every key under the node must lie between `least` and `most`, inclusive. */
-static const char *check_node(Audit *a, u64 offset, const Node *parent, i64 least, i64 most, u64 *keys) {
+static const char *check_node(Audit *a, u64 offset, const Node *parent, i64 least, i64 most, LeafCheck *check_leaf,
+                              u64 *keys) {
     const Node *n = account(a, offset, sizeof(Node), 0);
     REQUIRE(n && n->count <= NODE_KEYS && n->level < DEPTH_LIMIT && (n->count || (!parent && !n->level)) &&
                 (!parent || n->level + 1 == parent->level),
@@ -217,25 +253,22 @@ static const char *check_node(Audit *a, u64 offset, const Node *parent, i64 leas
         bool last = i + 1 == n->count;
         REQUIRE(least <= low && low <= most && (last || low < n->keys[i + 1]), "index: keys are out of order");
         if (n->level) {
-            TRY(check_node(a, n->values[i], n, low, last ? most : n->keys[i + 1] - 1, keys));
+            TRY(check_node(a, n->values[i], n, low, last ? most : n->keys[i + 1] - 1, check_leaf, keys));
         } else {
-            TRY(check_staged(a, n->values[i]));
-            REQUIRE(((Record *)AT(a->s, n->values[i]))->key == low, "index: a key names another's record");
+            TRY(check_leaf(a, n->values[i], low));
             ++*keys;
         }
     }
     return NULL;
 }
 
-static const char *check_index(Audit *a, u64 root, u64 expected) {
+static const char *check_index(Audit *a, u64 root, LeafCheck *check_leaf, u64 expected) {
     u64 keys = 0;
     if (root)
-        TRY(check_node(a, root, NULL, INT64_MIN, INT64_MAX, &keys));
+        TRY(check_node(a, root, NULL, INT64_MIN, INT64_MAX, check_leaf, &keys));
     REQUIRE(keys == expected, "ledger: the count is not that of the index");
     return NULL;
 }
-
-static bool is_ticket(const Segment *s, u64 offset) { return slab_of(s, offset, s->h->slab_count) < s->h->slab_count; }
 
 /* `late_slab` is what each ticket of a free list must say. */
 static const char *check_list(const Segment *s, List list, u64 kind, u64 expected, u64 late_slab) {
@@ -263,6 +296,7 @@ static const char *check_ticket(Audit *a, const Ticket *t) {
         REQUIRE(is_ticket(a->s, t->bell), "waiters: one has no semaphore");
         return NULL;
     case TICKET_LOST:
+    case TICKET_LAST_CONSUMER:
         REQUIRE(!t->traceback ||
                     (t->traceback_length < a->file_size && account(a, t->traceback, LINE + t->traceback_length, 0)),
                 "holders: a traceback is missing");
@@ -276,8 +310,18 @@ static const char *check_ticket(Audit *a, const Ticket *t) {
             REQUIRE(left--, "holders: a batch is circular");
             TRY(hold(a, offset, ONE_HOLDER));
         }
+        return NULL;
+    case TICKET_LEASE:
+        REQUIRE(t->elements && t->elements <= (t->flags & WANT_BATCH ? a->count : 1), "holders: a lease is broken");
+        for (u64 offset = t->record, left = t->elements; left--; offset = ((Record *)AT(a->s, offset))->next_in_batch)
+            TRY(check_record(a, offset));
     }
     return NULL;
+}
+
+static bool is_kind(const Segment *s, u64 kind) {
+    return kind <= TICKET_BELL ||
+           (s->extension && kind < TICKET_KINDS && (kind <= TICKET_DISCARD || ticket_list(s, kind)));
 }
 
 static const char *check_tickets(Audit *a) {
@@ -286,23 +330,27 @@ static const char *check_tickets(Audit *a) {
     for (u64 slab = 0; slab < h->slab_count; slab++)
         REQUIRE(account(a, h->slabs[slab], LINE + slab_tickets(slab) * sizeof(Ticket), 0),
                 "holders: a slab is not a block");
-    u64 of_kind[TICKET_BELL + 1] = {0}, elements = 0, bytes = 0;
+    u64 of_kind[TICKET_KINDS] = {0}, elements = 0, bytes = 0, leased = 0;
     Ticket *t;
     FOR_TICKETS(s, t) {
-        REQUIRE(t->kind <= TICKET_BELL, "holders: a ticket is of no kind");
+        REQUIRE(is_kind(s, t->kind), "holders: a ticket is of no kind");
         of_kind[t->kind]++;
         TRY(check_ticket(a, t));
         elements += t->kind == TICKET_RESERVATION ? t->elements : 0;
         bytes += t->kind == TICKET_RESERVATION ? t->bytes : 0;
+        leased += t->kind == TICKET_LEASE ? t->elements : 0;
     }
+    REQUIRE(leased == EXTENDED(s, leased) && of_kind[TICKET_DISCARD] == EXTENDED(s, discards),
+            "ledger: it differs from what is leased and discarded");
     REQUIRE(of_kind[TICKET_FREE] == h->free_tickets, "holders: the count of free tickets is wrong");
     for (u64 slab = KEPT_SLABS; s->extension && slab < h->slab_count; slab++) {
         FreeTickets free = s->extension->late_slabs[slab];
         TRY(check_list(s, (List){.first = free.first}, TICKET_FREE, free.count, slab));
         of_kind[TICKET_FREE] -= free.count;
     }
-    for (u64 kind = 0; kind < HEADER_LISTS; kind++)
-        TRY(check_list(s, h->lists[kind], kind, of_kind[kind], 0));
+    for (u64 kind = 0; kind < TICKET_KINDS; kind++)
+        if (ticket_list(s, kind))
+            TRY(check_list(s, *ticket_list(s, kind), kind, of_kind[kind], 0));
     REQUIRE(elements == h->reserved && bytes + a->staged_bytes == h->nbytes,
             "ledger: it differs from what is staged and reserved");
     const Ticket *first = follow(s, h->lists[TICKET_READER].first);
@@ -310,14 +358,36 @@ static const char *check_tickets(Audit *a) {
     return NULL;
 }
 
+/* The lists and the ring have been checked. */
+static const char *check_broadcast(Audit *a) {
+    const Segment *s = a->s;
+    const Header *h = s->h;
+    u64 subscriptions = 0, unread = 0, oldest = h->total_in - h->count;
+    FOR_LIST(s, t, TICKET_SUBSCRIPTION) {
+        REQUIRE(t->serial <= h->total_in, "broadcast: a subscription is past the end");
+        subscriptions += !(t->flags & WANT_LATEST);
+        unread += t->flags & WANT_LATEST ? 0 : h->total_in - MAX(t->serial, oldest);
+    }
+    for (u64 i = 0; i < h->count; i++) {
+        REQUIRE(ring_at(s, i)->serial == oldest + i && ring_at(s, i)->unread_by,
+                "broadcast: an element is out of place");
+        unread -= ring_at(s, i)->unread_by;
+    }
+    REQUIRE(!unread && subscriptions == s->extension->subscriptions,
+            "broadcast: its counts are not those of its subscriptions");
+    return s->extension->newest ? check_record(a, s->extension->newest) : NULL;
+}
+
 static const char *audit(Audit *a) {
     const Header *h = a->s->h;
     TRY(check_header(a->s, a->file_size));
     TRY(list_blocks(a));
     TRY(check_free_space(a));
-    TRY(a->s->storage->has_keys ? check_index(a, h->complete_index, h->count) : check_ring(a));
-    TRY(check_index(a, h->incomplete_index, h->incomplete));
+    TRY(a->s->storage->has_keys ? check_index(a, h->complete_index, check_keyed_record, h->count) : check_ring(a));
+    TRY(check_index(a, h->incomplete_index, check_keyed_record, h->incomplete));
     TRY(check_tickets(a));
+    TRY(check_index(a, EXTENDED(a->s, discard_index), check_discard, EXTENDED(a->s, discards)));
+    TRY(a->s->storage->is_broadcast ? check_broadcast(a) : NULL);
     for (const Entry *e = a->entries; e < a->entries + a->count; e++) {
         REQUIRE(e->use != UNSEEN, "heap: a block has leaked");
         REQUIRE(e->use != RECORD || ((Record *)AT(a->s, e->offset))->holders == e->holders,

@@ -70,9 +70,17 @@ FROZEN(sizeof(Extension) == 4096 && IS_AT(Extension, features, 0) && IS_AT(Exten
 FROZEN(FIRST_EXTENSION_KIND == 16 && EXTENSION_LISTS == 16 && BYTE_CREATING == 4 && FEATURE_WHOLE_KEYS == 1);
 FROZEN(IS_AT(Extension, late_slabs, 384) && IS_AT(Extension, clears, 832) && sizeof(FreeTickets) == 16 &&
        IS_AT(FreeTickets, count, 8) && IS_AT(Ticket, late_slab, 120) && KEPT_SLABS == 5 && BYTE_SCANNING == 5);
+FROZEN(IS_AT(Extension, awaited_subscriptions, 8) && IS_AT(Extension, leased, 840) && IS_AT(Extension, returned, 848) &&
+       IS_AT(Extension, disordered, 856) && IS_AT(Extension, discard_index, 864) && IS_AT(Extension, discards, 872) &&
+       IS_AT(Extension, newest, 880) && IS_AT(Extension, subscriptions, 888) &&
+       IS_AT(Extension, subscriptions_begun, 896) && IS_AT(Record, unread_by, 32) && IS_AT(Record, serial, 48) &&
+       IS_AT(Ticket, serial, 72));
+FROZEN(TICKET_LEASE == 11 && TICKET_DISCARD == 12 && TICKET_SUBSCRIPTION == 16 && TICKET_CONSUMER == 17 &&
+       TICKET_LAST_CONSUMER == 18 && WANT_LATEST == 64 && ENDED_WELL == 128 && FATE_ACKED == 16 &&
+       RECORD_LEASED_ONCE == 256 && FEATURE_BROADCAST == 2);
 
 /* In any format. A release that does not know these ignores them safely. */
-FROZEN(IS_AT(Ticket, looked_at, 128) && IS_AT(Ticket, clock, 136) && FATE_LENT == 8 &&
-       LENDING_BYTE(1) == 0x4000000000000001);
+FROZEN(IS_AT(Ticket, looked_at, 128) && IS_AT(Ticket, clock, 136) && FATE_LENT == 8 && WANT_ANY == 16 &&
+       WANT_PATIENT == 32 && LENDING_BYTE(1) == 0x4000000000000001);
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");

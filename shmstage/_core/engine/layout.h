@@ -58,6 +58,8 @@ typedef u64 Holders;
 enum {
     RECORD_SINGLE = 1,    /* it was put as a bare array, not as a tuple of one */
     RECORD_ML_DTYPES = 2, /* its reader needs the ml_dtypes package */
+    /* The bits from here up count its leases, outside the journal: one that is killed as it begins may count too. */
+    RECORD_LEASED_ONCE = 256,
 };
 /* One element, or one part of it. Behind it come a mask (if keys have one), the Fields, and the payloads.
  * Each partial put of a key is a part, and the first part stands for the whole key.
@@ -69,12 +71,18 @@ typedef struct {
         Holders holders; /* in a first part */
         u64 next_part;   /* in a later part */
     };
-    u64 cost;          /* bytes charged against memory_limit; in a first part, for all that the key still has */
-    u64 next_in_batch; /* set when a batch is taken; outside the journal, as it means nothing before that */
-    u64 later_parts;   /* the latest of this key's other parts */
-    i64 key;           /* 0 in a ring */
-    uint32_t fields;   /* how many Fields it has */
-    uint32_t flags;    /* RECORD_... */
+    u64 cost; /* bytes charged against memory_limit; in a first part, for all that the key still has */
+    union {
+        u64 next_in_batch; /* set when a batch is taken; outside the journal, as it means nothing before that */
+        u64 unread_by;     /* in a broadcast: how many ordinary subscriptions are yet to read it */
+    };
+    u64 later_parts; /* the latest of this key's other parts */
+    union {
+        i64 key;    /* in an index */
+        u64 serial; /* in a ring: `total_in` when it was added. Format 1 has 0. */
+    };
+    uint32_t fields; /* how many Fields it has */
+    uint32_t flags;  /* RECORD_... */
 } Record;
 
 /* Describes one component. Without a schema, the text of its dtype follows the dimensions. */
@@ -94,7 +102,7 @@ typedef struct {
     u64 count;             /* of the entries in use */
     u64 level;             /* 0 in a leaf */
     i64 keys[NODE_KEYS];   /* ascending. Above the leaves, keys[i] is the least that values[i] may hold, for i > 0. */
-    u64 values[NODE_KEYS]; /* records in a leaf, and nodes above */
+    u64 values[NODE_KEYS]; /* records or tickets in a leaf, and nodes above */
 } Node;
 
 /* ---- Tickets ---- */
@@ -113,47 +121,61 @@ typedef enum {
     TICKET_PEEK = 8,  /* holds a record that its owner is copying, so no reader may write to it */
     TICKET_BATCH = 9, /* holds a chain of records that its owner is stacking */
     TICKET_BELL = 10, /* has the one semaphore that wakes all the waiters of an event loop */
+    /* From format 2. */
+    TICKET_LEASE = 11,   /* holds a record or a chain, which returns to the ring unless it is acknowledged */
+    TICKET_DISCARD = 12, /* the next element under its key is dropped. It is in the index of discards. */
+    /* Each of these has a list in the Extension. */
+    TICKET_SUBSCRIPTION = 16,  /* a reader of a broadcast */
+    TICKET_CONSUMER = 17,      /* a consuming() block */
+    TICKET_LAST_CONSUMER = 18, /* one that has ended and left no other; it outlasts its owner */
+    TICKET_KINDS,
 } TicketKind;
 enum {
     HEADER_LISTS = 7,
-    FIRST_EXTENSION_KIND = 16, /* kinds that come with a feature are numbered from here, and listed in the Extension */
+    FIRST_EXTENSION_KIND = 16, /* of those that are listed in the Extension */
     EXTENSION_LISTS = 16,
 };
 enum {
-    WANT_BATCH = 1,  /* a reader that takes all its elements at once */
-    WANT_UP_TO = 2,  /* and makes do with fewer once no more can come */
-    WANT_PEEK = 4,   /* a watcher that removes nothing */
-    WANT_URGENT = 8, /* a writer whose key a reader is waiting for */
+    WANT_BATCH = 1,    /* a reader that takes all its elements at once */
+    WANT_UP_TO = 2,    /* and makes do with fewer once no more can come */
+    WANT_PEEK = 4,     /* a watcher that removes nothing */
+    WANT_URGENT = 8,   /* a writer whose key a reader is waiting for */
+    WANT_ANY = 16,     /* a watcher for whichever element can be read; a batch that will make do with one */
+    WANT_PATIENT = 32, /* it goes on waiting when a producer or the last consumer is lost */
+    WANT_LATEST = 64,  /* a subscription that skips to the newest element */
+    ENDED_WELL = 128,  /* the last consumer did */
 };
 enum {
     FATE_HELD = 0,
     FATE_ABANDONED = 1, /* the next lock holder is to release it */
     FATE_PINNED = 2,    /* a forked child with no ticket of its own may be using the record, so it is not freed */
-    FATE_ABORTED = 4,   /* the next lock holder is to give back this reservation's room */
+    FATE_ABORTED = 4,   /* the next lock holder is to give back this reservation's room, or this lease's elements */
     FATE_LENT = 8,      /* the pin lasts only while its owner's lending byte is locked */
+    FATE_ACKED = 16,    /* this lease's elements are done with, whatever else becomes of it */
 };
 /* One thing that a peer holds or waits for. A ticket never moves, so its owner may read and abandon it without the
  * lock. Others may read and wake it without the lock if its slab is kept, or while they lock BYTE_SCANNING. */
 typedef struct {
     u64 kind;  /* a TicketKind */
-    u64 flags; /* a waiter's WANT_... */
+    u64 flags; /* WANT_... of a waiter, lease or subscription; ENDED_WELL */
     u64 owner; /* the owner id of its peer */
     u64 next;  /* in its kind's list */
     u64 prev;  /* likewise, except among the free */
     union {
         u64 record;    /* that it holds; the first, in a batch */
-        u64 traceback; /* a lost producer's: a block whose text starts at its second line, or 0 */
+        u64 traceback; /* a lost producer's or consumer's: a block whose text starts at its second line, or 0 */
     };
-    u64 elements; /* how many a waiter wants or wants room for; the capacity that a reservation takes up */
+    u64 elements; /* how many a waiter wants or wants room for, or a reservation or a lease has */
     union {
         u64 bytes;            /* of memory_limit, that a writer wants in all, or a reservation takes up */
-        u64 traceback_length; /* a lost producer's */
+        u64 traceback_length; /* of that text */
     };
     u64 next_bytes; /* what the next of a writer's elements costs */
     union {
-        i64 key;      /* in an index: what a writer, reservation or watcher is about */
+        i64 key;      /* in an index: what a writer, reservation, watcher or discard is about */
         i64 position; /* in a ring: what a watcher waits for, counted from the oldest element */
-        i64 pid;      /* a producer's, for messages */
+        u64 serial;   /* in a broadcast: the first element that a subscription, or its watcher, has not passed */
+        i64 pid;      /* a producer's or consumer's, for messages */
     };
     u64 since;         /* when a waiter joined the line, in monotonic nanoseconds */
     u64 bell;          /* the ticket whose semaphore wakes this waiter: itself, or a TICKET_BELL */
@@ -299,7 +321,8 @@ typedef struct {
 /* A process may use a segment only if it knows every feature that the segment has. */
 enum {
     FEATURE_WHOLE_KEYS = 1, /* elements are stored by key, but with no masks: each is put and taken whole */
-    KNOWN_FEATURES = FEATURE_WHOLE_KEYS,
+    FEATURE_BROADCAST = 2,  /* elements are read through subscriptions */
+    KNOWN_FEATURES = FEATURE_WHOLE_KEYS | FEATURE_BROADCAST,
 };
 /* The free tickets of one late slab. They are used only when no earlier slab has any, so that it can empty. */
 typedef struct {
@@ -310,14 +333,23 @@ typedef struct {
 /* Room to grow. What no feature of a segment uses is zero. */
 typedef struct {
     /* Written once, and covered by the checksum. */
-    u64 features;           /* FEATURE_... */
-    u64 spare_settings[15]; /* options that are fixed at creation */
+    u64 features;              /* FEATURE_... */
+    u64 awaited_subscriptions; /* inserts wait until this many have begun */
+    u64 spare_settings[14];    /* options that are fixed at creation */
 
     /* Written by the lock's holder, through the journal. */
     List lists[EXTENSION_LISTS];        /* by kind, from FIRST_EXTENSION_KIND */
     FreeTickets late_slabs[SLAB_LIMIT]; /* by the number of the slab */
     u64 clears;                         /* how many have begun */
-    u64 spare_ledger[151];              /* counts, and references to blocks */
+    u64 leased;              /* elements. The ring keeps a cell for each, so that returning one cannot fail. */
+    u64 returned;            /* elements that leases have ever given back */
+    u64 disordered;          /* so many of the ring's first cells must be sorted by serial before the next read */
+    u64 discard_index;       /* the root node of the pending discards */
+    u64 discards;            /* how many there are */
+    u64 newest;              /* a broadcast's last record, for which this is a further holder */
+    u64 subscriptions;       /* the ordinary ones, which read every element */
+    u64 subscriptions_begun; /* ever, of both sorts */
+    u64 spare_ledger[143];   /* counts, and references to blocks */
 
     /* For protocols that do without the lock. Each has a pair of cache lines, as the CPU fetches them in pairs. */
     _Alignas(2 * LINE) u64 spare_lines[16][16];

@@ -4,8 +4,10 @@
 void segment_open(Segment *s) {
     const Identity *identity = &s->h->identity;
     s->extension = identity->version == 1 ? NULL : (Extension *)(s->h + 1);
-    u64 features = s->extension ? s->extension->features : 0;
-    s->storage = identity->key_components || features & FEATURE_WHOLE_KEYS ? &KEYED_STORAGE : &RING_STORAGE;
+    u64 features = EXTENDED(s, features);
+    s->storage = identity->key_components || features & FEATURE_WHOLE_KEYS ? &KEYED_STORAGE
+                 : features & FEATURE_BROADCAST                            ? &BROADCAST_STORAGE
+                                                                           : &RING_STORAGE;
 }
 
 /* Nobody else can reach the file yet, so this needs no lock. */

@@ -20,12 +20,17 @@
     X(LOCK_TIMEOUT) /* detail: the owner id of the lock's holder */                             \
     X(END)          /* the stream has ended, so this read can never be served */                \
     X(LOST)         /* a producer has failed, and what it staged has been read */               \
+    X(NO_CONSUMER)  /* the last one has ended. detail: whether it ended well */                 \
     X(CLOSED)       /* the stream takes no more inserts */                                      \
     X(UNLINKED)                                                                                 \
     X(DETACHED)                                                                                 \
     X(NO_SLOT)      /* there are PEER_LIMIT peers already */                                    \
     X(NO_ACCESS)    /* a forked child may not open the file */                                  \
     X(FORKED)       /* this is a forked child, and what the call holds is its parent's */       \
+    X(TOO_OLD)      /* the segment is of format 1, which cannot serve this call */              \
+    X(SETTLED)      /* this lease has been acknowledged or aborted already */                   \
+    X(INHERITED)    /* this lease or subscription is that of the process which forked ours */   \
+    X(UNSUBSCRIBED)                                                                             \
     X(OTHER_LIBC)   /* the semaphores are those of another C library */                         \
     X(NO_SHAPE)     /* no array can have the shape to which the batch would be padded */        \
     X(TOO_LARGE)    /* for memory_limit. detail: the element's cost */                          \
@@ -42,13 +47,14 @@ typedef enum { STATUSES(AS_ENUM) } Status;
 typedef struct {
     Header *h;                     /* the start of the mapping */
     Extension *extension;          /* NULL in format 1 */
-    const struct Storage *storage; /* a ring or an index */
+    const struct Storage *storage; /* a ring, an index or a broadcast */
     u64 range;                     /* mapped bytes; a handle that only looks maps just what exists */
     int fd;               /* carries our locks. It is never mapped, as a mapping would keep them after a fork. */
     u64 me;               /* our owner id; 0 without a slot */
     u64 clock;            /* the inode of our time namespace, or 0 */
     Journal *journal;     /* the one that we write */
     u64 detail;           /* the number that goes with the last Status */
+    bool is_patient;      /* its calls have WANT_PATIENT */
     bool took_over;       /* the lock came from a dead holder, whose work is not yet undone */
     bool added;           /* this visit has completed an element... */
     i64 added_key;        /* ...under this key */
@@ -68,6 +74,9 @@ typedef struct {
 
 static inline u64 round_up(u64 n, u64 unit) { return (n + unit - 1) & ~(unit - 1); }
 static inline void *follow(const Segment *s, u64 offset) { return offset ? AT(s, offset) : NULL; }
+
+/* A word of the Extension's ledger. Format 1 lacks them, and behaves as if all were 0. */
+#define EXTENDED(s, word) ((s)->extension ? (s)->extension->word : 0)
 
 /* Starts to fetch lines that we are about to write, so that a visit's cache misses overlap. */
 static inline void prefetch(const void *start, u64 lines) {

@@ -6,6 +6,7 @@ void claim_release(Segment *s) {
     if (s->h->claimed) {
         SET(s, s->h->claimed, 0);
         SET(s, s->h->claimed_bytes, 0);
+        s->wakes_watchers = true;
     }
 }
 

@@ -38,7 +38,7 @@ void ticket_decide(Segment *s, Ticket *t, u64 fate);
 /* Needs no lock. Unless it is only lent, the pin is for good. */
 void ticket_pin(Ticket *t, bool is_lent);
 static inline bool ticket_is_pinned(const Ticket *t) { return LOAD(t->fate) & FATE_PINNED; }
-/* Its owner has abandoned it, or has been found dead. */
+/* Its owner has abandoned it, or has been found dead. A discard is one too once its owner has detached. */
 bool ticket_is_orphan(const Segment *s, const Ticket *t);
 /* A waiter that cannot run: it is stopped, or inside a signal handler, or its event loop is not running. */
 bool ticket_is_absent(const Segment *s, const Ticket *t, u64 now);
@@ -50,8 +50,11 @@ static inline List *ticket_list(const Segment *s, u64 kind) {
     u64 index = kind - FIRST_EXTENSION_KIND;
     return s->extension && index < EXTENSION_LISTS ? &s->extension->lists[index] : NULL;
 }
-static inline Ticket *ticket_first(const Segment *s, TicketKind kind) { return follow(s, ticket_list(s, kind)->first); }
-static inline bool ticket_exists(const Segment *s, TicketKind kind) { return ticket_list(s, kind)->first != 0; }
+static inline Ticket *ticket_first(const Segment *s, TicketKind kind) {
+    return (u64)kind < HEADER_LISTS || s->extension ? follow(s, ticket_list(s, kind)->first) : NULL;
+}
+static inline bool ticket_exists(const Segment *s, TicketKind kind) { return ticket_first(s, kind) != NULL; }
+static inline bool kind_outlasts_owner(u64 kind) { return kind == TICKET_LOST || kind == TICKET_LAST_CONSUMER; }
 static inline bool kind_waits(u64 kind) {
     return kind == TICKET_WRITER || kind == TICKET_READER || kind == TICKET_WATCHER;
 }
@@ -64,7 +67,8 @@ static inline Holders ticket_holders(const Ticket *t) { return t->kind == TICKET
 /* ---- keys.c: the rules that only keys need. In a ring each says no, or does nothing. ---- */
 
 bool key_is_being_written(const Segment *s, const Arrival *arrival); /* by a live peer's reservation */
-bool key_is_awaited(const Segment *s, i64 key);                      /* by a get, now or when it timed out */
+bool key_is_discarded(const Segment *s, i64 key);                    /* its next element is to be dropped */
+bool key_is_awaited(const Segment *s, i64 key); /* by a discard, or by a get, now or when it timed out */
 bool key_is_incomplete(const Segment *s, i64 key);
 bool key_has_no_writer(const Segment *s, i64 key); /* none is waiting for room, or has reserved it */
 bool keys_may_overtake(const Segment *s);          /* a writer may be able to go though one before it must wait */
@@ -99,15 +103,43 @@ typedef struct {
     Ticket *place; /* in line, once it has joined */
     Ticket *bell;  /* its event loop's, or NULL */
     bool joins;    /* if it must wait, it takes a place; otherwise it is just told so */
+    u64 due;       /* when a batch with a max_wait goes as it is; 0 while it has no element */
 } Call;
 /* May commit. Returns the call's verdict, and keeps its place in line up to date. With ST_OK no transaction is open. */
 Status line_ask(Segment *s, Call *call, const Want *want);
 void line_leave(Segment *s, Call *call); /* does nothing without a place */
 void line_remove(Segment *s, Ticket *place);
+void line_hurry_writers(Segment *s, i64 key); /* may commit. Lets the waiting writers of a key past the limits. */
 /* May commit. Finds the waiters that can now go. lock_release calls it, and posts their semaphores. */
 void line_wake(Segment *s);
 /* Needs no lock. Wakes one peer's waiters, or with 0 everyone's, whether or not they can go. */
 void line_wake_all(Segment *s, u64 owner);
+
+/* ---- lease.c ---- */
+
+/* Makes a lease of a ticket that holds what has just been removed. Returns the highest attempt among those elements. */
+u64 lease_begin(Segment *s, Ticket *t, const Selection *selection);
+/* Unless it is acknowledged, its elements go back. Its ticket goes on as a view of whatever it still holds. */
+void lease_settle(Segment *s, Ticket *t, bool is_acked);
+
+/* ---- subscription.c ---- */
+
+Status subscription_begin(Segment *s, bool latest, Ticket **t); /* may commit */
+void subscription_end(Segment *s, Ticket *t);                   /* may commit */
+Want subscription_want(const Segment *s, const Ticket *t);      /* for the element that it reads next */
+void subscription_advance(Segment *s, Ticket *t, Record *read); /* past that element */
+
+/* ---- discard.c ---- */
+
+Status discard_key(Segment *s, i64 key, bool *was_there); /* may commit */
+void discard_end(Segment *s, Ticket *t);
+void discard_arrival(Segment *s, Record *r); /* in place of adding what completes a key that is discarded */
+
+/* ---- party.c: producing() and consuming() blocks ---- */
+
+Status party_begin(Segment *s, TicketKind kind, Ticket **t); /* may commit */
+/* May commit. A party that has failed or died has a traceback, if an empty one. One that has ended well has NULL. */
+void party_end(Segment *s, Ticket *t, const char *traceback, u64 length);
 
 /* ---- release.c ---- */
 
@@ -119,12 +151,8 @@ void tickets_recall(Segment *s); /* needs no lock. Calls for tidying once the ch
 
 /* ---- stream.c ---- */
 
-static inline u64 stream_clears(const Segment *s) { return s->extension ? s->extension->clears : 0; }
 void stream_close(Segment *s, bool cancel);
-void stream_clear(Segment *s);                        /* commits */
-Status producer_begin(Segment *s, Ticket **producer); /* may commit */
-void producer_finish(Segment *s, Ticket *producer);
-void producer_fail(Segment *s, Ticket *producer, const char *traceback, u64 length); /* may commit */
+void stream_clear(Segment *s); /* commits */
 
 /* ---- insert.c and read.c ---- */
 
@@ -150,16 +178,25 @@ typedef struct Read {
     Selection selection;                                  /* the caller sets its mask */
     bool (*accept)(const Segment *, const struct Read *); /* is shown the selection before anything is removed */
     void *reader;                                         /* for `accept` */
-    void *buffer; /* room for a SMALL_RECORD, or NULL. Copying one there saves the visit that would release it. */
+    void *buffer;  /* room for a SMALL_RECORD, or NULL. Copying one there saves the visit that would release it. */
+    bool is_lease; /* what is removed is only leased. There must be no `buffer`. */
+    u64 max_wait;  /* with WANT_ANY: how long a batch that has one element waits for the others */
+    Ticket *subscription; /* for read_next */
 
     Record *record; /* the result: the first record, or its copy in `buffer` */
     Ticket *hold;   /* keeps it, until the caller releases this; NULL for a copy */
-    bool is_shared; /* this read or another is a peek at it, so nobody may be given writable views */
+    bool is_shared; /* others may read it too, now or later, so nobody may be given writable views */
     bool refused;   /* by `accept` */
     bool removed;   /* the records have left the storage, and not just some of a key's components */
     u64 clears;     /* how many the stream had had when they left */
+    union {
+        u64 attempt; /* of a lease */
+        u64 skipped; /* by a subscription, to get here */
+    };
 } Read;
 Operation read_peek;  /* select and hold */
 Operation read_take;  /* select, remove and hold. An element that is refused is only peeked. */
 Operation read_batch; /* likewise for several, of a ring. A batch that is refused is ST_REFUSED. */
-Operation read_undo;  /* puts back what either of those two took. It may use up `hold`, and then clears it. */
+Operation read_next;  /* select, hold, and pass the subscription's next element. One that is refused is only peeked. */
+Operation read_undo;  /* puts back what one of those three took, unless it was leased. It may use up `hold`, and then
+                         clears it. */

@@ -35,6 +35,10 @@ static Status new_record(Segment *s, const Insert *in, Record **record) {
 }
 
 static void add(Segment *s, Record *r, Effect effect) {
+    if (effect.completes && key_is_discarded(s, r->key)) {
+        discard_arrival(s, r);
+        return;
+    }
     s->storage->add(s, r, effect);
     if (effect.completes) {
         s->added = true;

@@ -35,8 +35,16 @@ static bool was_missed(const Segment *s, i64 key) {
     return false;
 }
 
+/* It asks the kernel, as no element may be dropped for an owner that has died and not yet been found. */
+bool key_is_discarded(const Segment *s, i64 key) {
+    const Ticket *t =
+        s->storage->has_keys && EXTENDED(s, discards) ? index_find(s, s->extension->discard_index, key) : NULL;
+    return t && !ticket_is_orphan(s, t) && peer_is_alive(s, t->owner);
+}
+
 bool key_is_awaited(const Segment *s, i64 key) {
-    return s->storage->has_keys && (was_missed(s, key) || has_ticket(s, TICKET_WATCHER, key));
+    return s->storage->has_keys &&
+           (was_missed(s, key) || key_is_discarded(s, key) || has_ticket(s, TICKET_WATCHER, key));
 }
 
 bool key_is_incomplete(const Segment *s, i64 key) {

@@ -19,9 +19,10 @@ static void count_ahead(Ahead *ahead, const Ticket *t, u64 now) {
 
 /* A call that is not in line need not let woken waiters go first, since their share is set aside. If it did, every
  * element would cost a context switch. But a reader must if the oldest elements are claimed for a batch, or if the
- * stream is closed, when it could otherwise take the last elements from those who were there first. */
-static bool newcomer_defers(const Segment *s, TicketKind kind) {
-    return kind == TICKET_READER && (s->h->claimed || s->h->closed);
+ * stream is closed, or its batch takes whatever is there, when it could otherwise take the share of those who came
+ * first. */
+static bool newcomer_defers(const Segment *s, const Want *want) {
+    return want->kind == TICKET_READER && (s->h->claimed || s->h->closed || want->flags & WANT_ANY);
 }
 
 /* It stops counting once the call must wait anyway, so a long line costs no more than a short one. */
@@ -34,7 +35,7 @@ static Status verdict_in_line(const Segment *s, const Ticket *place, const Want 
         if (!ticket_is_absent(s, t, now))
             count_ahead(&ahead, t, now);
     }
-    ahead.is_moving = ahead.is_moving && (place || newcomer_defers(s, want->kind));
+    ahead.is_moving = ahead.is_moving && (place || newcomer_defers(s, want));
     return verdict(s, want, ahead);
 }
 
@@ -51,8 +52,7 @@ static void wake(Segment *s, Ticket *t) {
         sem_post(&bell->semaphore);
 }
 
-/* Lets the waiting writers of a key past the limits. */
-static void hurry_writers(Segment *s, i64 key) {
+void line_hurry_writers(Segment *s, i64 key) {
     FOR_LIST(s, t, TICKET_WRITER)
         if (t->key == key) {
             SET(s, t->flags, t->flags | WANT_URGENT);
@@ -92,6 +92,8 @@ static void update_place(Segment *s, Ticket *t, const Want *want, Status status)
     SET(s, t->elements, want->elements);
     SET(s, t->bytes, want->bytes);
     SET(s, t->next_bytes, want->next_bytes);
+    if (t->key != want->key_or_position) /* another thread has moved its subscription on */
+        SET(s, t->key, want->key_or_position);
     STORE(t->woken, 0);
     if (status == ST_WAIT)
         SET_UNJOURNALLED(t->ready_since, 0);
@@ -101,13 +103,23 @@ Status line_ask(Segment *s, Call *call, const Want *want) {
     MAY_COMMIT(s);
     if (call->place)
         show_presence(s, call->place);
+    Want patient;
+    if (s->is_patient) {
+        patient = *want;
+        patient.flags |= WANT_PATIENT;
+        want = &patient;
+    }
     Status status = verdict_in_line(s, call->place, want);
-    if (status != ST_WAIT && status != ST_DEFER)
+    if (status != ST_WAIT && status != ST_DEFER && status != ST_NO_CONSUMER)
         return status;
     if (is_urgent(s, call, want))
         return ST_OK;
+    if (status == ST_NO_CONSUMER) {
+        s->detail = ticket_first(s, TICKET_LAST_CONSUMER)->flags & ENDED_WELL;
+        return status;
+    }
     if (want->kind == TICKET_WATCHER && !(want->flags & WANT_PEEK))
-        hurry_writers(s, want->key_or_position);
+        line_hurry_writers(s, want->key_or_position);
     if (!call->place && (call->joins || status == ST_DEFER)) {
         Status failure = join(s, call, want);
         if (failure)
@@ -161,7 +173,7 @@ static void wake_watchers(Segment *s) {
     bool concerns_all = s->wakes_watchers || has_news_for_all(s) || !s->storage->has_keys;
     FOR_LIST(s, t, TICKET_WATCHER) {
         Want want = want_of(t);
-        if ((concerns_all || t->key == s->added_key) && verdict(s, &want, (Ahead){0}) != ST_WAIT)
+        if ((concerns_all || t->key == s->added_key || t->flags & WANT_ANY) && verdict(s, &want, (Ahead){0}) != ST_WAIT)
             wake(s, t);
     }
 }
@@ -172,7 +184,7 @@ void line_wake(Segment *s) {
         wake_in_order(s, TICKET_READER, has_news_for_all(s));
     }
     if (ticket_exists(s, TICKET_WRITER))
-        wake_in_order(s, TICKET_WRITER, keys_may_overtake(s));
+        wake_in_order(s, TICKET_WRITER, keys_may_overtake(s) || ticket_exists(s, TICKET_LAST_CONSUMER));
     if (ticket_exists(s, TICKET_WATCHER) && (s->added || s->wakes_watchers || has_news_for_all(s)))
         wake_watchers(s);
     s->added = s->wakes_watchers = false;

@@ -11,13 +11,34 @@ static bool has_components(const Segment *s, const Selection *selection) {
     return true;
 }
 
+/* May commit. A batch with a max_wait asks for one element, then for all of them until it is due, then for one again.
+ */
+static Status ask_until_due(Segment *s, Call *call, const Read *read) {
+    Want one = read->want;
+    one.elements = 1;
+    Status status = line_ask(s, call, &one);
+    if (status == ST_WAIT)
+        call->due = 0;
+    if (status)
+        return status;
+    u64 now = os_now();
+    call->due = call->due ? call->due : now + read->max_wait;
+    status = now < call->due ? line_ask(s, call, &read->want) : ST_OK;
+    return status == ST_LOST ? ST_OK : status;
+}
+
 /* May commit. Waits for the call's turn, and chooses its records. */
 static inline Status select_records(Segment *s, Call *call, Read *read) {
     const Want *want = &read->want;
     Selection *selection = &read->selection;
-    Status status = line_ask(s, call, want);
+    Status status = want->flags & WANT_ANY ? ask_until_due(s, call, read) : line_ask(s, call, want);
     if (status)
         return status;
+    if (EXTENDED(s, disordered)) {
+        claim_release(s);
+        journal_commit(s);
+        ring_sort(s);
+    }
     selection->first = want->kind == TICKET_WATCHER ? s->storage->find(s, want->key_or_position) : s->storage->first(s);
     selection->count = MIN(want->elements, s->h->count);
     selection->is_batch = want->flags & WANT_BATCH;
@@ -40,7 +61,7 @@ static inline Status prepare_to_hold(Segment *s, Read *read) {
 
 static inline void remove_records(Segment *s, Read *read) {
     claim_release(s);
-    read->clears = stream_clears(s);
+    read->clears = EXTENDED(s, clears);
     read->removed = s->storage->remove(s, &read->selection);
 }
 
@@ -48,12 +69,14 @@ static inline void remove_records(Segment *s, Read *read) {
 static inline void hold_records(Segment *s, Call *call, Read *read, TicketKind kind) {
     Record *r = read->selection.first;
     bool is_copied = read->record != r;
-    read->is_shared = kind == TICKET_PEEK || record_is_being_peeked(r);
+    read->is_shared = kind == TICKET_PEEK || kind == TICKET_LEASE || record_is_being_peeked(r);
     read->hold = is_copied ? NULL : ticket_new(s, kind, OFFSET(s, r));
     if (is_copied && read->removed)
         record_drop(s, r, ONE_HOLDER);
     else if (!is_copied && !read->removed)
         ADD(s, r->holders, ticket_holders(read->hold));
+    if (kind == TICKET_LEASE)
+        read->attempt = lease_begin(s, read->hold, &read->selection);
     line_leave(s, call);
 }
 
@@ -72,7 +95,7 @@ Status read_take(Segment *s, Call *call, void *argument) {
         return status;
     if (!read->refused)
         remove_records(s, read);
-    hold_records(s, call, read, read->refused ? TICKET_PEEK : TICKET_VIEW);
+    hold_records(s, call, read, read->refused ? TICKET_PEEK : read->is_lease ? TICKET_LEASE : TICKET_VIEW);
     return ST_OK;
 }
 
@@ -84,7 +107,19 @@ Status read_batch(Segment *s, Call *call, void *argument) {
     if ((status = prepare_to_hold(s, read)))
         return status;
     remove_records(s, read);
-    hold_records(s, call, read, TICKET_BATCH);
+    hold_records(s, call, read, read->is_lease ? TICKET_LEASE : TICKET_BATCH);
+    return ST_OK;
+}
+
+Status read_next(Segment *s, Call *call, void *argument) {
+    Read *read = argument;
+    read->want = subscription_want(s, read->subscription);
+    Status status = read_peek(s, call, read);
+    if (status || read->refused)
+        return status;
+    read->clears = s->extension->clears;
+    read->skipped = read->selection.first->serial - read->subscription->serial;
+    subscription_advance(s, read->subscription, read->selection.first);
     return ST_OK;
 }
 
@@ -102,12 +137,36 @@ static Status copy_back(Segment *s, Selection *selection) {
     return ST_OK;
 }
 
+/* May commit. It fails if another thread has read on from there. */
+static Status undo_next(Segment *s, Read *read) {
+    Ticket *t = read->subscription;
+    u64 serial = read->record->serial, oldest = s->h->total_in - s->h->count;
+    Selection selection = {read->record, .count = 1};
+    if (t->serial != serial + 1)
+        return ST_DUPLICATE;
+    if (!(t->flags & WANT_LATEST) && serial >= oldest) {
+        ADD(s, ring_at(s, serial - oldest)->unread_by, 1);
+    } else if (!(t->flags & WANT_LATEST)) {
+        Status status = s->storage->make_room_again(s, &selection);
+        if (status || (!read->hold && (status = copy_back(s, &selection))))
+            return status;
+        ADD(s, selection.first->holders, read->hold ? ONE_HOLDER : 0);
+        SET(s, selection.first->unread_by, 1);
+        s->storage->restore(s, &selection);
+    }
+    SET(s, t->serial, serial - read->skipped);
+    s->wakes_watchers = true;
+    return ST_OK;
+}
+
 /* It ignores the limits, since writers may have filled the room meanwhile. */
 Status read_undo(Segment *s, Call *call, void *argument) {
     Read *read = argument;
     Selection *selection = &read->selection;
-    if (read->clears != stream_clears(s)) /* which would have dropped them */
+    if (read->clears != EXTENDED(s, clears)) /* which would have dropped them */
         return ST_OK;
+    if (s->storage->is_broadcast)
+        return undo_next(s, read);
     selection->first = read->record;
     Status status = s->storage->make_room_again(s, selection);
     if (status || (!read->hold && (status = copy_back(s, selection))))

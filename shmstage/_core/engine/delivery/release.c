@@ -44,6 +44,8 @@ static void release_batch(Segment *s, Ticket *t) {
 
 void ticket_release(Segment *s, Ticket *t) {
     MAY_COMMIT(s);
+    if (t->kind == TICKET_LEASE)
+        lease_settle(s, t, LOAD(t->fate) & FATE_ACKED);
     switch (t->kind) {
     case TICKET_WRITER:
     case TICKET_READER:
@@ -51,7 +53,14 @@ void ticket_release(Segment *s, Ticket *t) {
         line_remove(s, t);
         break;
     case TICKET_PRODUCER:
-        ticket_become(s, t, TICKET_LOST);
+    case TICKET_CONSUMER:
+        party_end(s, t, "", 0);
+        break;
+    case TICKET_SUBSCRIPTION:
+        subscription_end(s, t);
+        break;
+    case TICKET_DISCARD:
+        discard_end(s, t);
         break;
     case TICKET_RESERVATION:
         reservation_refund(s, t);
@@ -85,12 +94,15 @@ void tickets_tidy(Segment *s) {
     MAY_COMMIT(s);
     Ticket *t;
     FOR_TICKETS(s, t) {
-        if (t->kind != TICKET_FREE && t->kind != TICKET_LOST && ticket_is_orphan(s, t)) {
+        if (t->kind != TICKET_FREE && !kind_outlasts_owner(t->kind) && ticket_is_orphan(s, t)) {
             if (t->kind == TICKET_BELL && t->late_slab)
                 release_waiters_of(s, t);
             ticket_release(s, t);
         } else if (t->kind == TICKET_RESERVATION && LOAD(t->fate) & FATE_ABORTED) {
             reservation_refund(s, t);
+            journal_commit(s);
+        } else if (t->kind == TICKET_LEASE && LOAD(t->fate) & (FATE_ABORTED | FATE_ACKED)) {
+            lease_settle(s, t, LOAD(t->fate) & FATE_ACKED);
             journal_commit(s);
         }
     }

@@ -52,7 +52,9 @@ void ticket_pin(Ticket *t, bool is_lent) {
 }
 
 bool ticket_is_orphan(const Segment *s, const Ticket *t) {
-    return LOAD(t->fate) & FATE_ABANDONED || LOAD(peer_of(s, t->owner)->owner) != t->owner;
+    const Peer *peer = peer_of(s, t->owner);
+    return LOAD(t->fate) & FATE_ABANDONED || LOAD(peer->owner) != t->owner ||
+           (t->kind == TICKET_DISCARD && peer->detached);
 }
 
 /* A waiter of the first release never says that it has looked, and one in another time namespace says so by a clock

@@ -3,8 +3,10 @@
  *
  *   writer    the stream is cancelled                                       CLOSED
  *             a reader is waiting for its key                               go
- *             capacity is used up, with what those ahead want               WAIT
- *             memory_limit is used up, likewise                             WAIT
+ *             a broadcast still awaits subscriptions                        block
+ *             a broadcast has no ordinary subscription                      go in turn
+ *             capacity is used up, with what those ahead want               block
+ *             memory_limit is used up, likewise                             block
  *             otherwise                                                     go in turn
  *
  *   reader    there are enough elements for it and for those ahead          go in turn
@@ -18,6 +20,9 @@
  *             its element can no longer come                                END
  *             a producer has failed                                         LOST
  *             otherwise                                                     WAIT
+ *
+ * To block is NO_CONSUMER if the last consumer has ended, and otherwise WAIT. END is WAIT while a lease is open, as its
+ * elements may come back. To a patient call, no producer or consumer has failed.
  */
 #include "delivery.h"
 
@@ -41,16 +46,31 @@ static bool lacks_memory(const Header *h, const Want *want, Ahead ahead) {
     return limit && want->next_bytes && h->nbytes - h->claimed_bytes + ahead.bytes + want->next_bytes > limit;
 }
 
+static Status block_writer(const Segment *s, const Want *want) {
+    const Ticket *last = ticket_first(s, TICKET_LAST_CONSUMER);
+    return last && (last->flags & ENDED_WELL || !(want->flags & WANT_PATIENT)) ? ST_NO_CONSUMER : ST_WAIT;
+}
+
+static Status end_unless_leased(const Segment *s) { return EXTENDED(s, leased) ? ST_WAIT : ST_END; }
+
+static bool has_lost_producer(const Segment *s, const Want *want) {
+    return ticket_exists(s, TICKET_LOST) && !(want->flags & WANT_PATIENT);
+}
+
 static Status writer_verdict(const Segment *s, const Want *want, Ahead ahead) {
     if (s->h->closed == CANCELLED)
         return ST_CLOSED;
     if (want->flags & WANT_URGENT)
         return ST_OK;
+    if (s->storage->is_broadcast && s->extension->subscriptions_begun < s->extension->awaited_subscriptions)
+        return block_writer(s, want);
+    if (s->storage->is_broadcast && !s->extension->subscriptions)
+        return go_in_turn(ahead);
     /* Those ahead may need the very bytes that this key frees once it is complete and read. */
     if (key_is_incomplete(s, want->key_or_position))
         ahead = (Ahead){0};
     if (lacks_capacity(s->h, want, ahead) || lacks_memory(s->h, want, ahead))
-        return ST_WAIT;
+        return block_writer(s, want);
     return go_in_turn(ahead);
 }
 
@@ -67,8 +87,8 @@ static Status reader_verdict(const Segment *s, const Want *want, Ahead ahead) {
     if (h->count >= ahead.elements + want->elements)
         return go_in_turn(ahead);
     if (stream_has_ended(s))
-        return can_make_do(h, want) ? go_in_turn(ahead) : ST_END;
-    if (!ticket_exists(s, TICKET_LOST) || h->count >= want->elements)
+        return can_make_do(h, want) ? go_in_turn(ahead) : end_unless_leased(s);
+    if (!has_lost_producer(s, want) || h->count >= want->elements)
         return ST_WAIT;
     if (!is_anyone_producing(s) && can_make_do(h, want))
         return go_in_turn(ahead);
@@ -76,16 +96,17 @@ static Status reader_verdict(const Segment *s, const Want *want, Ahead ahead) {
 }
 
 /* Writers of other keys do not count: they may be waiting for this very reader to give up and take those. */
-static bool can_no_longer_come(const Segment *s, i64 key_or_position) {
-    return stream_has_ended(s) || (s->h->closed && key_has_no_writer(s, key_or_position));
+static bool can_no_longer_come(const Segment *s, const Want *want) {
+    return stream_has_ended(s) ||
+           (s->h->closed && !(want->flags & WANT_ANY) && key_has_no_writer(s, want->key_or_position));
 }
 
-static Status watcher_verdict(const Segment *s, i64 key_or_position) {
-    if (s->storage->find(s, key_or_position))
+static Status watcher_verdict(const Segment *s, const Want *want) {
+    if (want->flags & WANT_ANY ? s->h->count > s->h->claimed : s->storage->find(s, want->key_or_position) != NULL)
         return ST_OK;
-    if (can_no_longer_come(s, key_or_position))
-        return ST_END;
-    return ticket_exists(s, TICKET_LOST) ? ST_LOST : ST_WAIT;
+    if (can_no_longer_come(s, want))
+        return end_unless_leased(s);
+    return has_lost_producer(s, want) ? ST_LOST : ST_WAIT;
 }
 
 Status verdict(const Segment *s, const Want *want, Ahead ahead) {
@@ -95,6 +116,6 @@ Status verdict(const Segment *s, const Want *want, Ahead ahead) {
     case TICKET_READER:
         return reader_verdict(s, want, ahead);
     default:
-        return watcher_verdict(s, want->key_or_position);
+        return watcher_verdict(s, want);
     }
 }

@@ -1,4 +1,4 @@
-/* The key index: a B+ tree of records. Full nodes are split on the way down, one per transaction,
+/* The key index: a B+ tree of records, or of tickets. Full nodes are split on the way down, one per transaction,
  * and a node goes only when it is empty, so every transaction is small. Only the root may be empty. */
 #include "storage.h"
 
@@ -21,7 +21,7 @@ static Node *leaf_for(const Segment *s, u64 root, i64 key) {
     return n;
 }
 
-Record *index_find(const Segment *s, u64 root, i64 key) {
+void *index_find(const Segment *s, u64 root, i64 key) {
     if (!root)
         return NULL;
     const Node *n = leaf_for(s, root, key);
@@ -29,7 +29,7 @@ Record *index_find(const Segment *s, u64 root, i64 key) {
     return i && n->keys[i - 1] == key ? AT(s, n->values[i - 1]) : NULL;
 }
 
-Record *index_first(const Segment *s, u64 root) {
+void *index_first(const Segment *s, u64 root) {
     const Node *n = AT(s, root);
     while (n->level)
         n = AT(s, n->values[0]);
@@ -101,14 +101,14 @@ Status index_make_room(Segment *s, u64 *root, i64 key) {
     return ST_OK;
 }
 
-void index_insert(Segment *s, u64 root, Record *r) {
-    Node *n = leaf_for(s, root, r->key);
-    put_entry(s, n, count_up_to(n, 0, r->key), r->key, OFFSET(s, r));
+void index_insert(Segment *s, u64 root, i64 key, void *value) {
+    Node *n = leaf_for(s, root, key);
+    put_entry(s, n, count_up_to(n, 0, key), key, OFFSET(s, value));
 }
 
-void index_replace(Segment *s, u64 root, Record *r) {
-    Node *n = leaf_for(s, root, r->key);
-    SET(s, n->values[count_up_to(n, 0, r->key) - 1], OFFSET(s, r));
+void index_replace(Segment *s, u64 root, i64 key, void *value) {
+    Node *n = leaf_for(s, root, key);
+    SET(s, n->values[count_up_to(n, 0, key) - 1], OFFSET(s, value));
 }
 
 static void remove_below(Segment *s, Node *n, i64 key) {

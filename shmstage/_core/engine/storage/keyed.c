@@ -48,11 +48,11 @@ static void add(Segment *s, Record *r, Effect effect) {
     if (effect.completes && effect.earlier) {
         index_remove(s, &h->incomplete_index, r->key);
         SUBTRACT(s, h->incomplete, 1);
-        index_insert(s, h->complete_index, effect.earlier);
+        index_insert(s, h->complete_index, r->key, effect.earlier);
     } else if (effect.completes) {
-        index_insert(s, h->complete_index, r);
+        index_insert(s, h->complete_index, r->key, r);
     } else if (!effect.earlier) {
-        index_insert(s, h->incomplete_index, r);
+        index_insert(s, h->incomplete_index, r->key, r);
         ADD(s, h->incomplete, 1);
     }
 }
@@ -103,7 +103,7 @@ static bool restore_components(Segment *s, const Selection *selection) {
         SET(s, record_mask(r)[i], selection->mask[i] | (is_gone ? 0 : record_mask(r)[i]));
     SET(s, r->cost, cost + (is_gone ? 0 : r->cost));
     if (is_gone)
-        index_insert(s, s->h->complete_index, r);
+        index_insert(s, s->h->complete_index, r->key, r);
     ledger_restore(s, is_gone, cost);
     return is_gone;
 }
@@ -150,18 +150,29 @@ void keyed_compact(Segment *s, i64 key) {
     SET(s, compact->holders, ONE_HOLDER);
     SET(s, compact->cost, r->cost);
     copy_what_is_left(s, compact, r, head);
-    index_replace(s, s->h->complete_index, compact);
+    index_replace(s, s->h->complete_index, key, compact);
     record_drop(s, r, ONE_HOLDER);
 }
 
+static bool drop_from(Segment *s, u64 *root, u64 *count, Record *r) {
+    if (!r)
+        return false;
+    index_remove(s, root, r->key);
+    SUBTRACT(s, *count, 1);
+    SUBTRACT(s, s->h->nbytes, r->cost);
+    record_drop(s, r, ONE_HOLDER);
+    return true;
+}
+
+bool keyed_drop(Segment *s, i64 key) {
+    Header *h = s->h;
+    return drop_from(s, &h->complete_index, &h->count, find(s, key)) ||
+           drop_from(s, &h->incomplete_index, &h->incomplete, index_find(s, h->incomplete_index, key));
+}
+
 static void drop_index(Segment *s, u64 *root, u64 *count) {
-    for (; *count; journal_commit(s)) {
-        Record *r = index_first(s, *root);
-        index_remove(s, root, r->key);
-        SUBTRACT(s, *count, 1);
-        SUBTRACT(s, s->h->nbytes, r->cost);
-        record_drop(s, r, ONE_HOLDER);
-    }
+    for (; *count; journal_commit(s))
+        drop_from(s, root, count, index_first(s, *root));
 }
 
 static void drop_all(Segment *s) {

@@ -1,8 +1,13 @@
 /* Storage in order of arrival. An element's cell is its serial number modulo the size of the ring.
- * The ring always has a cell for each reservation too, so that publishing one cannot fail. */
+ * The ring always has a cell for each reserved or leased element too, so that publishing or returning it cannot fail.
+ *
+ * An element that comes back goes to the front, whatever its serial. If that is out of order, the next read sorts the
+ * cells concerned. So returning any number costs one sort. */
 #include "storage.h"
 
 enum { SMALLEST_RING = 256 };
+
+static u64 cells_needed(const Segment *s) { return s->h->count + s->h->reserved + EXTENDED(s, leased); }
 
 /* The new ring is filled before anything refers to it, so swapping it in is a transaction of fixed size. */
 static Status resize(Segment *s, u64 size) {
@@ -22,21 +27,22 @@ static Status resize(Segment *s, u64 size) {
     return ST_OK;
 }
 
-static Status foresee(Segment *s, const Arrival *arrival, Effect *effect) {
+Status ring_foresee(Segment *s, const Arrival *arrival, Effect *effect) {
     *effect = (Effect){.completes = true};
     return ST_OK;
 }
 
-static Status make_room(Segment *s, const Arrival *arrival, Effect effect) {
+Status ring_make_room(Segment *s, const Arrival *arrival, Effect effect) {
     MAY_COMMIT(s);
     Header *h = s->h;
-    if (arrival->is_reserved || h->count + h->reserved < h->ring_size)
+    if (arrival->is_reserved || cells_needed(s) < h->ring_size)
         return ST_OK;
     return resize(s, MAX(2 * h->ring_size, SMALLEST_RING));
 }
 
-static void add(Segment *s, Record *r, Effect effect) {
+void ring_add(Segment *s, Record *r, Effect effect) {
     SET_UNJOURNALLED(*ring_cell(s, s->h->count), OFFSET(s, r)); /* the cell is past the end until `count` grows */
+    SET_UNJOURNALLED(r->serial, s->extension ? s->h->total_in : 0);
     ledger_add(s, r, true);
 }
 
@@ -46,7 +52,7 @@ static Record *find(const Segment *s, i64 position) {
     return (u64)position < s->h->count ? ring_at(s, (u64)position) : NULL;
 }
 
-static bool remove_oldest(Segment *s, const Selection *selection) {
+bool ring_remove(Segment *s, const Selection *selection) {
     u64 count = selection->count, cost = 0;
     for (u64 i = 0; i < count; i++) {
         Record *r = ring_at(s, i);
@@ -60,28 +66,77 @@ static bool remove_oldest(Segment *s, const Selection *selection) {
     return true;
 }
 
-static Status make_room_again(Segment *s, const Selection *selection) {
+Status ring_make_room_again(Segment *s, const Selection *selection) {
     MAY_COMMIT(s);
     Header *h = s->h;
     u64 size = h->ring_size;
-    while (size < h->count + h->reserved + selection->count)
+    while (size < cells_needed(s) + selection->count)
         size *= 2;
     return size == h->ring_size ? ST_OK : resize(s, size);
 }
 
-static bool restore_oldest(Segment *s, const Selection *selection) {
-    u64 cost = 0;
+/* How many of the first cells would need sorting together with an element of this serial. */
+static u64 cells_to_sort_with(const Segment *s, u64 serial) {
+    u64 low = s->extension->disordered, high = s->h->count;
+    while (low < high) {
+        u64 middle = low + (high - low) / 2;
+        if (ring_at(s, middle)->serial < serial)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+bool ring_restore(Segment *s, const Selection *selection) {
+    u64 cost = 0, last_serial = 0;
     const Record *r = selection->first;
     for (u64 left = selection->count; left; left--, r = AT(s, left ? r->next_in_batch : 0)) {
         SET_UNJOURNALLED(*ring_cell(s, -left), OFFSET(s, r)); /* the cell is before the start until `count` grows */
         cost += r->cost;
+        last_serial = r->serial;
     }
+    u64 others = s->extension ? cells_to_sort_with(s, last_serial) : 0;
+    if (others)
+        SET(s, s->extension->disordered, others + selection->count);
     ledger_restore(s, selection->count, cost);
     return true;
 }
 
-static void drop_all(Segment *s) {
+static void swap_cells(Segment *s, u64 a, u64 b) {
+    u64 record = *ring_cell(s, a);
+    SET(s, *ring_cell(s, a), *ring_cell(s, b));
+    SET(s, *ring_cell(s, b), record);
+    journal_commit(s);
+}
+
+static void sift_down(Segment *s, u64 parent, u64 end) {
+    for (u64 child; (child = 2 * parent + 1) < end; parent = child) {
+        child += child + 1 < end && ring_at(s, child + 1)->serial > ring_at(s, child)->serial;
+        if (ring_at(s, child)->serial <= ring_at(s, parent)->serial)
+            return;
+        swap_cells(s, parent, child);
+    }
+}
+
+/* A heapsort, as that needs no memory and only swaps. If it is cut short, the next reader starts it again. */
+void ring_sort(Segment *s) {
     MAY_COMMIT(s);
+    u64 end = s->extension->disordered;
+    for (u64 parent = end / 2; parent--;)
+        sift_down(s, parent, end);
+    while (--end) {
+        swap_cells(s, 0, end);
+        sift_down(s, 0, end);
+    }
+    SET(s, s->extension->disordered, 0);
+    journal_commit(s);
+}
+
+void ring_drop_all(Segment *s) {
+    MAY_COMMIT(s);
+    if (EXTENDED(s, disordered))
+        SET(s, s->extension->disordered, 0);
     for (Header *h = s->h; h->count; journal_commit(s)) {
         Record *r = first(s);
         SUBTRACT(s, h->count, 1);
@@ -90,23 +145,23 @@ static void drop_all(Segment *s) {
     }
 }
 
-static void shrink(Segment *s) {
+void ring_shrink(Segment *s) {
     MAY_COMMIT(s);
     Header *h = s->h;
     u64 size = h->ring_size;
-    while (size > 16 * SMALLEST_RING && h->count + h->reserved < size / 8)
+    while (size > 16 * SMALLEST_RING && cells_needed(s) < size / 8)
         size /= 2;
     if (size < h->ring_size)
         resize(s, size); /* if that fails, the old ring serves on */
 }
 
-const Storage RING_STORAGE = {.foresee = foresee,
-                              .make_room = make_room,
-                              .add = add,
+const Storage RING_STORAGE = {.foresee = ring_foresee,
+                              .make_room = ring_make_room,
+                              .add = ring_add,
                               .first = first,
                               .find = find,
-                              .remove = remove_oldest,
-                              .make_room_again = make_room_again,
-                              .restore = restore_oldest,
-                              .drop_all = drop_all,
-                              .shrink = shrink};
+                              .remove = ring_remove,
+                              .make_room_again = ring_make_room_again,
+                              .restore = ring_restore,
+                              .drop_all = ring_drop_all,
+                              .shrink = ring_shrink};

@@ -29,16 +29,16 @@ typedef struct {
 } Selection;
 
 typedef struct Storage {
-    bool has_keys;
+    bool has_keys, is_broadcast;
     /* Changes nothing. It fails if the arrival could never be added. */
     Status (*foresee)(Segment *, const Arrival *, Effect *);
     /* May commit. Afterwards `add` cannot fail. */
     Status (*make_room)(Segment *, const Arrival *, Effect);
     /* Takes over the record's one holder. */
     void (*add)(Segment *, Record *, Effect);
-    /* The element that is read next. There must be one. */
+    /* The element that is read next. There must be one. A broadcast has no such thing. */
     Record *(*first)(const Segment *);
-    /* The complete element with this key or position, or NULL. */
+    /* The complete element with this key, position or serial number, or NULL. */
     Record *(*find)(const Segment *, i64 key_or_position);
     /* Returns true if the elements are gone, and their holders are now the caller's. Otherwise some components stay. */
     bool (*remove)(Segment *, const Selection *);
@@ -52,8 +52,9 @@ typedef struct Storage {
     void (*shrink)(Segment *);
 } Storage;
 
-extern const Storage RING_STORAGE;  /* ring.c: oldest first */
-extern const Storage KEYED_STORAGE; /* keyed.c: smallest key first */
+extern const Storage RING_STORAGE;      /* ring.c: oldest first */
+extern const Storage KEYED_STORAGE;     /* keyed.c: smallest key first */
+extern const Storage BROADCAST_STORAGE; /* broadcast.c: what subscriptions are yet to read, and the newest */
 
 /* For batches, which only a ring has. A position counts from the oldest element. */
 static inline u64 *ring_cell(const Segment *s, u64 position) {
@@ -63,16 +64,30 @@ static inline u64 *ring_cell(const Segment *s, u64 position) {
 }
 static inline Record *ring_at(const Segment *s, u64 position) { return AT(s, *ring_cell(s, position)); }
 
-/* keyed.c. May commit. If most of a key has been taken, it moves the rest to a record of its own size. */
+/* ring.c. Its members of Storage, which a broadcast shares. */
+Status ring_foresee(Segment *, const Arrival *, Effect *);
+Status ring_make_room(Segment *, const Arrival *, Effect);
+void ring_add(Segment *, Record *, Effect);
+bool ring_remove(Segment *, const Selection *);
+Status ring_make_room_again(Segment *, const Selection *);
+bool ring_restore(Segment *, const Selection *);
+void ring_drop_all(Segment *);
+void ring_shrink(Segment *);
+/* May commit. Sorts what has been restored out of order. Nothing may be claimed. */
+void ring_sort(Segment *s);
+
+/* keyed.c. Drops a key, complete or not, and returns whether it was there. */
+bool keyed_drop(Segment *s, i64 key);
+/* May commit. If most of a key has been taken, it moves the rest to a record of its own size. */
 void keyed_compact(Segment *s, i64 key);
 
 /* index.c. `root` is the root node, or the word of the header that refers to it. */
-Record *index_find(const Segment *s, u64 root, i64 key); /* or NULL */
-Record *index_first(const Segment *s, u64 root);         /* it must not be empty */
-Status index_make_room(Segment *s, u64 *root, i64 key);  /* may commit. It must precede index_insert. */
-void index_insert(Segment *s, u64 root, Record *r);
-void index_replace(Segment *s, u64 root, Record *r); /* its key must be there */
-void index_remove(Segment *s, u64 *root, i64 key);   /* the key must be there */
+void *index_find(const Segment *s, u64 root, i64 key);  /* or NULL */
+void *index_first(const Segment *s, u64 root);          /* it must not be empty */
+Status index_make_room(Segment *s, u64 *root, i64 key); /* may commit. It must precede index_insert. */
+void index_insert(Segment *s, u64 root, i64 key, void *value);
+void index_replace(Segment *s, u64 root, i64 key, void *value); /* the key must be there */
+void index_remove(Segment *s, u64 *root, i64 key);              /* likewise */
 
 /* record.c */
 void record_drop(Segment *s, Record *r, Holders holders); /* frees it with its last holder */

@@ -1,0 +1,145 @@
+"""Broadcast: one copy of each element, for any number of readers."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from shmstage._arguments import flag
+from shmstage._broker import kinds
+from shmstage._containers import aio
+from shmstage._containers.base import Container, until_closed
+from shmstage._containers.options import Options, Request, checked
+from shmstage._containers.reservation import Reservation
+from shmstage._errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+
+class Broadcast(Container, kind=kinds.BROADCAST):
+    """A stream that every subscriber reads, from the same memory.
+
+    Args:
+        dtypes: One dtype, a sequence or a dict of them. None accepts any array or tuple of arrays.
+        shapes: In the structure of `dtypes`; -1 or None is a free dimension.
+        capacity: How far the slowest ordinary subscriber may fall behind before `put` blocks. 0 is no limit.
+        subscribers: Inserts wait until this many subscriptions have ever begun.
+    """
+
+    def __init__(
+        self,
+        dtypes: Any = None,
+        shapes: Any = None,
+        *,
+        capacity: int | None = None,
+        subscribers: int | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        request = Request(kinds.BROADCAST, dtypes, shapes, capacity, subscribers=subscribers, **checked(options))
+        self._adopt(request.open())
+
+    def put(self, values: Any, *, timeout: float | None = None) -> None:
+        """Copy an element in, waiting for the slowest ordinary subscriber to leave room.
+
+        Raises:
+            InvalidArgumentError: It does not match the dtypes or shapes.
+            ResourceExhaustedError: It is larger than `memory_limit`, or shared memory is full.
+            CancelledError: The stream is closed.
+        """
+        self._core.put(values, timeout)
+
+    def reserve(self, shapes: Any = None, *, timeout: float | None = None) -> Reservation:
+        """Wait for room, to fill in place: `with stream.reserve() as x: decode_into(x)`."""
+        return self._reserve(0, shapes, timeout)
+
+    def subscribe(self, latest: bool = False) -> Subscription:
+        """Begin to read, from now: every element in order, or with `latest=True` always the newest."""
+        return Subscription(self, self._callbacks.labelled(flag, "latest", latest))
+
+    def _is_readable(self, patience: Any) -> NoReturn:
+        raise InvalidArgumentError(f"{self!r} is read through subscriptions. Wait for what its subscribe() returns.")
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(f"{self!r} is read through subscriptions. Iterate over what its subscribe() returns.")
+
+    @property
+    def aio(self) -> AioBroadcast:
+        return AioBroadcast(self)
+
+
+class AioBroadcast(aio.Aio):
+    put = aio.twin(Broadcast.put)
+    reserve = aio.reserve_twin(Broadcast.reserve)
+
+
+class Subscription:
+    """One reader's way through a Broadcast.
+
+    It ends with its `with` block or `close`, when it is dropped, when its handle detaches, or when its process dies.
+    It cannot be pickled, and a forked child must subscribe for itself.
+    """
+
+    __module__ = "shmstage"
+
+    def __init__(self, stream: Broadcast, latest: bool) -> None:
+        self._stream, self._core, self._latest = stream, stream._core, latest
+        self._position = self._core.subscribe(latest)
+
+    @property
+    def missed(self) -> int:
+        """How many elements its reads have skipped: for being the latest, or because of a `clear`."""
+        return self._position.missed
+
+    def get(self, copy: bool | None = None, *, timeout: float | None = None) -> Any:
+        """The next element, or the newest that it has not seen, waiting for one.
+
+        Its arrays are read-only, unless `copy=True` makes them private. They stay valid for as long as they are kept.
+
+        Raises:
+            OutOfRangeError: The stream is closed, and has no more for this subscription.
+            PeerLostError: It has no more, and a producer has failed.
+        """
+        return self._core.get_next(self._position, copy, timeout)
+
+    def close(self) -> None:
+        """End this subscription alone. It never waits, and may be repeated."""
+        self._position.end()
+
+    def _is_readable(self, patience: Any) -> bool:
+        return self._core.is_readable(self._position, patience)
+
+    def _warn_if_late(self) -> None:
+        if not self._latest:
+            self._stream._warn_if_late()
+
+    def __iter__(self) -> Iterator[Any]:
+        self._warn_if_late()
+        return until_closed(self.get)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a subscription cannot be pickled. Send its Broadcast, and subscribe where it is read.")
+
+    def __repr__(self) -> str:
+        return f"<shmstage.Subscription to {self._stream!r}{', latest' * self._latest}>"
+
+    @property
+    def aio(self) -> AioSubscription:
+        return AioSubscription(self)
+
+
+class AioSubscription:
+    def __init__(self, subscription: Subscription) -> None:
+        self._subscription = subscription
+
+    async def get(self, copy: bool | None = None, *, timeout: float | None = None) -> Any:
+        return await aio.call(self._subscription._stream, self._subscription.get, copy, timeout=timeout)
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return aio.until_closed(self.get, self._subscription._warn_if_late)

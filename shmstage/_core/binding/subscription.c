@@ -1,0 +1,60 @@
+/* `_core.Subscription`: a reader's position in a broadcast. It ends when it is dropped, or its handle detaches. */
+#include "binding.h"
+
+#include <structmember.h>
+
+static Status begin_ordinary(Segment *s, Call *call, void *subscription) {
+    return subscription_begin(s, false, &((Hold *)subscription)->ticket);
+}
+
+static Status begin_latest(Segment *s, Call *call, void *subscription) {
+    return subscription_begin(s, true, &((Hold *)subscription)->ticket);
+}
+
+/* (latest) */
+METHOD(subscribe) {
+    if (self->state)
+        return raise_status(self, self->state, NULL);
+    Hold *subscription = hold_new(self, &SubscriptionType);
+    if (!subscription)
+        return NULL;
+    PyObject *done = call_simply(self, Py_None, args[0] == Py_True ? begin_latest : begin_ordinary, subscription);
+    if (!done)
+        Py_CLEAR(subscription);
+    Py_XDECREF(done);
+    return (PyObject *)subscription;
+}
+
+Status subscription_state(const Hold *subscription) {
+    return subscription->ticket                                ? ST_OK
+           : subscription->owner == subscription->handle->s.me ? ST_UNSUBSCRIBED
+                                                               : ST_INHERITED;
+}
+
+static void end(Hold *subscription) {
+    Ticket *t = subscription->ticket;
+    subscription->ticket = NULL;
+    if (t)
+        let_go(subscription->handle, t);
+}
+
+void subscriptions_end(Handle *self) {
+    for (Hold *hold = self->s.storage->is_broadcast ? self->holds : NULL; hold; hold = hold->next)
+        if (Py_IS_TYPE(hold, &SubscriptionType))
+            end(hold);
+}
+
+static PyObject *end_and_wake(Hold *subscription, PyObject *unused) {
+    Segment *s = &subscription->handle->s;
+    if (subscription->ticket) {
+        end(subscription);
+        line_wake_all(s, s->me); /* other threads may be waiting in it */
+    }
+    Py_RETURN_NONE;
+}
+
+PyTypeObject SubscriptionType = {
+    HOLD_TYPE("Subscription"),
+    .tp_methods = (PyMethodDef[]){{"end", (PyCFunction)end_and_wake, METH_NOARGS, NULL}, {0}},
+    .tp_members = (PyMemberDef[]){{"missed", T_ULONG, offsetof(Hold, missed), READONLY, NULL}, {0}},
+};

@@ -1,0 +1,36 @@
+/* Discards. One of a key that is not there stays pending, as a ticket in an index of its own, until that key is put. */
+#include "delivery.h"
+
+Status discard_key(Segment *s, i64 key, bool *was_there) {
+    MAY_COMMIT(s);
+    Extension *x = s->extension;
+    if ((*was_there = keyed_drop(s, key)))
+        return ST_OK;
+    Ticket *t = index_find(s, x->discard_index, key);
+    if (t) {
+        SET(s, t->owner, s->me);
+    } else {
+        Status status;
+        if ((status = index_make_room(s, &x->discard_index, key)) || (status = ticket_ensure(s)))
+            return status;
+        t = ticket_new(s, TICKET_DISCARD, 0);
+        SET(s, t->key, key);
+        index_insert(s, x->discard_index, key, t);
+        ADD(s, x->discards, 1);
+    }
+    journal_commit(s);
+    line_hurry_writers(s, key);
+    return ST_OK;
+}
+
+void discard_end(Segment *s, Ticket *t) {
+    index_remove(s, &s->extension->discard_index, t->key);
+    SUBTRACT(s, s->extension->discards, 1);
+    ticket_become(s, t, TICKET_FREE);
+}
+
+void discard_arrival(Segment *s, Record *r) {
+    discard_end(s, index_find(s, s->extension->discard_index, r->key));
+    keyed_drop(s, r->key); /* the parts that came before this one */
+    record_drop(s, r, ONE_HOLDER);
+}
