@@ -25,6 +25,7 @@ DATA = ROOT / "tests" / "data"
 PATIENCE = 60
 START_METHODS = ["fork", "spawn", "forkserver"]
 KINDS = ["StagingArea", "FIFOQueue", "PaddingFIFOQueue", "MapStagingArea", "Queue"]
+RINGS = [kind for kind in KINDS if kind != "MapStagingArea"]
 started = []
 """The processes of the running test. Those still alive at its end are killed."""
 

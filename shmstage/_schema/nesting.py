@@ -45,15 +45,18 @@ def paths(tree: Tree, path: str) -> Iterator[str]:
         yield from paths(child, f"{path}[{key!r}]")
 
 
-def require_match(branch: Any, given: Any, what: str) -> None:
-    """Of one level. A list and a tuple may stand for each other."""
+def _children(branch: Any, given: Any, what: str) -> list[Any]:
+    """Those of `given`, in the order of the branch's. A list and a tuple may stand for each other."""
     if isinstance(branch, dict):
         if not isinstance(given, Mapping) or given.keys() != branch.keys():
             found = f"keys {list(given)}" if isinstance(given, Mapping) else f"type {type(given).__name__}"
             raise InvalidArgumentError(f"{what} has {found}, expected a dict with keys {list(branch)}")
-    elif not isinstance(given, list | tuple) or len(given) != len(branch):
-        found = f"length {len(given)}" if isinstance(given, list | tuple) else f"type {type(given).__name__}"
+        return [given[name] for name in branch]
+    children = list(given) if isinstance(given, list | tuple) else None
+    if children is None or len(children) != len(branch):
+        found = f"type {type(given).__name__}" if children is None else f"length {len(children)}"
         raise InvalidArgumentError(f"{what} has {found}, expected a tuple of {len(branch)}, one per dtype")
+    return children
 
 
 def flatten(tree: Tree, given: Any, what: str, leaves: list[Any], *, is_sparse: bool = False) -> list[Any]:
@@ -66,12 +69,12 @@ def flatten(tree: Tree, given: Any, what: str, leaves: list[Any], *, is_sparse: 
         given = _like(tree, [given] * len(tree))
     elif is_sparse and isinstance(tree, dict) and isinstance(given, Mapping):
         given = dict.fromkeys(tree) | dict(given)
-    require_match(tree, given, what)
-    for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
-        if child is None:
-            leaves.append(given[key])
-        else:
-            flatten(child, given[key], f"{what}[{key!r}]", leaves, is_sparse=is_sparse)
+    children = _children(tree, given, what)
+    if not any(tree.values() if isinstance(tree, dict) else tree):
+        leaves += children
+        return leaves
+    for (key, branch), child in zip(_items(tree), children, strict=True):
+        flatten(branch, child, f"{what}[{key!r}]", leaves, is_sparse=is_sparse)
     return leaves
 
 

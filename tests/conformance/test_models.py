@@ -1,5 +1,9 @@
 """Each container against a small Python model, with the integrity checker after every step."""
 
+import collections
+import dataclasses
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -57,7 +61,17 @@ class Machine(RuleBasedStateMachine):
 class RingMachine(Machine):
     def __init__(self):
         super().__init__()
-        self.items, self.reserved = [], []
+        self.items, self.reserved, self.leases, self.redelivered = [], [], [], 0
+        self.attempts = collections.Counter()
+        self.order = {}  # by the id of each item: when it came, and the item, which keeps that id its own
+
+    def stage(self, item):
+        self.order[id(item)] = len(self.order), item
+        self.items.append(item)
+
+    def teardown(self):
+        for lease, _ in self.leases:
+            lease.ack()
 
     def nbytes(self):
         return sum(item.size for item in self.items) + sum(item.size for _, item in self.reserved)
@@ -73,12 +87,12 @@ class RingMachine(Machine):
     def read_refusal(self, count):
         if len(self.items) >= count:
             return None
-        return OutOfRangeError if self.closed and not self.reserved else DeadlineExceededError
+        return OutOfRangeError if self.closed and not self.reserved and not self.leases else DeadlineExceededError
 
     @rule(size=SIZES)
     def insert(self, size):
         if self.attempt(self.insert_refusal(size), self.put, item := self.payload(size)):
-            self.items.append(item)
+            self.stage(item)
 
     @rule(size=SIZES)
     def reserve(self, size):
@@ -93,12 +107,45 @@ class RingMachine(Machine):
         if not commit:
             reservation.abort()
         reservation.__exit__(None, None, None)
-        self.items += [item] * commit
+        if commit:
+            self.stage(item)
 
     @rule(copy=COPIES)
     def read(self, copy):
         for found in self.attempt(self.read_refusal(1), self.get, copy):
             self.hold(found, self.items.pop(0))
+            found[...] = self.held[-1][1] + 1  # which no former holder or peek may see
+            self.held[-1] = found, found.copy()
+
+    def note_lease(self, lease, count):
+        rows, self.items = self.items[:count], self.items[count:]
+        self.attempts.update(map(id, rows))
+        assert lease.attempt == max(self.attempts[id(row)] for row in rows)
+        self.leases.append((lease, rows))
+        return rows
+
+    @rule(copy=COPIES)
+    def lease(self, copy):
+        for lease in self.attempt(self.read_refusal(1), self.container.lease, copy):
+            self.hold(lease.element, *self.note_lease(lease, 1))
+
+    def give_back(self, rows):
+        self.items = sorted(self.items + rows, key=lambda item: self.order[id(item)][0])
+        self.redelivered += len(rows)
+
+    @precondition(lambda self: self.leases)
+    @rule(place=st.integers(0, 5), acks=st.sampled_from([False, False, True]))
+    def settle(self, place, acks):
+        lease, rows = self.leases.pop(place % len(self.leases))
+        lease.ack() if acks else lease.abort()
+        self.give_back([] if acks else rows)
+
+    @precondition(lambda self: self.items)
+    @rule()
+    def lease_through_a_handle_that_leaves(self):
+        with pickle.loads(pickle.dumps(self.container)) as other:
+            self.hold((lease := other.lease()).element, *self.note_lease(lease, 1))
+        self.give_back(self.leases.pop()[1])
 
     @rule()
     def clear(self):
@@ -107,7 +154,9 @@ class RingMachine(Machine):
 
     @invariant()
     def counts_agree(self):
-        assert (self.container.size(), self.container.stats().nbytes) == (len(self.items), self.nbytes())
+        info, leased = self.container.stats(), sum(len(rows) for _, rows in self.leases)
+        assert (self.container.size(), info.nbytes) == (len(self.items), self.nbytes())
+        assert (info.leased, info.redelivered) == (leased, self.redelivered)
 
 
 class StagingMachine(RingMachine):
@@ -116,9 +165,9 @@ class StagingMachine(RingMachine):
         self.container = shmstage.StagingArea("uint8", capacity=CAPACITY, memory_limit=LIMIT)
         self.put, self.get = self.container.put, self.container.get
 
-    @rule(index=st.integers(0, 3))
-    def peek(self, index):
-        for found in self.attempt(self.read_refusal(index + 1), self.container.peek, index):
+    @rule(index=st.integers(0, 3), copy=COPIES)
+    def peek(self, index, copy):
+        for found in self.attempt(self.read_refusal(index + 1), self.container.peek, index, copy):
             self.hold(found, self.items[index])
 
 
@@ -133,7 +182,7 @@ class FIFOMachine(RingMachine):
         items, refusal = [self.payload(size) for _ in range(rows)], None
         for item in items:
             if not (refusal := refusal or self.insert_refusal(size)):
-                self.items.append(item)
+                self.stage(item)
         self.attempt(refusal, self.container.enqueue_many, np.stack(items))
 
 
@@ -143,14 +192,20 @@ class PaddingMachine(FIFOMachine):
         self.container = shmstage.PaddingFIFOQueue(CAPACITY, "uint8", (-1,), padding_values=255, memory_limit=LIMIT)
         self.put, self.get = self.container.enqueue, self.container.dequeue
 
-    @rule(n=st.integers(1, 4), up_to=st.booleans())
-    def batch(self, n, up_to):
-        read = self.container.dequeue_up_to if up_to else self.container.dequeue_many
-        refusal = self.read_refusal(n)
-        if up_to and refusal is OutOfRangeError and self.items:
-            refusal = None
-        for batch, shapes in self.attempt(refusal, read, n, return_shapes=True):
-            rows, self.items = self.items[:n], self.items[n:]
+    @rule(
+        n=st.integers(1, 4),
+        way=st.sampled_from(["dequeue_many", "dequeue_up_to", "lease_up_to"]),
+        hurries=st.booleans(),
+    )
+    def batch(self, n, way, hurries):
+        options = {"max_wait": 9} if hurries and way != "dequeue_many" else {}
+        makes_do = way != "dequeue_many" and (hurries or (self.closed and not self.reserved))
+        refusal = None if makes_do and self.items else self.read_refusal(n)
+        for found in self.attempt(refusal, getattr(self.container, way), n, return_shapes=True, **options):
+            if way == "lease_up_to":
+                (batch, shapes), rows = found.element, self.note_lease(found, n)
+            else:
+                (batch, shapes), rows, self.items = found, self.items[:n], self.items[n:]
             width = max(row.size for row in rows)
             self.hold(batch, np.stack([np.pad(row, (0, width - row.size), constant_values=255) for row in rows]))
             assert_same(shapes, np.array([[row.size] for row in rows]))
@@ -164,7 +219,7 @@ class MapMachine(Machine):
     def __init__(self):
         super().__init__()
         self.container = shmstage.MapStagingArea(["uint8"] * 3, ordered=True, capacity=3)
-        self.complete, self.partial, self.awaited = {}, {}, None
+        self.complete, self.partial, self.awaited, self.discards = {}, {}, None, set()
 
     @rule(key=KEYS, indices=INDICES, size=SIZES)
     def put(self, key, indices, size):
@@ -175,11 +230,21 @@ class MapMachine(Machine):
             refusal = CancelledError
         elif key in self.complete or earlier.keys() & parts:
             refusal = InvalidArgumentError
-        elif completes and len(self.complete) >= 3 and key != self.awaited:
+        elif completes and len(self.complete) >= 3 and key not in (self.awaited, *self.discards):
             refusal = DeadlineExceededError
         if self.attempt(refusal, self.container.put, key, list(parts.values()), indices):
             self.partial.pop(key, None)
-            (self.complete if completes else self.partial)[key] = earlier | parts
+            if completes and key in self.discards:
+                self.discards.remove(key)
+            else:
+                (self.complete if completes else self.partial)[key] = earlier | parts
+
+    @rule(key=KEYS)
+    def discard(self, key):
+        was_there = bool(self.complete.pop(key, None) or self.partial.pop(key, None))
+        assert self.container.discard(key) is was_there
+        if not was_there:
+            self.discards.add(key)
 
     def read_refusal(self, key, indices):
         if key not in self.complete:
@@ -201,26 +266,88 @@ class MapMachine(Machine):
             if self.awaited == chosen:
                 self.awaited = None
 
-    @rule(key=KEYS, indices=INDICES)
-    def peek(self, key, indices):
-        for arrays in self.attempt(self.read_refusal(key, indices), self.container.peek, key, indices):
+    @rule(key=KEYS, indices=INDICES, copy=COPIES)
+    def peek(self, key, indices, copy):
+        for arrays in self.attempt(self.read_refusal(key, indices), self.container.peek, key, indices, copy):
             for index, array in zip(indices, arrays, strict=True):
                 self.hold(array, self.complete[key][index])
 
     @rule()
     def clear(self):
         self.container.clear()
-        self.complete, self.partial = {}, {}
+        self.complete, self.partial, self.discards = {}, {}, set()
 
     @invariant()
     def counts_agree(self):
         info = self.container.stats()
         nbytes = sum(a.size for parts in (*self.complete.values(), *self.partial.values()) for a in parts.values())
         assert (info.size, info.incomplete_size, info.nbytes) == (len(self.complete), len(self.partial), nbytes)
+        assert info.pending_discards == len(self.discards)
+
+
+@dataclasses.dataclass
+class Subscriber:
+    subscription: shmstage.Subscription
+    latest: bool
+    position: int
+    missed: int = 0
+
+
+class BroadcastMachine(Machine):
+    def __init__(self):
+        super().__init__()
+        self.container = shmstage.Broadcast("uint8", capacity=3, memory_limit=LIMIT)
+        self.items, self.cleared, self.subscribers = [], 0, []
+
+    def unread(self):
+        positions = [each.position for each in self.subscribers if not each.latest]
+        return self.items[max(min(positions, default=len(self.items)), self.cleared) :]
+
+    @rule(latest=st.booleans())
+    def subscribe(self, latest):
+        position = max(len(self.items) - latest, self.cleared)
+        self.subscribers.append(Subscriber(self.container.subscribe(latest), latest, position))
+
+    @precondition(lambda self: len(self.subscribers) > 2)
+    @rule(place=st.integers(0, 2))
+    def unsubscribe(self, place):
+        self.subscribers.pop(place).subscription.close()
+
+    @rule(size=SIZES)
+    def put(self, size):
+        unread = self.unread()
+        is_full = len(unread) >= 3 or (size and sum(item.size for item in unread) + size > LIMIT)
+        refusal = CancelledError if self.closed else DeadlineExceededError if is_full else None
+        refusal = shmstage.ResourceExhaustedError if size > LIMIT else refusal
+        if self.attempt(refusal, self.container.put, item := self.payload(size)):
+            self.items.append(item)
+
+    @precondition(lambda self: self.subscribers)
+    @rule(place=st.integers(0, 5), copy=COPIES)
+    def get(self, place, copy):
+        reader = self.subscribers[place % len(self.subscribers)]
+        due = max(reader.position, self.cleared, (len(self.items) - 1) * reader.latest)
+        refusal = None if due < len(self.items) else OutOfRangeError if self.closed else DeadlineExceededError
+        assert bool(shmstage.wait([reader.subscription], 0)) == (refusal is not DeadlineExceededError)
+        for found in self.attempt(refusal, reader.subscription.get, copy):
+            self.hold(found, self.items[due])
+            reader.missed, reader.position = reader.missed + due - reader.position, due + 1
+        assert reader.subscription.missed == reader.missed
+
+    @rule()
+    def clear(self):
+        self.container.clear()
+        self.cleared = len(self.items)
+
+    @invariant()
+    def counts_agree(self):
+        info, unread = self.container.stats(), self.unread()
+        assert (info.size, info.nbytes) == (len(unread), sum(item.size for item in unread))
+        assert info.subscriptions == len(self.subscribers)
 
 
 TestStagingArea, TestFIFOQueue = StagingMachine.TestCase, FIFOMachine.TestCase
-TestPaddingQueue, TestMap = PaddingMachine.TestCase, MapMachine.TestCase
-for case in (TestStagingArea, TestFIFOQueue, TestPaddingQueue, TestMap):
+TestPaddingQueue, TestMap, TestBroadcast = PaddingMachine.TestCase, MapMachine.TestCase, BroadcastMachine.TestCase
+for case in (TestStagingArea, TestFIFOQueue, TestPaddingQueue, TestMap, TestBroadcast):
     case.settings = settings(max_examples=40, stateful_step_count=60)
 del case

@@ -1,6 +1,7 @@
 """What earlier releases stored must open whole.
 
-Run as a module, this stores the current format's clean samples. samples.py stores those that a crash has left.
+Run as a module, this stores those of the current format's samples that are missing. samples.py stores those
+with an open transaction.
 """
 
 import gzip
@@ -119,6 +120,64 @@ def test_a_segment_that_a_crash_has_left_gives_every_element_back_and_keeps_its_
     assert path.read_bytes()[:80] == before[:80] and f"format-{before[8]}" == folder.name
 
 
+def test_a_container_of_the_first_release_names_what_it_is_too_old_for_and_serves_the_rest(kind):
+    restore(DATA / "format-1", kind)
+    container = shmstage.attach(kind, "stored", on_peer_lost="wait")
+    calls = {"consuming": lambda: container.consuming().__enter__()}
+    if kind == "MapStagingArea":
+        calls |= {"discard": lambda: container.discard(0), "wait": lambda: shmstage.wait([container])}
+    else:
+        calls["lease"] = container.lease
+        assert shmstage.wait([container]) == [container]
+    if kind == "PaddingFIFOQueue":
+        calls["lease_up_to"] = lambda: container.lease_up_to(2)
+    for name, call in calls.items():
+        with pytest.raises(shmstage.InvalidArgumentError, match=rf"too old for {name}\(\)"):
+            call()
+    if hasattr(container, "peek"):
+        assert_same(container.peek(1, copy=False), ELEMENTS[1])
+    if kind == "PaddingFIFOQueue":
+        assert len(container.dequeue_up_to(5, max_wait=0.001)[0]) == 2
+    else:
+        found = [samples.take(container) for _ in ELEMENTS]
+        assert_same([each[1] if kind == "MapStagingArea" else each for each in found], ELEMENTS)
+    assert container.stats().leased == 0 == container.size()
+
+
+def leave_leases_subscriptions_and_discards():
+    """By name, containers in which a process was killed while it had those."""
+    options = {"container": "stored"}
+    queue = shmstage.FIFOQueue(2, {"pair": ("int64", ["int8"])}, {"pair": ((), [()])}, shared_name="leases", **options)
+    stream = shmstage.Broadcast("int64", subscribers=2, shared_name="Broadcast", **options)
+    table = shmstage.MapStagingArea("int64", shared_name="discards", **options)
+
+    def hold_them():
+        leases = [queue.enqueue({"pair": (number, [1])}) or queue.lease() for number in range(4)]
+        leases[0].abort(), leases[2].abort()
+        subscriptions = stream.subscribe(), stream.subscribe(latest=True)
+        stream.put(1), stream.put(2), table.discard(5)
+        with table.consuming():
+            die(subscriptions)
+
+    Child(hold_them).wait()
+    return {"leases": queue, "Broadcast": stream, "discards": table}
+
+
+@pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
+def test_stored_leases_subscriptions_and_discards_are_those_of_the_dead(folder):
+    for name in ("leases", "Broadcast", "discards"):
+        restore(folder, name)
+    queue, stream, table = (shmstage.attach(name, "stored") for name in ("leases", "Broadcast", "discards"))
+    assert queue.size() == 4
+    with (lease := queue.lease_up_to(4)) as batch:
+        assert (batch["pair"][0].tolist(), batch["pair"][1][0].tolist(), lease.attempt) == ([0, 1, 2, 3], [1] * 4, 2)
+    assert (stream.subscribe(latest=True).get(), stream.size(), stream.stats().subscribers) == (2, 0, 2)
+    table.put(5, 50)
+    assert table.get() == (5, 50) and [ticket.kind for ticket in snapshot(table).tickets] == [
+        _core.TICKET_LAST_CONSUMER
+    ]
+
+
 @every_format
 def test_stored_tensors_come_back(folder):
     pytest.importorskip("torch")
@@ -156,7 +215,9 @@ def test_the_current_format_has_samples_and_names_have_not_moved():
 if __name__ == "__main__":
     (folder := DATA / f"format-{_core.FORMAT_VERSION}").mkdir(exist_ok=True)
     creation.LARGEST_RANGE = 1 << 24
-    for kind in KINDS:
-        with (folder / f"{kind}.gz").open("xb") as file:
-            file.write(gzip.compress(filled(kind), mtime=0))
+    contents = {kind: filled(kind) for kind in KINDS}
+    contents |= {name: path_of(left).read_bytes() for name, left in leave_leases_subscriptions_and_discards().items()}
+    for name, content in contents.items():
+        if not (path := folder / f"{name}.gz").exists():
+            path.write_bytes(gzip.compress(content, mtime=0))
     shmstage.reset("stored")

@@ -63,7 +63,8 @@ def what_is_left(u, finish):
     container.clear()
     seen = snapshot(container)
     assert (len(contents), seen.size, seen.incomplete, seen.nbytes, seen.views) == (size, 0, 0, 0, 0), seen
-    assert seen.tickets == seen.of_kind(_core.TICKET_LOST) and len(seen.peers) == 1, seen
+    assert (seen.leased, seen.discards) == (0, 0), seen
+    assert seen.tickets == seen.of_kind(_core.TICKET_LOST, _core.TICKET_LAST_CONSUMER) and len(seen.peers) == 1, seen
     if not seen.closed:
         u.insert(FILLS_THE_LIMIT, timeout=0)
         u.take()
@@ -179,7 +180,7 @@ def refused(step, operation):
 def allocations(kind):
     points = 0
     for name, scenario in SCENARIOS.items():
-        if kind not in scenario.kinds or name in ("sweep", "give_pages_back"):
+        if kind not in scenario.kinds or name in ("sweep", "give_pages_back", "return_the_leases_of_the_dead"):
             continue
         for step in itertools.count():
             u, finish = staged(kind, scenario)

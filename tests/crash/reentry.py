@@ -11,6 +11,7 @@ import signal
 import struct
 import threading
 import traceback
+import warnings
 
 import numpy as np
 
@@ -102,6 +103,21 @@ def fail_behind_the_lock(container, given):
         raise KeyError
 
 
+def leased(lease):
+    with lease as found:
+        return found
+
+
+def discard(container, given):
+    container.discard(np.int8(2))
+
+
+def broadcast():
+    stream = shmstage.Broadcast(DTYPES, SHAPES)
+    stream.subscription = stream.subscribe()
+    return filled(stream)
+
+
 def strided(given):
     given["large"] = np.full(2 * SIZE, 3, np.int32)[::2]
     return given
@@ -138,6 +154,11 @@ CALLS = [
     (queue, lambda c, given: c.dequeue_many(5, timeout=0.002)),
     (table, lambda c, given: c.get()[1]),
     (table, lambda c, given: c.get(1, ["text", "large"])[1]),
+    (area, lambda c, given: c.peek(0, copy=False)),
+    (area, lambda c, given: leased(c.lease())),
+    (queue, lambda c, given: leased(c.lease_up_to(3, max_wait=0))),
+    (broadcast, lambda c, given: c.subscription.get()),
+    (table, discard),
     (area, lambda c, given: c.stats() and None),
     (area, lambda c, given: pickle.loads(pickle.dumps(c)).detach()),
 ]
@@ -258,6 +279,7 @@ def one_point(make, call, action, point):
 
 def every_point(action):
     gc.freeze()
+    warnings.filterwarnings("ignore", ".*dropped unsettled")  # by a handler that raises just as the call returns
     total = 0
     for make, call in CALLS:
         points = next(point for point in itertools.count() if not one_point(make, call, globals()[action], point))

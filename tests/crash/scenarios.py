@@ -13,7 +13,7 @@ import numpy as np
 import shmstage
 from shmstage._containers.internals import Internals
 from tests.crash.faults import faults
-from tests.helpers import KINDS, blocked, die, element, in_thread, snapshot, wait_for_waiters
+from tests.helpers import KINDS, RINGS, blocked, die, element, in_thread, snapshot, wait_for_waiters
 
 LARGE, FIRST_HEAP, KEPT_TICKETS = 140_000, 48 << 10, 1984
 QUEUES, MAP = ["FIFOQueue", "PaddingFIFOQueue"], ["MapStagingArea"]
@@ -409,3 +409,109 @@ def claim_in_the_place_of_an_absent_reader(u):
         times_out(u.container.dequeue_many, 3)
     finally:
         faults.poll_interval = 0
+
+
+@scenario([0, 1], [1], kinds=RINGS)
+def lease_and_acknowledge(u):
+    u.container.lease().ack()
+
+
+@scenario([0, 1], kinds=RINGS, size=LARGE)
+def lease_a_view_and_abort(u):
+    u.container.lease().abort()
+
+
+@scenario(range(4), [3], filled=4, kinds=["PaddingFIFOQueue"])
+def lease_a_batch_and_acknowledge(u):
+    u.container.lease_up_to(3).ack()
+
+
+@scenario(range(4), filled=4, kinds=["PaddingFIFOQueue"])
+def lease_a_batch_and_abort(u):
+    u.container.lease_up_to(3).abort()
+
+
+@scenario([0, 1], kinds=RINGS)
+def lease_that_fails(u):
+    starving(u.container.lease)
+
+
+def return_out_of_order(u):
+    leases = [u.container.lease() for _ in range(4)]
+    for index in (1, 3, 0, 2):
+        leases[index].abort()
+
+
+@scenario(range(5), range(1, 5), filled=5, kinds=RINGS, setup=return_out_of_order)
+def get_that_sorts_what_has_returned(u):
+    u.take()
+
+
+@scenario(
+    [0, 1], kinds=RINGS, size=LARGE, prepare=lambda u: in_child(lambda: die(u.container.lease(), u.container.lease()))
+)
+def return_the_leases_of_the_dead(u):
+    u.container.stats()
+
+
+@scenario([0, 1], kinds=RINGS)
+def detach_with_a_lease(u):
+    with shmstage.attach("victim") as other:
+        u.kept = other.lease()
+    del u.kept
+
+
+@scenario([0, 1], [], kinds=["PaddingFIFOQueue"])
+def dequeue_when_it_is_due(u):
+    u.container.dequeue_up_to(3, max_wait=0.0005)
+
+
+@scenario([0, 1], kinds=["StagingArea", *MAP])
+def peek_at_a_view(u):
+    u.container.peek(1, copy=False)
+
+
+@scenario([], filled=0, kinds=["StagingArea"])
+def wait_for_any(u):
+    shmstage.wait([u.container], 0.0005)
+
+
+@scenario([0, 1])
+def consume(u):
+    with contextlib.suppress(KeyError), u.container.consuming():
+        raise KeyError
+    with u.container.consuming():
+        pass
+
+
+@scenario([0, 1], [1], kinds=MAP)
+def discard_a_key(u):
+    u.container.discard(0)
+
+
+@scenario([0, 1], kinds=MAP)
+def discard_what_is_yet_to_come(u):
+    u.container.discard(2), u.container.discard(3)
+    u.put(2)
+    u.put(3, LARGE)
+
+
+def discard_is_pending_unless_it_has_dropped_the_key(u):
+    u.container.discard(2)
+    put_number(u)
+
+    def finish():
+        info = u.container.stats()
+        assert info.pending_discards == info.incomplete_size
+
+    return finish
+
+
+@scenario([0, 1], kinds=MAP, setup=discard_is_pending_unless_it_has_dropped_the_key)
+def complete_a_discarded_key(u):
+    put_payload(u)
+
+
+@scenario([0, 1], [], kinds=MAP, setup=lambda u: u.container.discard(5) or None)
+def clear_a_pending_discard(u):
+    u.container.clear()

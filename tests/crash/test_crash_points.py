@@ -9,6 +9,11 @@ def test_a_kill_at_any_step_of_any_operation_loses_nothing(drive, kind):
     assert drive("operations", kind) > 200
 
 
+def test_a_kill_at_any_step_of_a_broadcast_costs_the_other_subscribers_nothing(drive):
+    assert drive("operations", module="broadcasts") > 400
+    assert drive("allocations", module="broadcasts") > 1
+
+
 def test_a_kill_at_any_step_of_a_repair_loses_nothing(drive, kind):
     assert drive("rollback", kind) > 20
 
@@ -43,7 +48,7 @@ def test_the_longest_transaction_leaves_room_in_the_journal(drive):
 
 
 def test_every_waiter_is_woken_without_polling(drive):
-    assert drive("without_polling", module="waking", unit="cases") == 50
+    assert drive("without_polling", module="waking", unit="cases") == 75
 
 
 def test_survivors_of_a_kill_sleep_for_less_than_a_second(drive):

@@ -10,7 +10,7 @@ import numpy as np
 
 import shmstage
 from tests.crash.faults import faults
-from tests.helpers import KINDS, Child, Uniform, blocked, element, in_thread, stopped_lock_holder, wait_until
+from tests.helpers import KINDS, Child, Uniform, blocked, element, in_thread, stopped_lock_holder, wait_until, waiters
 
 SECOND = 10**9
 PATIENCE = 20
@@ -115,11 +115,73 @@ def a_get_of_a_key_wakes_its_writer_from_behind_another(kind):
         ends(other)
 
 
+def settling_a_lease_wakes_a_reader(kind):
+    if kind != "MapStagingArea":
+        u = full(kind)
+        u.container.close()
+        for ending, error in (("abort", NoneType), ("ack", shmstage.OutOfRangeError)):
+            lease = u.container.lease()
+            reader = blocked(u.container, lambda: u.container.lease().abort())
+            getattr(lease, ending)()
+            ends(reader, error)
+
+
+def a_put_or_a_close_wakes_a_wait(kind):
+    for action in (lambda u: u.put(7), lambda u: u.container.close()):
+        u = named(kind)
+        waiting = blocked(u.container, shmstage.wait, [shmstage.Queue(), u.container])
+        action(u)
+        ends(waiting)
+
+
+def the_last_consumer_or_a_discard_wakes_a_writer(kind):
+    u = full(kind)
+    if kind == "MapStagingArea":
+        writer = blocked(u.container, u.put, 1)
+        u.container.discard(1)
+        ends(writer)
+    with u.container.consuming():
+        writer = blocked(u.container, u.put, 1)
+    ends(writer, shmstage.CancelledError)
+
+
+def a_first_element_or_a_claim_that_ends_wakes_a_reader(kind):
+    if kind == "PaddingFIFOQueue":
+        u = Uniform(kind)
+        reader = blocked(u.container, u.container.dequeue_up_to, 5, max_wait=0.001)
+        u.put(0)
+        ends(reader)
+        other = Child(u.container.dequeue_many, 5)
+        wait_until(lambda: waiters(u.container))
+        u.put(1)
+        waiting = blocked(u.container, shmstage.wait, [u.container])
+        other.kill()
+        u.container.size()  # which finds that it has died
+        ends(waiting)
+
+
+def a_broadcast_and_its_subscribers_wake_each_other(kind):
+    if kind == "StagingArea":
+        stream = shmstage.Broadcast("int64", capacity=1, subscribers=1)
+        writer, subscription = blocked(stream, stream.put, 0), stream.subscribe()
+        ends(writer)
+        for make_room in (subscription.get, subscription.close):
+            writer = blocked(stream, stream.put, 1)
+            make_room()
+            ends(writer)
+        readers = [blocked(stream, stream.subscribe().get) for _ in range(20)]
+        stream.put(2)
+        for reader in readers:
+            ends(reader)
+
+
 WAKE_UPS = [
     a_put_wakes_a_reader, a_get_or_a_clear_wakes_a_writer, a_close_wakes_every_reader,
     a_cancel_a_detach_or_an_unlink_wakes_a_writer, a_failed_producer_wakes_a_reader, a_put_wakes_an_event_loop,
     a_put_or_a_close_wakes_a_watcher, an_abort_wakes_a_writer, a_batch_and_its_writer_wake_each_other,
-    a_get_of_a_key_wakes_its_writer_from_behind_another,
+    a_get_of_a_key_wakes_its_writer_from_behind_another, settling_a_lease_wakes_a_reader, a_put_or_a_close_wakes_a_wait,
+    the_last_consumer_or_a_discard_wakes_a_writer, a_first_element_or_a_claim_that_ends_wakes_a_reader,
+    a_broadcast_and_its_subscribers_wake_each_other,
 ]  # fmt: skip
 
 
@@ -155,6 +217,23 @@ def behind_a_producer(u):
     return holding(u, u.container.producing), blocked(u.container, u.get)
 
 
+def behind_a_lease(u):
+    u.put(0)
+    return holding(u, u.container.lease), blocked(u.container, u.get)
+
+
+def behind_a_subscriber(u):
+    stream = shmstage.Broadcast("int64", capacity=1)
+    victim = holding(u, stream.subscribe)
+    stream.put(0)
+    return victim, blocked(stream, stream.put, 1)
+
+
+def behind_a_consumer(u):
+    u.put(0)
+    return holding(u, u.container.consuming), blocked(u.container, u.put, 1)
+
+
 def behind_a_reader(u):
     first = Child(u.take)
     wait_until(lambda: any(peer.waits for peer in u.container.stats().peers))
@@ -167,8 +246,9 @@ def behind_a_reader(u):
 def longest_sleep_after_a_kill():
     """In milliseconds. It is the time that the survivor asked to sleep, so a busy machine does not add to it."""
     longest = 0
-    for arrange in (behind_a_lock_holder, behind_a_reservation, behind_a_producer, behind_a_reader):
-        for _ in range(3):
+    holders = behind_a_lock_holder, behind_a_reservation, behind_a_lease, behind_a_subscriber
+    for arrange in (*holders, behind_a_producer, behind_a_consumer, behind_a_reader):
+        for _ in range(2):
             victim, survivor = arrange(Uniform("StagingArea", 1))
             victim.kill()
             faults.slept = 0

@@ -177,7 +177,7 @@ def test_idle_consumers_sleep_and_let_their_other_threads_run():
     assert [child.result() for child in children] == [None] * 8
 
 
-@pytest.mark.parametrize("options", [[], ["--spare-readers"]])
+@pytest.mark.parametrize("options", [[], ["--spare-readers"], ["--leases"]])
 def test_a_short_stress_run_balances_its_books(options, monkeypatch):
     # Under tools/sanitize, freed memory that is held in quarantine would look like a leak.
     monkeypatch.setenv("ASAN_OPTIONS", os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=1")
@@ -186,18 +186,25 @@ def test_a_short_stress_run_balances_its_books(options, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("fault", "found"),
+    ("method", "fault", "found"),
     [
-        ("get(area, *a, **k); return get(area, *a, **k)", "lost"),
-        ("return area.peek(0, timeout=k['timeout']) if area.size() % 2 else get(area, *a, **k)", "doubled"),
-        ("x = get(area, *a, **k); x[1][-1:] += 1; return x", "torn"),
+        ("StagingArea.get", "real(*a, **k); return real(*a, **k)", "lost"),
+        (
+            "StagingArea.get",
+            "return a[0].peek(0, timeout=k['timeout']) if a[0].size() % 2 else real(*a, **k)",
+            "doubled",
+        ),
+        ("StagingArea.get", "x = real(*a, **k); x[1][-1:] += 1; return x", "torn"),
+        ("Lease.abort", "a[0].ack()", "lost"),
+        ("Subscription.get", "real(*a, **k); return real(*a, **k)", "lost"),
     ],
 )
-def test_the_stress_tool_notices_a_faulty_container(fault, found):
-    code = "import runpy, shmstage\nget = shmstage.StagingArea.get\n"
-    code += f"def faulty(area, *a, **k): {fault}\nshmstage.StagingArea.get = faulty\n"
+def test_the_stress_tool_notices_a_faulty_container(method, fault, found):
+    code = f"import runpy, shmstage\nreal = shmstage.{method}\n"
+    code += f"def faulty(*a, **k): {fault}\nshmstage.{method} = faulty\n"
     code += f"runpy.run_path({str(ROOT / 'tools/stress')!r}, run_name='__main__')"
-    options = ["--kind=StagingArea", "--seconds=0.5", "--spare-readers"]
+    options = ["--kind=Broadcast" if "Subscription" in method else "--kind=StagingArea", "--seconds=0.5"]
+    options += ["--spare-readers"] + ["--leases"] * ("Lease" in method)
     run = start(sys.executable, "-c", code, *options)
     lines = [line.split() for line in run.communicate(timeout=60)[0].splitlines()]
     assert run.returncode == 1 and int(dict(line[-2:] for line in lines if len(line) == 2)[found]) > 0

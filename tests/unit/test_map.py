@@ -1,10 +1,12 @@
+import asyncio
 import random
 
 import numpy as np
 import pytest
 
+import shmstage
 from shmstage import DeadlineExceededError, InvalidArgumentError, MapStagingArea, OutOfRangeError, attach
-from tests.helpers import Child, assert_sound, blocked, wait_for_waiters, waiters
+from tests.helpers import Child, Uniform, assert_sound, blocked, die, number_of, wait_for_waiters, waiters
 
 
 def test_many_random_keys_come_out_in_order():
@@ -108,3 +110,62 @@ def test_the_key_that_a_departed_reader_missed_is_not_admitted():
     table.put(0, 0)
     with pytest.raises(TimeoutError):
         table.put(5, 5, timeout=0)
+
+
+def test_discard_drops_a_key_in_any_state_and_frees_its_room():
+    table = MapStagingArea(["int64"] * 2, capacity=2)
+    table.put(1, (1, 1)), table.put(2, (2, 2)), table.put(3, [3], [0]), table.get(2, [0])
+    writer = blocked(table, table.put, 4, (4, 4))
+    assert [table.discard(key) for key in (1, 2, 3)] == [True] * 3
+    writer.result()
+    info = table.stats()
+    assert (info.size, info.incomplete_size, info.nbytes, info.pending_discards) == (1, 0, 16, 0)
+
+
+@pytest.mark.parametrize("size", [1, 100_000])
+def test_a_pending_discard_drops_the_next_element_once_however_it_comes_even_if_the_map_is_full(size):
+    table, value = MapStagingArea(["uint8"] * 2, capacity=1), np.zeros(size, np.uint8)
+    table.put(0, (value, value))
+    writer = blocked(table, table.put, 1, (value, value))
+    assert not any(table.discard(key) for key in (1, 2, 3, 3)) and not asyncio.run(table.aio.discard(4))
+    writer.result()
+    assert table.stats().pending_discards == 3
+    table.put(2, (value, value), timeout=0)
+    table.put(3, [value], [0], timeout=0), table.put(3, [value], [1], timeout=0)
+    with table.reserve(4, [(size,), (size,)], timeout=0):
+        pass
+    info = table.stats()
+    assert (info.size, info.incomplete_size, info.nbytes, info.pending_discards) == (1, 0, 2 * size, 0)
+    table.get(0), table.put(3, (value, value))
+    assert table.get()[0] == 3
+
+
+@pytest.mark.parametrize("ending", ["clear", "detach", "death"])
+def test_pending_discards_end_with_a_clear_or_their_handle(ending):
+    table = MapStagingArea("int64", shared_name="a")
+    table.put(-1, 0)
+    other = attach("a")
+    kept = other.get(copy=False)  # so that it keeps its slot
+    if ending == "death":
+        Child(lambda: die([table.discard(key) for key in range(100)])).wait()
+    else:
+        assert not any(other.discard(key) for key in range(100))
+        getattr(other, ending)()
+    table.put(5, 50)
+    assert (table.get(timeout=0), table.stats().pending_discards, kept) == ((5, 50), 0, (-1, 0))
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+@pytest.mark.parametrize("size", [1, 100_000])
+def test_a_peek_without_a_copy_never_changes(keyed, size):
+    box, gate = Uniform("MapStagingArea" if keyed else "StagingArea"), shmstage.Queue()
+    box.put(0, size)
+    views = [box.container.peek(0, copy=False), asyncio.run(box.container.aio.peek(0, copy=False))]
+    assert np.shares_memory(views[0][1], views[1][1])
+    with pytest.raises(ValueError, match="WRITEABLE"):
+        views[0][1].setflags(write=True)
+    child = Child(lambda: gate.get() and number_of(views[0]))
+    views.clear()
+    box.take(copy=False)[1][:] = 9
+    box.put(1, size), box.container.unlink(), gate.put(True)
+    assert child.result() == 0

@@ -1,6 +1,11 @@
+import asyncio
+import contextlib
+import time
+
 import numpy as np
 import pytest
 
+import shmstage
 from shmstage import DeadlineExceededError, FIFOQueue, InvalidArgumentError, PaddingFIFOQueue, PeerLostError
 from tests.helpers import Child, assert_same, blocked, in_thread, wait_for_waiters, wait_until
 
@@ -143,3 +148,64 @@ def test_a_batch_that_times_out_gives_its_claim_back():
     assert queue.size() == 2
     with pytest.raises(TimeoutError):
         queue.enqueue(3, timeout=0)
+
+
+def test_max_wait_runs_from_the_first_element_and_a_full_batch_does_not_wait_for_it():
+    queue = FIFOQueue(2, "int64", ())
+    with pytest.raises(DeadlineExceededError):
+        queue.dequeue_up_to(4, max_wait=0, timeout=0.01)
+    reader = blocked(queue, queue.dequeue_up_to, 4, max_wait=3600)
+    queue.enqueue_many([1, 2, 3])
+    wait_until(lambda: queue.size() == 0)
+    queue.enqueue_many([4, 5])
+    assert reader.result().tolist() == [1, 2, 3, 4]
+    start = time.monotonic()
+    assert next(queue.batches(4, max_wait=0.05)).tolist() == [5] and time.monotonic() - start >= 0.05
+
+
+def test_a_batch_with_max_wait_goes_as_it_is_at_its_timeout_a_close_or_a_lost_producer():
+    queue = FIFOQueue(-1, "int64", ())
+    for timeout in (0, 0.01):
+        queue.enqueue(1)
+        assert queue.dequeue_up_to(4, max_wait=3600, timeout=timeout).tolist() == [1]
+    with queue.producing():
+        queue.enqueue(2)
+        reader = blocked(queue, queue.dequeue_up_to, 4, max_wait=3600)
+        with contextlib.suppress(KeyError), queue.producing():
+            raise KeyError
+        assert reader.result().tolist() == [2]
+    with queue.producing():
+        queue.enqueue(3)
+        reader = blocked(queue, queue.dequeue_up_to, 4, max_wait=3600)
+        queue.close()
+    assert reader.result().tolist() == [3]
+
+
+def test_readers_with_max_wait_share_a_trickle_and_leave_nothing_hidden():
+    queue = FIFOQueue(-1, "int64", ())
+    results = shmstage.Queue()
+
+    async def serve():
+        async for batch in queue.aio.batches(8, max_wait=0.002):
+            results.put(batch.tolist())
+
+    readers = [Child(lambda: [results.put(each.tolist()) for each in queue.batches(8, max_wait=0.002)]) for _ in "ab"]
+    readers.append(Child(lambda: asyncio.run(serve())))
+    for first in range(0, 60, 3):
+        queue.enqueue_many(range(first, first + 3))
+        got = []
+        while len(got) < 3:
+            got += results.get(timeout=30)
+        assert sorted(got) == [first, first + 1, first + 2]
+    queue.close()
+    assert [reader.wait() for reader in readers] == [0] * 3
+
+
+def test_a_bad_max_wait_is_refused_at_once():
+    queue = FIFOQueue(-1, "int64", ())
+    for batches in (queue.batches, queue.aio.batches):
+        with pytest.raises(InvalidArgumentError, match="drop_remainder"):
+            batches(2, True, max_wait=1)
+    for read in (queue.batches, queue.dequeue_up_to, queue.lease_up_to):
+        with pytest.raises(InvalidArgumentError, match="max_wait is -1"):
+            read(2, max_wait=-1)

@@ -13,13 +13,24 @@ import history
 import loaders
 import nodes
 import release
+import sharing
 import streams
+import sweep
 from harness import Case, isolated, measure
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-CASES = streams.CASES | costs.CASES | history.CASES | devices.CASES | loaders.CASES | nodes.CASES
+CASES = (
+    streams.CASES
+    | sharing.CASES
+    | sweep.CASES
+    | costs.CASES
+    | history.CASES
+    | devices.CASES
+    | loaders.CASES
+    | nodes.CASES
+)
 RELEASED = "(released)"
 Results = dict[str, dict[str, Any]]
 

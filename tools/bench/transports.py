@@ -146,11 +146,11 @@ class Iceoryx2(Transport):
         self.iox, self.name = iceoryx2, f"bench-{os.urandom(8).hex()}"
         self.payload = ctypes.c_uint64 * (self.nbytes // 8)
 
-    def _service(self, consumer: int) -> Any:
+    def _service(self, consumer: int, subscribers: int = 1) -> Any:
         self.node = self.iox.NodeBuilder.new().create(self.iox.ServiceType.Ipc)
         builder = self.node.service_builder(self.iox.ServiceName.new(f"{self.name}-{consumer}"))
         builder = builder.publish_subscribe(self.payload).payload_alignment(self.iox.Alignment.new(64))
-        builder = builder.max_publishers(self.producers).max_subscribers(1).history_size(0)
+        builder = builder.max_publishers(self.producers).max_subscribers(subscribers).history_size(0)
         return builder.subscriber_max_buffer_size(self.depth).enable_safe_overflow(False).open_or_create()
 
     def sender(self, producer: int) -> Callable[[Array], object]:

@@ -1,4 +1,4 @@
-"""What the two examples that read text share."""
+"""What the examples that read text share."""
 
 from pathlib import Path
 

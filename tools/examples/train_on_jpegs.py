@@ -38,10 +38,14 @@ class Photographs:
         return pixels.transpose(2, 0, 1) / 255, self.classes.index(path.parent)
 
 
+def small_network(classes: int) -> nn.Module:
+    layers = nn.Conv2d(3, 8, 5, 4), nn.ReLU(), nn.Conv2d(8, 16, 3, 2), nn.ReLU(), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(16 * 7 * 7, classes))
+
+
 def train(loader_class: Any, dataset: Photographs, epochs: int) -> list[float]:
     torch.manual_seed(0)
-    layers = nn.Conv2d(3, 8, 5, 4), nn.ReLU(), nn.Conv2d(8, 16, 3, 2), nn.ReLU(), nn.Flatten()
-    network = nn.Sequential(*layers, nn.Linear(16 * 7 * 7, len(dataset.classes)))
+    network = small_network(len(dataset.classes))
     optimiser, losses = torch.optim.Adam(network.parameters()), []
     sampler = torch.utils.data.RandomSampler(dataset, generator=torch.Generator().manual_seed(0))
     loader = loader_class(dataset, 8, sampler=sampler, num_workers=2, persistent_workers=True)

@@ -12,7 +12,8 @@ from workers import KINDS
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--kind", "kinds", type=click.Choice(KINDS), multiple=True, default=KINDS)
+@click.option("--kind", "kinds", type=click.Choice(KINDS), multiple=True, help="By default, all that apply.")
+@click.option("--leases", is_flag=True, help="Consumers lease, so that no loss is excused.")
 @click.option("--processes", type=click.IntRange(4, 1024), default=6, help="Half produce, and half consume.")
 @click.option("--threads", type=click.IntRange(1, 64), default=2, help="In each process.")
 @click.option(
@@ -31,6 +32,12 @@ from workers import KINDS
 @click.option("--max-stall", type=float, default=1.0, help="Seconds without a delivery that count as a failure.")
 @click.option("--release", "revision", metavar="COMMIT", help="It creates the container, and runs half of the workers.")
 def main(kinds: tuple[str, ...], max_stall: float, revision: str | None, **settings: Any) -> None:
+    if revision and settings["leases"]:
+        raise click.UsageError("the first release has no leases")
+    left_out = ["MapStagingArea", "Broadcast"] if settings["leases"] else ["Broadcast"] if revision else []
+    if unfit := [kind for kind in kinds if kind in left_out]:
+        raise click.BadParameter(f"{unfit[0]} does not go with these options", param_hint="--kind")
+    kinds = kinds or tuple(kind for kind in KINDS if kind not in left_out)
     columns, failed, release = [], False, Release(revision) if revision else None
     for kind in kinds:
         run = Run(kind, Settings(**settings), release)

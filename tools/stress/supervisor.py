@@ -1,6 +1,7 @@
 """One run: workers are started, harassed and replaced, and at the end the books must balance."""
 
 import dataclasses
+import itertools
 import os
 import random
 import signal
@@ -12,7 +13,7 @@ import ledger as books
 import psutil
 import workers
 from release import Release
-from workers import Lane
+from workers import Lane, LeasingLane, SubscribingLane
 
 import shmstage
 from shmstage._containers.internals import Internals
@@ -33,6 +34,7 @@ class Settings:
     interval: float
     seed: int
     spare_readers: bool
+    leases: bool
 
 
 class Usage(NamedTuple):
@@ -70,7 +72,10 @@ class Run:
         return range(place * self.settings.threads, (place + 1) * self.settings.threads)
 
     def _lane(self, number: int, container: object) -> Lane:
-        return Lane(self.kind, container, self.ledger, number, self.settings.sizes, random.Random(self.random.random()))
+        reader = SubscribingLane if self.kind == "Broadcast" else LeasingLane if self.settings.leases else Lane
+        return reader(
+            self.kind, container, self.ledger, number, self.settings.sizes, random.Random(self.random.random())
+        )
 
     def _start(self, place: int) -> None:
         by_name, supervisor = self.random.random() < 0.5, os.getpid()
@@ -118,6 +123,8 @@ class Run:
             self._kill(place)
             self._start(place)
             self.kills += 1
+            if self.kind == "Broadcast" and self.random.random() < 0.99:
+                self.container.size()  # finds a dead subscriber at once, or nearly all kills would meet an idle stream
 
     def _resume(self, now: float) -> None:
         for place in [place for place, due in self.stopped.items() if due <= now]:
@@ -150,6 +157,8 @@ class Run:
         while delivered != (delivered := self.ledger.total(books.DELIVERED)) and time.monotonic() < end:
             time.sleep(0.5)
         self.ledger.counters[:, books.TAKING] = 0
+        for subscriber, lane in itertools.product(range(self.ledger.lanes), repeat=2):
+            self.ledger.pass_over(subscriber, lane, self.ledger.counters[lane, books.NEXT])
 
     def _leaks(self) -> list[str]:
         time.sleep(0.2)  # a worker's forked child may outlive it briefly
@@ -170,6 +179,17 @@ class Run:
         halves = self.usage[: middle + 1], self.usage[middle:]
         return [Usage(*map(max, zip(*half, strict=True))) for half in halves]
 
+    def _missing(self) -> tuple[int, int]:
+        """Of the elements whose insert returned: how many went with a reader that was cut short, and how many else."""
+        ledger = self.ledger
+        if self.kind == "Broadcast":
+            return 0, ledger.total(books.SKIPPED)
+        unseen, leased, settling = (
+            ledger.count(books.ACKNOWLEDGED, state) for state in (books.NOT_SEEN, books.LEASED, books.SETTLING)
+        )
+        excused = min(settling if self.settings.leases else unseen, ledger.total(books.EXCUSED))
+        return excused, unseen + leased + settling - excused
+
     def report(self) -> tuple[dict[str, object], dict[str, object]]:
         """What happened, and what must be nothing."""
         try:
@@ -183,29 +203,32 @@ class Run:
             for place in list(self.pids):
                 self._kill(place)
         last = self._lane(self.ledger.lanes - 1, self.container)
-        for _ in range(self.container.stats().size):
-            last.take(1, 1)
-            last.check_held()
-        total, missing = self.ledger.total, self.ledger.count(books.ACKNOWLEDGED, arrived=False)
-        early, late = self.peaks()
+        for _ in range(100 * self.container.stats().size):  # some leases are aborted
+            if self.container.size():
+                last.take(1, 1)
+                last.check_held()
+        total, (excused, lost) = self.ledger.total, self._missing()
+        (early, late), redelivered = self.peaks(), self.container.stats().redelivered
         facts = {
             "kills": self.kills,
             "delivered": total(books.DELIVERED),
-            "died with their reader": min(missing, total(books.EXCUSED)),
+            "cut short just after an ack" if self.settings.leases else "died with their reader": excused,
             "longest stall": f"{self.longest_stall:.3f} s",
             "committed MB, by half": f"{early.committed / 1e6:.1f}, {late.committed / 1e6:.1f}",
             "RSS MB, by half": f"{early.rss / 1e6:.1f}, {late.rss / 1e6:.1f}",
             "descriptors, by half": f"{early.descriptors}, {late.descriptors}",
         }
         faults = {
-            "lost": max(missing - total(books.EXCUSED), 0),
+            "lost": lost,
             "doubled": total(books.DOUBLED),
             "torn": total(books.TORN),
             "reordered": total(books.REORDERED),
-            "refused, yet delivered": self.ledger.count(books.REFUSED, arrived=True),
+            "refused, yet delivered": self.ledger.count(books.REFUSED, books.DONE),
             "crashed": self.crashes,
             "leaked": ", ".join(self._leaks()) or 0,
         }
+        if self.settings.leases:
+            facts["redelivered"], faults["attempts miscounted"] = redelivered, total(books.MISCOUNTED)
         if self.release:
             facts["kills of the release"] = self.kills_of_release
             faults["mistreats a newer format"] = int(self.release.mistreats_a_newer_format())

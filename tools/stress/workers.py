@@ -1,6 +1,7 @@
 """Producers and consumers, which use every kind of call and write down what each one did."""
 
 import collections
+import contextlib
 import dataclasses
 import os
 import random
@@ -8,6 +9,7 @@ import signal
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -17,7 +19,7 @@ import numpy as np
 from ledger import Ledger
 
 DTYPES, SHAPES = ["int64", "uint8"], [(2,), (-1,)]
-KINDS = ["StagingArea", "FIFOQueue", "PaddingFIFOQueue", "MapStagingArea", "Queue"]
+KINDS = ["StagingArea", "FIFOQueue", "PaddingFIFOQueue", "MapStagingArea", "Queue", "Broadcast"]
 
 
 def create(package: ModuleType, kind: str, capacity: int, **options: Any) -> Any:
@@ -28,6 +30,7 @@ def create(package: ModuleType, kind: str, capacity: int, **options: Any) -> Any
         "PaddingFIFOQueue": lambda: package.PaddingFIFOQueue(capacity, DTYPES, SHAPES, **options),
         "MapStagingArea": lambda: package.MapStagingArea(DTYPES, ordered=True, capacity=capacity, **options),
         "Queue": lambda: package.Queue(capacity, **options),
+        "Broadcast": lambda: package.Broadcast(DTYPES, capacity=capacity, **options),
     }[kind]()
 
 
@@ -113,6 +116,61 @@ class Lane:
             os._exit(0)
 
 
+class LeasingLane(Lane):
+    def _lease(self, count: int, timeout: float | None) -> tuple[Any, list[Any]]:
+        if count == 1:
+            lease = self.container.lease(self.random.choice((None, True, False)), timeout=timeout)
+            return lease, [lease.element]
+        lease = self.container.lease_up_to(count, max_wait=0.001, return_shapes=True, timeout=timeout)
+        (heads, payloads), (_, sizes) = lease.element
+        return lease, [(head, payload[:size]) for head, payload, (size,) in zip(heads, payloads, sizes, strict=True)]
+
+    def _mark(self, places: list[tuple[int, int]], state: int) -> None:
+        for place in places:
+            self.ledger.arrived[place] = state
+
+    def take(self, count: int, timeout: float | None) -> None:
+        try:
+            lease, elements = self._lease(count, timeout)
+        except TimeoutError:
+            return
+        places = [self.ledger.place_of(int(head[0])) for head, _ in elements]
+        with lease:
+            is_first = lease.attempt == 1
+            self.own[books.MISCOUNTED] += is_first and any(self.ledger.arrived[place] for place in places)
+            for head, _ in elements:
+                self.ledger.record_arrival(
+                    self.number, int(head[0]), self.last_serials if is_first else {}, books.LEASED
+                )
+            self.held.extend(elements)
+            if self.random.random() < 0.1:
+                lease.abort()
+                return
+            self.own[books.TAKING] = len(places)
+            self._mark(places, books.SETTLING)
+        self._mark(places, books.DONE)
+        self.own[books.TAKING] = 0
+
+
+class SubscribingLane(Lane):
+    subscription: Any = None
+
+    def _subscribe(self) -> Any:
+        self.ledger.due[self.number], self.last_serials = books.NOTHING_DUE, {}
+        subscription = self.container.subscribe(latest := self.random.random() < 0.25)
+        if not latest:
+            self.ledger.due[self.number] = self.ledger.counters[:, books.NEXT]
+        return subscription
+
+    def take(self, count: int, timeout: float | None) -> None:
+        # It is set aside meanwhile, so that an interrupt, which may come just after a read, ends it.
+        subscription, self.subscription = self.subscription or self._subscribe(), None
+        with contextlib.suppress(TimeoutError):
+            self.held.append(found := subscription.get(self.random.choice((None, True, False)), timeout=timeout))
+            self.ledger.record_broadcast(self.number, int(found[0][0]), self.last_serials)
+        self.subscription = subscription
+
+
 class _Interrupts(threading.local):
     allowed = False
 
@@ -144,6 +202,7 @@ def _keep_going(lane: Lane, step: Callable[[Lane], None]) -> None:
 def run(lanes: list[Lane], step: Callable[[Lane], None]) -> None:
     """A worker process's whole life."""
     signal.signal(signal.SIGINT, _on_ctrl_c)
+    warnings.filterwarnings("ignore", ".*dropped unsettled")  # by an interrupt
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for lane in lanes[1:]:
         threading.Thread(target=_keep_going, args=(lane, step)).start()
