@@ -135,7 +135,7 @@ class Subscription:
 
 class Receipt:
     def undo(self) -> None:
-        """Puts back what the read removed, or warns that it cannot. Nobody may use the read's arrays afterwards."""
+        """Puts back what the read removed, or warns that it cannot."""
 
 class Party:
     def finish(self, traceback: bytes | None, /) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import pickle
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +17,7 @@ except ModuleNotFoundError as error:
 from shmstage._arguments import flag, integer, refuse
 from shmstage._broker.description import Description
 from shmstage._broker.kinds import Kind
+from shmstage._cached import cached_property
 from shmstage._containers.base import Container
 from shmstage._containers.internals import Internals
 from shmstage._errors import InvalidArgumentError, NotFoundError, PeerLostError
@@ -38,7 +38,7 @@ class _Exposed:
     def __init__(self, actors: Actors, pickled: bytes, description: Description) -> None:
         self._actors, self._pickled, self._description = actors, pickled, description
 
-    @functools.cached_property
+    @cached_property
     def _target(self) -> Any:
         try:
             return pickle.loads(self._pickled)

@@ -83,16 +83,16 @@ class Container:
     def consuming(self) -> contextlib.AbstractContextManager[Self]:
         """Count as a consumer. Once the last such block has ended, and until another begins, an insert that would wait
         raises: PeerLostError if that block failed or its process died, and CancelledError if it ended well."""
-        return self._taking_part(self._core.begin_consuming)
+        return self._taking_part(self._core.begin_consuming, GeneratorExit)
 
     @contextlib.contextmanager
-    def _taking_part(self, begin: Callable[[], _core.Party]) -> Iterator[Self]:
+    def _taking_part(self, begin: Callable[[], _core.Party], *clean_endings: type[BaseException]) -> Iterator[Self]:
         party = begin()
         try:
             yield self
         except BaseException as error:
             is_clean_exit = isinstance(error, SystemExit) and error.code in (None, 0)
-            party.finish(None if is_clean_exit else failure_text())
+            party.finish(None if is_clean_exit or isinstance(error, clean_endings) else failure_text())
             raise
         party.finish(None)
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import types
 from collections.abc import Coroutine, Generator
 from typing import Any, NoReturn
 
 from shmstage import _core
 from shmstage._broker import messages
+from shmstage._cached import cached_property
 from shmstage._containers.pickling import unpack
 
 
@@ -41,7 +41,7 @@ class Lease(_core.Lease):
 class ObjectLease(Lease):
     """A Queue's. It unpickles on first use, so that a reader can see the `attempt` of an object that fails to."""
 
-    @functools.cached_property
+    @cached_property
     def element(self) -> Any:
         return unpack(super().element)
 

@@ -21,6 +21,7 @@ from shmstage._errors import CancelledError
 
 R = TypeVar("R")
 LINGERING_INTERVALS = 10  # of the core's, which are 200 ms
+SHORTEST_PAUSE = 0.0002  # seconds
 LOOKING_INTERVALS = 2  # a death wakes nobody, so a wait must look for the dead this often
 
 
@@ -29,7 +30,7 @@ class _Relay:
         self.bell = core.bell()
         self._wakers: set[Callable[[], None]] = set()
         self._is_listening = False
-        self._handover = threading.Lock()
+        self._handover = threading.RLock()  # a signal handler may wait too
 
     def add(self, wake: Callable[[], None]) -> None:
         with self._handover:
@@ -97,9 +98,10 @@ def _pauses(readables: list[Any], deadline: Deadline, wake: Callable[[], None]) 
                     return ready
                 for relay in relays:
                     relay.add(wake)
-                if not any(waiter.is_woken() for waiter in waiters):  # before its relay knew of us
-                    interval = LOOKING_INTERVALS * min((waiter.delay_ns / 1e9 for waiter in waiters), default=1.0)
-                    yield interval if left is None else min(left, interval)
+                interval = LOOKING_INTERVALS * min((waiter.delay_ns / 1e9 for waiter in waiters), default=1.0)
+                if any(waiter.is_woken() for waiter in waiters):  # perhaps before its relay knew of us
+                    interval = SHORTEST_PAUSE
+                yield interval if left is None else min(left, interval)
     finally:
         for relay in relays:
             relay.remove(wake)

@@ -1,11 +1,11 @@
 """A lease that a container's gateway holds for a reader on another node."""
 
-import functools
 import os
 import warnings
 from typing import Any, NoReturn
 
 from shmstage._broker import messages
+from shmstage._cached import cached_property
 from shmstage._containers.lease import element_or_abort
 from shmstage._containers.pickling import unpack
 from shmstage._errors import InvalidArgumentError
@@ -20,7 +20,7 @@ class RemoteLease:
         self._number, arrays, self.attempt = answer
         self._arrays = with_access(arrays, is_writable)
 
-    @functools.cached_property
+    @cached_property
     def element(self) -> Any:
         return unpack(self._arrays) if self._is_object else self._arrays
 

@@ -16,6 +16,7 @@ BYTES: DType = np.dtype(object)
 STR: DType = np.dtypes.StringDType()
 _ML_PREFIX = "ml_dtypes."  # the core looks for it too
 _ML_NAMES = ("bfloat16", "float8_", "float6_", "float4_", "int4", "uint4", "int2", "uint2")
+_FULL_NAMES = frozenset(np.dtype(code).name for code in "?bhiqBHIQefdgFDGSUO")
 
 
 def is_variable(dtype: DType) -> bool:
@@ -56,19 +57,22 @@ def _numpy_takes(spec: Any) -> bool:
     return True
 
 
+def _is_a_dtypes_name(name: Any) -> bool:
+    if not isinstance(name, str):
+        return False
+    return name == "string" or name.startswith(_ML_NAMES) or name in _FULL_NAMES
+
+
 def is_one_dtype(spec: Any) -> bool:
     """Whether a dict, list or tuple is NumPy's way to write one dtype, and not a nest of several."""
-    if isinstance(spec, tuple) and len(spec) == 2 and not isinstance(spec[1], list | dict):
+    is_pair = isinstance(spec, tuple) and len(spec) == 2
+    if is_pair and not isinstance(spec[1], list | dict):
         return not _is_pair_of_dtypes(spec)
     if not spec or not _numpy_takes(spec):
         return False
-    # NumPy takes [("float32", "int32")] for one field named float32. A single letter is more likely a field's name.
-    return not isinstance(spec, list) or not all(
-        isinstance(name, str)
-        and len(name) > 1
-        and (name == "string" or name.startswith(_ML_NAMES) or _numpy_takes(name))
-        for name, *_ in spec
-    )
+    # NumPy takes [("float32", "int32")] for one field that is named float32.
+    fields = spec[1] if is_pair else spec
+    return not isinstance(fields, list) or not all(len(field) == 2 and _is_a_dtypes_name(field[0]) for field in fields)
 
 
 def parse(spec: Any) -> DType:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from shmstage import _core
 from shmstage._arguments import integer, refuse
+from shmstage._cached import cached_property
 from shmstage._errors import InvalidArgumentError, ResourceExhaustedError
 from shmstage._schema import dtypes as dtype_rules
 from shmstage._schema import nesting, strings
@@ -102,17 +102,17 @@ class Schema:
                 raise InvalidArgumentError(f"the padding of {self.label(index)} {error}") from None
         return dataclasses.replace(self, padding=tuple(padding))
 
-    @functools.cached_property
+    @cached_property
     def entries(self) -> tuple[nesting.Tree, ...]:
         return self.branches or (None,) * len(self.dtypes)
 
-    @functools.cached_property
+    @cached_property
     def tree(self) -> nesting.Tree:
         if self.structure == "dict":
             return dict(zip(self.names, self.entries, strict=True))
         return None if self.structure == "array" else self.entries
 
-    @functools.cached_property
+    @cached_property
     def _paths(self) -> list[list[str]]:
         """For each entry, what to call its components."""
         keys: Sequence[Any] = self.names or range(len(self.entries))

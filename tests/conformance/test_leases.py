@@ -319,3 +319,26 @@ def test_a_leased_tensor_is_a_copy():
     assert not lease.element["array"].flags.writeable
     lease.abort()
     assert queue.get()["tensor"].sum() == LARGE
+
+
+def wait_at_the_gate(name):
+    return shmstage.attach(name).get()
+
+
+class SlowToLoad:
+    def __reduce__(self):
+        return wait_at_the_gate, ("gate",)
+
+
+def test_a_child_that_is_forked_while_a_thread_unpickles_can_lease():
+    queue, gate = shmstage.Queue(), shmstage.Queue(shared_name="gate")
+    queue.put(SlowToLoad()), queue.put("second")
+
+    def lease():
+        with queue.lease() as found:
+            return found
+
+    first = blocked(gate, lease)
+    assert Child(lease).result() == "second"
+    gate.put("first")
+    assert first.result() == "first"

@@ -78,3 +78,16 @@ def test_a_bad_on_peer_lost_creates_nothing():
         with pytest.raises(shmstage.InvalidArgumentError, match='"raise" or "wait"'):
             call(shared_name="a", on_peer_lost="ignore")
     assert not shmstage.list_containers()
+
+
+def test_a_consumer_that_is_a_generator_ends_well_when_it_is_left_early():
+    box = full("Queue")
+
+    def read():
+        with box.container.consuming():
+            yield from box
+
+    assert next(read()) == 0
+    box.put(1)
+    with pytest.raises(CancelledError, match="has finished"):
+        box.put(2)

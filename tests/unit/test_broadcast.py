@@ -9,6 +9,7 @@ import pytest
 
 import shmstage
 from shmstage import CancelledError, DeadlineExceededError, InvalidArgumentError, OutOfRangeError, PeerLostError
+from shmstage._containers.internals import Internals
 from tests.helpers import (
     START_METHODS,
     Child,
@@ -232,3 +233,10 @@ def test_the_commands_know_it():
     stream.unlink()
     Child(lambda: die(stream_of(0, shared_name="left", temporary=True).subscribe())).wait()
     assert wait_until(shmstage.gc) == 1 and not segments()
+
+
+def test_an_unlink_gives_back_the_newest_element_though_a_handle_stays():
+    stream = stream_of(shared_name="a")
+    put(stream, 1, size=32 << 20)
+    shmstage.unlink("a")
+    assert Internals(stream).committed_bytes() < 1 << 20

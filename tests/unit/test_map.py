@@ -6,6 +6,7 @@ import pytest
 
 import shmstage
 from shmstage import DeadlineExceededError, InvalidArgumentError, MapStagingArea, OutOfRangeError, attach
+from shmstage._containers.internals import Internals
 from tests.helpers import Child, Uniform, assert_sound, blocked, die, number_of, wait_for_waiters, waiters
 
 
@@ -169,3 +170,14 @@ def test_a_peek_without_a_copy_never_changes(keyed, size):
     box.take(copy=False)[1][:] = 9
     box.put(1, size), box.container.unlink(), gate.put(True)
     assert child.result() == 0
+
+
+@pytest.mark.parametrize("indices", [None, [0]])
+def test_a_read_that_is_undone_does_not_bring_back_a_key_that_was_discarded_meanwhile(indices):
+    table = MapStagingArea(["int64"] * 2)
+    receipts = Internals(table).collect_receipts()
+    table.put(1, (1, 2))
+    table.get(1, indices)
+    assert table.discard(1) == bool(indices)
+    receipts.pop().undo()
+    assert (table.size(), table.stats().pending_discards) == (0, 0)

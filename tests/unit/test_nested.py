@@ -59,6 +59,8 @@ def test_a_maps_indices_choose_whole_entries():
     [
         ([("x", "f4"), ("y", "i2", (2,))], 8),
         ([("b", "f4"), ("i", "i4")], 8),
+        ([("a1", "f4"), ("V2", "f4"), ("long", "u1")], 9),
+        ([("int8", "f4", (3,))], 12),
         ({"names": ["x", "y"], "formats": ["f4", "u1"]}, 5),
         ({"x": ("f4", 0), "y": ("i4", 8)}, 12),
         (("S", 3), 3),
@@ -69,7 +71,16 @@ def test_numpys_spellings_of_one_dtype_do_not_nest(spec, itemsize):
 
 
 @pytest.mark.parametrize(
-    "spec", [("f4",), ("f4", "i4"), ("f4", ["i4"]), ("f4", {"a": "i4"}), [("float32", "int32")], {"names": "i8"}]
+    "spec",
+    [
+        ("f4",),
+        ("f4", "i4"),
+        ("f4", ["i4"]),
+        ("f4", {"a": "i4"}),
+        [("float32", "int32")],
+        {"names": "i8"},
+        ("int64", [("float32", "float32"), ("int32", "int32")]),
+    ],
 )
 def test_a_nest_that_numpy_might_take_for_one_dtype_nests(spec):
     assert shmstage.StagingArea({"a": spec}).stats().dtypes == {"a": spec}
@@ -97,3 +108,14 @@ def test_bad_nests_are_refused_by_their_path():
     with pytest.raises(InvalidArgumentError, match="do not nest"):
         ops.unstage([("f4", "i4")], timeout=0)
     assert area.size() == 0
+
+
+def test_views_that_a_failed_get_has_left_in_its_traceback_stay_whole(monkeypatch):
+    area, kept = shmstage.StagingArea([("int64",)]), []
+    area.put([(np.full(10_000, 1),)])
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(type(area._callbacks), "join", lambda self, arrays: kept.extend(arrays) or 1 / 0)
+        area.get()
+    area.get()[0][0][:] = 2
+    area.put([(np.full(10_000, 3),)])
+    assert (kept[0] == 1).all()

@@ -6,7 +6,18 @@ import threading
 import pytest
 
 import shmstage
-from tests.helpers import Child, Uniform, blocked, die, element, wait_for_waiters, wait_until, waiters
+from tests.helpers import (
+    Child,
+    Uniform,
+    blocked,
+    die,
+    element,
+    keep_checking,
+    stopped_lock_holder,
+    wait_for_waiters,
+    wait_until,
+    waiters,
+)
 
 
 def test_it_gives_those_that_are_ready_and_takes_nothing(kind):
@@ -97,3 +108,32 @@ def test_bad_arguments_are_named():
         with pytest.raises(shmstage.InvalidArgumentError, match=text):
             shmstage.wait(readables, timeout)
     assert shmstage.wait([], 0.001) == []
+
+
+def test_the_twin_lets_the_loop_run_when_it_is_woken_while_a_stopped_process_has_the_lock():
+    async def main():
+        waiting = asyncio.create_task(shmstage.aio.wait([box.container]))
+        await asyncio.sleep(0)
+        box.put(1)
+        holder = stopped_lock_holder(box, keep_checking)
+        await asyncio.sleep(0.05)
+        holder.kill()
+        return await waiting
+
+    box = Uniform("StagingArea")
+    assert asyncio.run(main()) == [box.container]
+
+
+def test_a_signal_handler_may_wait_inside_a_wait(monkeypatch):
+    def start_with_a_signal(thread, start=threading.Thread.start):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGUSR1)
+        start(thread)
+
+    def main():
+        queue, inner = shmstage.Queue(), []
+        signal.signal(signal.SIGUSR1, lambda *_: inner.append(shmstage.wait([queue], 0.01)))
+        monkeypatch.setattr(threading.Thread, "start", start_with_a_signal)
+        return shmstage.wait([queue], 0.5), inner
+
+    assert Child(main).result() == ([], [[]])

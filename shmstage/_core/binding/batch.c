@@ -156,9 +156,7 @@ static PyObject *conclude(Handle *self, const Wait *w, Read *read, PyObject *res
     }
     if (!result && !terms) /* a lease puts them back when its ticket is released */
         call_undo_read(self, w, read, NULL);
-    if (hold && !read->hold)
-        hold->ticket = NULL;
-    else if (!hold && read->hold && w->owner == self->s.me)
+    if (!hold && w->owner == self->s.me)
         let_go(self, read->hold);
     Py_XDECREF(hold);
     return result;

@@ -139,9 +139,7 @@ static PyObject *deliver(Handle *self, const Request *request, Read *read, Copyi
         result = shaped(self, request, read->record, result);
     if (!read->refused && request->operation != read_peek)
         result = conclude(self, request, read, view, result);
-    if (view && !read->hold)
-        view->ticket = NULL;
-    else if (!view && read->hold && w->owner == self->s.me)
+    if (!view && read->hold && w->owner == self->s.me)
         let_go(self, read->hold);
     Py_XDECREF(view);
     return result;

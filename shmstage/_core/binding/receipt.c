@@ -31,8 +31,6 @@ static PyObject *undo(Receipt *receipt, PyObject *unused) {
         Py_RETURN_NONE;
     receipt->view = NULL;
     call_undo_read(view->handle, &(Wait){.timeout = UNDOING_TIMEOUT, .owner = view->owner}, &receipt->read, NULL);
-    if (!receipt->read.hold)
-        view->ticket = NULL;
     Py_DECREF(view);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }

@@ -159,7 +159,7 @@ bool reclaim(Handle *self) {
 /* A damaged container may be unlinked too, so it is checked first. */
 static void clear_unlinked(Handle *self) {
     Segment *s = &self->s;
-    if ((s->h->count || s->h->incomplete) && visit_soon(self, SHORT_PATIENCE)) {
+    if ((s->h->count || s->h->incomplete || EXTENDED(s, newest)) && visit_soon(self, SHORT_PATIENCE)) {
         if (!check_all(s, LOAD(s->h->extent)))
             stream_clear(s);
         lock_release(s);

@@ -58,6 +58,7 @@ typedef u64 Holders;
 enum {
     RECORD_SINGLE = 1,    /* it was put as a bare array, not as a tuple of one */
     RECORD_ML_DTYPES = 2, /* its reader needs the ml_dtypes package */
+    RECORD_DISCARDED = 4, /* so a read that has taken some of its components must not put them back */
     /* The bits from here up count its leases, outside the journal: one that is killed as it begins may count too. */
     RECORD_LEASED_ONCE = 256,
 };

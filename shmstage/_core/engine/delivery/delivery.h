@@ -33,6 +33,8 @@ void slabs_end_scan(const Segment *s, u64 limit);
 Ticket *ticket_new(Segment *s, TicketKind kind, u64 record);
 /* Moves it to the end of its new kind's list. */
 void ticket_become(Segment *s, Ticket *t, TicketKind kind);
+/* For a ticket whose records, and its hold on them, have gone back to the storage. It is still to be released. */
+void ticket_hand_back(Segment *s, Ticket *t, bool is_batch);
 /* Needs no lock. Adds a FATE_..., on which the next holder acts. */
 void ticket_decide(Segment *s, Ticket *t, u64 fate);
 /* Needs no lock. Unless it is only lent, the pin is for good. */
@@ -133,6 +135,7 @@ void subscription_advance(Segment *s, Ticket *t, Record *read); /* past that ele
 
 Status discard_key(Segment *s, i64 key, bool *was_there); /* may commit */
 void discard_end(Segment *s, Ticket *t);
+void discard_spend(Segment *s, i64 key);     /* ends the one that is pending for this key */
 void discard_arrival(Segment *s, Record *r); /* in place of adding what completes a key that is discarded */
 
 /* ---- party.c: producing() and consuming() blocks ---- */
@@ -198,5 +201,4 @@ Operation read_peek;  /* select and hold */
 Operation read_take;  /* select, remove and hold. An element that is refused is only peeked. */
 Operation read_batch; /* likewise for several, of a ring. A batch that is refused is ST_REFUSED. */
 Operation read_next;  /* select, hold, and pass the subscription's next element. One that is refused is only peeked. */
-Operation read_undo;  /* puts back what one of those three took, unless it was leased. It may use up `hold`, and then
-                         clears it. */
+Operation read_undo;  /* puts back what one of those three took, unless it was leased */

@@ -1,9 +1,21 @@
 /* Discards. One of a key that is not there stays pending, as a ticket in an index of its own, until that key is put. */
 #include "delivery.h"
 
+#include <string.h>
+
+/* The journal deals in whole words, and the flags share theirs with the count of fields. */
+static void mark_discarded(Segment *s, Record *r) {
+    u64 word;
+    memcpy(&word, (uint32_t[]){r->fields, r->flags | RECORD_DISCARDED}, sizeof word);
+    SET(s, r->fields, word);
+}
+
 Status discard_key(Segment *s, i64 key, bool *was_there) {
     MAY_COMMIT(s);
     Extension *x = s->extension;
+    Record *r = s->storage->find(s, key);
+    if (r)
+        mark_discarded(s, r);
     if ((*was_there = keyed_drop(s, key)))
         return ST_OK;
     Ticket *t = index_find(s, x->discard_index, key);
@@ -29,8 +41,10 @@ void discard_end(Segment *s, Ticket *t) {
     ticket_become(s, t, TICKET_FREE);
 }
 
+void discard_spend(Segment *s, i64 key) { discard_end(s, index_find(s, s->extension->discard_index, key)); }
+
 void discard_arrival(Segment *s, Record *r) {
-    discard_end(s, index_find(s, s->extension->discard_index, r->key));
+    discard_spend(s, r->key);
     keyed_drop(s, r->key); /* the parts that came before this one */
     record_drop(s, r, ONE_HOLDER);
 }

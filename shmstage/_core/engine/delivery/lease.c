@@ -31,10 +31,5 @@ void lease_settle(Segment *s, Ticket *t, bool is_acked) {
     s->storage->restore(s, &leased);
     ADD(s, s->extension->returned, leased.count);
     s->wakes_watchers = true;
-    /* A batch was copied out. A single element may still have views, which a peek protects from its next reader. */
-    if (leased.is_batch)
-        SET(s, t->record, 0);
-    else
-        ADD(s, leased.first->holders, ONE_PEEKER);
-    ticket_become(s, t, leased.is_batch ? TICKET_BATCH : TICKET_PEEK);
+    ticket_hand_back(s, t, leased.is_batch);
 }

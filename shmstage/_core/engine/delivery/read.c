@@ -167,18 +167,19 @@ Status read_undo(Segment *s, Call *call, void *argument) {
         return ST_OK;
     if (s->storage->is_broadcast)
         return undo_next(s, read);
+    if (read->record->flags & RECORD_DISCARDED)
+        return ST_OK;
+    if (key_is_discarded(s, read->record->key)) {
+        discard_spend(s, read->record->key);
+        return ST_OK;
+    }
     selection->first = read->record;
     Status status = s->storage->make_room_again(s, selection);
     if (status || (!read->hold && (status = copy_back(s, selection))))
         return status;
     claim_release(s);
-    bool has_given_holder = s->storage->restore(s, selection) && read->hold;
-    if (has_given_holder && ticket_is_pinned(read->hold)) {
-        ADD(s, selection->first->holders, ONE_HOLDER);
-    } else if (has_given_holder) {
-        ticket_become(s, read->hold, TICKET_FREE);
-        read->hold = NULL;
-    }
+    if (s->storage->restore(s, selection) && read->hold)
+        ticket_hand_back(s, read->hold, selection->is_batch);
     s->wakes_watchers = true;
     return ST_OK;
 }

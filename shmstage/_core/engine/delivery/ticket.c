@@ -35,6 +35,15 @@ Ticket *ticket_new(Segment *s, TicketKind kind, u64 record) {
     return t;
 }
 
+/* A batch was copied out. A single element may still have views, which a peek protects from its next reader. */
+void ticket_hand_back(Segment *s, Ticket *t, bool is_batch) {
+    if (is_batch)
+        SET(s, t->record, 0);
+    else
+        ADD(s, ((Record *)AT(s, t->record))->holders, ONE_PEEKER);
+    ticket_become(s, t, is_batch ? TICKET_BATCH : TICKET_PEEK);
+}
+
 /* Fates add up. A reservation that is pinned and then aborted gives back its room, and keeps its record. */
 void ticket_decide(Segment *s, Ticket *t, u64 fate) {
     STORE(t->fate, LOAD(t->fate) | fate);
