@@ -9,8 +9,13 @@ Hold *hold_new(Handle *self, PyTypeObject *type) {
     Hold *hold = PyObject_New(Hold, type);
     if (!hold)
         return NULL;
-    *hold =
-        (Hold){hold->ob_base, (Handle *)Py_NewRef(self), .is_writable = true, .owner = self->s.me, .next = self->holds};
+    BLANK Hold blank = {.is_writable = true};
+    PyObject head = hold->ob_base;
+    *hold = blank;
+    hold->ob_base = head;
+    hold->handle = (Handle *)Py_NewRef(self);
+    hold->owner = self->s.me;
+    hold->next = self->holds;
     if (hold->next)
         hold->next->prev = hold;
     self->holds = hold;

@@ -131,6 +131,13 @@ static bool recognise_all(Element *e, Handle *self, PyObject *values) {
     return known;
 }
 
+static bool recognise_nested(Element *e, Handle *self, PyObject *values) {
+    PyObject *leaves = PyObject_CallMethod(self->callbacks, "flatten", "(O)", values);
+    bool known = leaves && recognise_all(e, self, leaves);
+    Py_XDECREF(leaves);
+    return known;
+}
+
 /* `checked` is an array that only we can reach, or (dtype, shape, payloads) for strings, or (dtype, shape, None) to
  * reserve. */
 static bool adopt_source(Element *e, Source *source, PyObject *checked, bool many) {
@@ -173,12 +180,11 @@ bool element_adopt(Element *e, Handle *self, PyObject *sources) { return adopt(e
 
 bool element_read(Element *e, Handle *self, PyObject *values, PyObject *indices, bool many) {
     if (!many && indices == Py_None) {
-        PyObject *flat = self->structure == AS_NESTED ? PyObject_CallMethod(self->callbacks, "flatten", "(O)", values)
-                                                      : Py_NewRef(values);
-        bool known = flat && recognise_all(e, self, flat);
-        Py_XDECREF(flat);
-        if (known || !flat)
-            return known;
+        bool is_nested = self->structure == AS_NESTED;
+        if (is_nested ? recognise_nested(e, self, values) : recognise_all(e, self, values))
+            return true;
+        if (is_nested && PyErr_Occurred())
+            return false;
     }
     PyObject *sources, *converted = PyObject_CallMethod(self->callbacks, "convert", "OOi", values, indices, many);
     int single;

@@ -13,7 +13,7 @@ static bool has_components(const Segment *s, const Selection *selection) {
 
 /* May commit. A batch with a max_wait asks for one element, then for all of them until it is due, then for one again.
  */
-static Status ask_until_due(Segment *s, Call *call, const Read *read) {
+static __attribute__((noinline)) Status ask_until_due(Segment *s, Call *call, const Read *read) {
     Want one = read->want;
     one.elements = 1;
     Status status = line_ask(s, call, &one);
@@ -28,7 +28,7 @@ static Status ask_until_due(Segment *s, Call *call, const Read *read) {
 }
 
 /* May commit. Waits for the call's turn, and chooses its records. */
-static inline Status select_records(Segment *s, Call *call, Read *read) {
+static inline __attribute__((always_inline)) Status select_records(Segment *s, Call *call, Read *read) {
     const Want *want = &read->want;
     Selection *selection = &read->selection;
     Status status = want->flags & WANT_ANY ? ask_until_due(s, call, read) : line_ask(s, call, want);
