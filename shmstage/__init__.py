@@ -14,6 +14,8 @@ from shmstage._containers.map import MapStagingArea
 from shmstage._containers.objects import Queue
 from shmstage._containers.staging import StagingArea
 from shmstage._containers.waiting import wait
+from shmstage._datasets.cached import CachedDataset
+from shmstage._datasets.shared_list import SharedList
 from shmstage._device.device import current_ordinal
 from shmstage._device.emulator import DeviceEmulator
 from shmstage._errors import (
@@ -28,12 +30,14 @@ from shmstage._errors import (
     PeerLostError,
     ResourceExhaustedError,
 )
+from shmstage._loader.length_batches import LengthBatches
 from shmstage._loader.loader import Loader
 from shmstage._loader.worker import get_worker_info
 
 __all__ = [
     "AlreadyExistsError",
     "Broadcast",
+    "CachedDataset",
     "CancelledError",
     "ContainerInfo",
     "DataLossError",
@@ -43,6 +47,7 @@ __all__ = [
     "FIFOQueue",
     "InvalidArgumentError",
     "Lease",
+    "LengthBatches",
     "Loader",
     "MapStagingArea",
     "NotFoundError",
@@ -51,6 +56,7 @@ __all__ = [
     "PeerLostError",
     "Queue",
     "ResourceExhaustedError",
+    "SharedList",
     "StagingArea",
     "Subscription",
     "aio",

@@ -22,6 +22,7 @@ BYTE_REMOVING: int
 BYTE_ROLE: int
 BYTE_TURN: int
 BYTE_CREATING: int
+FIRST_KEY_BYTE: int
 TICKET_WRITER: int
 TICKET_READER: int
 TICKET_WATCHER: int
@@ -202,6 +203,8 @@ class Handle:
     def shown(self, thorough: bool, /) -> tuple[int, int, bool]:
         """The size, the incomplete size, and whether it is closed. If thorough, it first looks for dead peers."""
     def snapshot(self, brief: bool, /) -> dict[str, Any]: ...
+    def tally(self, which: int, amount: int, /) -> int:
+        """Adds to one of 16 numbers that all peers share, from format 2, and returns it."""
     def check(self) -> str | None: ...
     def detach(self, is_temporary: bool, /) -> None: ...
     def mark_unlinked(self) -> None: ...

@@ -65,6 +65,13 @@ class DataLossError(Error):
     """The segment is damaged, foreign, or of a newer format."""
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """BaseException.add_note, which Python 3.10 lacks."""
+    notes = vars(error).setdefault("__notes__", [])
+    if note not in notes:  # a dataset may raise one object again and again
+        notes.append(note)
+
+
 def with_reason(error: InvalidArgumentError, reason: KeyInUse | OtherElement) -> InvalidArgumentError:
     """Marks an error that our own code must tell from others. A subclass would change the type that users see."""
     error._reason = reason

@@ -66,7 +66,7 @@ def formatted(description: Description, address: Address | None, mode: int) -> I
             subscribers=description.subscribers,
             key_components=description.key_components,
         ):
-            raise no_room(description.label, fd, address and address.path, lacking, address_range)
+            raise no_room(description, fd, address and address.path, lacking, address_range)
         yield fd
 
 

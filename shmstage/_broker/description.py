@@ -21,6 +21,7 @@ _STORED_TYPES = {
     "producers": int,
     "schema": dict,
     "subscribers": int,
+    "contents": str,
 }
 
 
@@ -45,6 +46,7 @@ class Description(NamedTuple):
     producers: int
     schema: dict[str, Any]
     subscribers: int = 0  # whom the inserts of a broadcast wait for
+    contents: str = ""  # what a cache is of
 
     @property
     def label(self) -> str:

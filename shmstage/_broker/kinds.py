@@ -14,6 +14,8 @@ class Kind(NamedTuple):
     features: int = 0  # of the format, which its segments must have
     insert: str = "put"  # the name of its method that inserts one element
     read: str = "get"  # and of that by which it is read
+    is_a_store: bool = False  # it is the inside of the class of that name, and not a container for programs to attach
+    to_use_less: str = "Lower capacity or memory_limit"  # for errors
 
 
 STAGING_AREA = Kind("StagingArea", needs_dtypes=False)
@@ -23,5 +25,10 @@ MAP = Kind("MapStagingArea", has_keys=True)
 QUEUE = Kind("Queue", holds_objects=True, needs_dtypes=False)
 ARRAY_MAP = Kind("ArrayMap", has_keys=True, needs_dtypes=False, features=_core.FEATURE_WHOLE_KEYS)
 BROADCAST = Kind("Broadcast", needs_dtypes=False, features=_core.FEATURE_BROADCAST, read="subscribe")
+SHARED_LIST = Kind("SharedList", needs_dtypes=False, is_a_store=True, to_use_less="Store less, leave out shared_name")
+CACHE = ARRAY_MAP._replace(name="CachedDataset", is_a_store=True, to_use_less="Leave out shared_name")
 
-BY_NAME = {kind.name: kind for kind in (STAGING_AREA, FIFO_QUEUE, PADDING_FIFO_QUEUE, MAP, QUEUE, ARRAY_MAP, BROADCAST)}
+BY_NAME = {
+    kind.name: kind
+    for kind in (STAGING_AREA, FIFO_QUEUE, PADDING_FIFO_QUEUE, MAP, QUEUE, ARRAY_MAP, BROADCAST, SHARED_LIST, CACHE)
+}

@@ -20,7 +20,8 @@ INHERITED = (
 )
 
 
-def no_room(label: str, fd: int, path: str | None, needed: int, address_range: int) -> _errors.Error:
+def no_room(description: Description, fd: int, path: str | None, needed: int, address_range: int) -> _errors.Error:
+    label, use_less = description.label, description.kind.to_use_less
     store = os.fstatvfs(fd)
     free, total = store.f_bavail * store.f_frsize, store.f_blocks * store.f_frsize
     largest_file = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
@@ -28,13 +29,13 @@ def no_room(label: str, fd: int, path: str | None, needed: int, address_range: i
         cause = f"this process may make no file above {show_bytes(largest_file)}. Raise `ulimit -f`."
     elif path and total and (free < needed + (1 << 20) or address_range > total):
         cause = (
-            f"{os.path.dirname(path)} has {show_bytes(free)} of {show_bytes(total)} free. Lower capacity or "
-            "memory_limit, run `shmstage gc`, or start Docker with a larger --shm-size."
+            f"{os.path.dirname(path)} has {show_bytes(free)} of {show_bytes(total)} free. {use_less}, "
+            "run `shmstage gc`, or start Docker with a larger --shm-size."
         )
     else:
         cause = (
-            f"the system gives it no more (its address range is {show_bytes(address_range)}). Lower capacity or "
-            "memory_limit, drop arrays that you hold, or raise `ulimit -v` before creating it."
+            f"the system gives it no more (its address range is {show_bytes(address_range)}). {use_less}, "
+            "drop arrays that you hold, or raise `ulimit -v` before creating it."
         )
     return _errors.ResourceExhaustedError(f"{label} needs {show_bytes(needed)} more, but {cause}")
 
@@ -180,4 +181,4 @@ def explain(
             return _errors.CancelledError(f"{label} {closing(seen)}, and takes no more.{start_afresh(description)}")
         case _core.ST_LOST:
             return producer_lost(label, seen if seen.of_kind(_core.TICKET_LOST) else Snapshot.of(core))
-    return no_room(label, core.fd, path, detail, seen.range)
+    return no_room(description, core.fd, path, detail, seen.range)

@@ -15,7 +15,7 @@ from shmstage._broker.kinds import Kind
 from shmstage._broker.names import Address
 from shmstage._containers.options import is_patient
 from shmstage._containers.reservation import Reservation
-from shmstage._errors import CancelledError, OutOfRangeError
+from shmstage._errors import CancelledError, InvalidArgumentError, OutOfRangeError
 from shmstage._schema import elements
 
 if TYPE_CHECKING:
@@ -193,5 +193,8 @@ def attach(
     seconds = None if timeout is None else _arguments.seconds("timeout", timeout)
     patient = is_patient(on_peer_lost)
     opened = handle.attach(Address.of(container, shared_name, owner), seconds)
+    if (kind := opened.description.kind).is_a_store:
+        opened.detach()
+        raise InvalidArgumentError(f"{opened.description.label} is a {kind.name}. Open it with shmstage.{kind.name}.")
     opened.core.is_patient = patient
     return wrap(opened)

@@ -58,6 +58,7 @@ class Request:
     mode: int = 0o600
     on_peer_lost: str = "raise"
     subscribers: int | None = None
+    contents: str = ""
 
     def limits(self) -> dict[str, int | None]:
         return {
@@ -90,6 +91,7 @@ class Request:
             temporary=flag("temporary", self.temporary) or not name,
             ordered=flag("ordered", self.ordered),
             schema=schema.to_json(),
+            contents=self.contents,
             **limits,
         )
         address = names.Address.of(self.container, name) if name else None
@@ -104,6 +106,9 @@ class Request:
 
     def require_match(self, opened: handle.Handle, schema: Schema) -> None:
         stored, existing = opened.description, opened.callbacks.schema
+        if self.kind.is_a_store or stored.kind.is_a_store:
+            self._require_same_store(stored)
+            return
         pairs: dict[str, Any] = {"kind": (stored.kind.name, self.kind.name), "ordered": (stored.ordered, self.ordered)}
         pairs |= {name: (getattr(stored, name), value) for name, value in self.limits().items() if value is not None}
         if self.dtypes is not None:
@@ -119,6 +124,11 @@ class Request:
                 f"{stored.label} exists with {', '.join(differences)}. "
                 'Match it, use shmstage.attach, or pass if_exists="replace".'
             )
+
+    def _require_same_store(self, stored: Description) -> None:
+        has, asked = (f"a {each.kind.name}{each.contents}" for each in (stored, self))
+        if has != asked:
+            raise InvalidArgumentError(f"{stored.label} is {has}, and this is {asked}. Use another shared_name.")
 
 
 def _named_dtypes(schema: Schema) -> Any:

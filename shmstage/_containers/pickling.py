@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from shmstage import _torch_internals as torch_internals
 from shmstage._core import COMPONENT_LIMIT, RANK_LIMIT
+from shmstage._errors import InvalidArgumentError
 
 _BYTE = np.dtype(np.uint8)
 _SCALARS = frozenset((type(None), bool, int, float, str, bytes))
@@ -127,6 +128,19 @@ def pack(value: Any, pickler_class: type[Pickler] = Pickler) -> list[Any]:
         pickler.clear_memo()
         _idle[pickler_class] = pickler
     return arrays
+
+
+def pack_item(value: Any, what: str, index: int, pickler_class: type[Pickler] = Pickler) -> list[Any]:
+    """`pack`, for one of many."""
+    try:
+        return pack(value, pickler_class)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise InvalidArgumentError(
+            f"{what} {index} cannot be pickled, so it cannot be shared ({type(error).__name__}: {error}). "
+            "Make it of plain data, arrays or tensors."
+        ) from error
 
 
 def unpack(arrays: Sequence[NDArray[Any]]) -> Any:

@@ -16,18 +16,20 @@ class Board:
     """
     Attributes:
         latest: By worker, the key of the task that it began last.
+        places: Likewise, where in that task's batch it is, if the loader has max_errors.
+        loads: Likewise, a count of the batches that it has begun, while it is loading one, and otherwise 0.
     """
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
         weakref.finalize(self, os.close, fd).atexit = False
         self._words = memoryview(mmap.mmap(fd, 0)).cast("q")
-        self.latest = self._words[1:]
+        self.latest, self.places, self.loads = (self._words[first::3] for first in (1, 2, 3))
 
     @classmethod
     def create(cls, num_workers: int) -> Board:
         fd = create_memory_file("shmstage-board")
-        os.ftruncate(fd, 8 * (1 + num_workers))
+        os.ftruncate(fd, 8 * (1 + 3 * num_workers))
         return cls(fd)
 
     @property

@@ -15,11 +15,12 @@ import numpy as np
 from shmstage import _torch_internals as torch_internals
 from shmstage._errors import CancelledError, InvalidArgumentError
 from shmstage._loader import frameworks, pipes, randomness, sampling
-from shmstage._loader.epoch import Epoch, IndexedEpoch, LoaderStats, ParallelEpoch, StreamedEpoch
+from shmstage._loader.epoch import Epoch, IndexedEpoch, ParallelEpoch, StreamedEpoch
 from shmstage._loader.pool import Pool
 from shmstage._loader.schedule import STATE_ERRORS, Samplers, Schedule
 from shmstage._loader.settings import Settings
 from shmstage._loader.state import Position
+from shmstage._loader.stats import LoaderStats
 from shmstage._loader.worker import Job
 
 SPENT_SEEDS_KEPT = 256  # a restarted program draws its first base seeds again, so the first ones matter
@@ -61,11 +62,14 @@ class Driver:
             position.base_seed = None
             position.places = [] if settings.num_workers else position.places
         self._position, self._waiting, self._left = position, False, False
+        if samplers.seeded is not None and not samplers.seeded.counts_epochs:
+            samplers.seeded.set_epoch(position.epoch)
         self.counter.upcoming = position.epoch + 1
         if self._dataset_epoch is not None:
             position.dataset_epoch = self._dataset_epoch
-        if settings.timeout and not settings.num_workers:
-            warnings.warn("timeout has no effect with num_workers=0, where nothing is waited for.", stacklevel=3)
+        for name, timeout in (("timeout", settings.timeout), ("worker_timeout", settings.options.worker_timeout)):
+            if timeout and not settings.num_workers:
+                warnings.warn(f"{name} has no effect with num_workers=0, where nothing is waited for.", stacklevel=3)
 
         schedule = None
         if settings.stream:
@@ -226,6 +230,7 @@ class Driver:
             tensors=settings.tensors,
             with_torch=torch_internals.is_loaded(),
             seeded=seeded,
+            max_errors=settings.options.max_errors,
             base_seed=position.base_seed,
             salt=salt,
             dataset_epoch=self._dataset_epoch,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 import time
 import warnings
@@ -11,38 +10,22 @@ from typing import Any
 
 from shmstage._errors import CancelledError
 from shmstage._loader import frameworks, randomness
-from shmstage._loader.failures import TimedOut, WorkerLost
-from shmstage._loader.fetch import Exhausted, Task, show_indices
+from shmstage._loader.failures import TimedOut, WorkerLost, summary_of
+from shmstage._loader.fetch import Exhausted, Fetcher, Task, Tolerance
+from shmstage._loader.overseer import CHECK_SECONDS, Overseer, count_error
 from shmstage._loader.pool import Assignment, Pool
 from shmstage._loader.receiver import Result
 from shmstage._loader.schedule import Schedule
 from shmstage._loader.settings import Settings
 from shmstage._loader.state import Position
+from shmstage._loader.stats import LoaderStats, Times, add_batch
 from shmstage._loader.stream import Stream
 
-WORKER_CHECK_SECONDS = 0.1
-NOTICEABLE_SHARE = 0.1
 SHARED_GENERATOR = (
     "the iterable dataset draws from a global random generator that the program also draws from, so those draws "
     "cannot be repeated. If they choose its samples, the resumed epoch repeats or misses some. Use workers, or give "
     "the dataset a generator of its own."
 )
-
-
-@dataclasses.dataclass
-class LoaderStats:
-    """The latest epoch so far."""
-
-    batches: int = 0
-    first_batch_seconds: float = 0.0
-    waited_seconds: float = 0.0  # inside next(), after the first batch
-    training_seconds: float = 0.0  # between calls of next()
-    restarts: int = 0
-
-    @property
-    def waited_for_data(self) -> bool:
-        """Whether more than a tenth of the time went on waiting."""
-        return self.waited_seconds > NOTICEABLE_SHARE * (self.waited_seconds + self.training_seconds)
 
 
 class Epoch:
@@ -96,11 +79,17 @@ class Epoch:
 
 
 class _InProcessEpoch(Epoch):
+    _fetcher: Fetcher
+    _task: Task | None = None  # the latest, of a map-style dataset
+
     def _next_batch(self) -> Any:
+        collate = self._fetcher.collate
+        collate.seconds, start = 0.0, time.monotonic()
         try:
             batch = self._load()
         except StopIteration as error:  # it would end the caller's loop without a word
             raise RuntimeError("the dataset or collate_fn raised StopIteration for a sample") from error
+        add_batch(self.stats, self._task, Times(time.monotonic() - start - collate.seconds, collate.seconds))
         return self._settings.pinning.pin(batch) if self._settings.pinning else batch
 
     def _load(self) -> Any:
@@ -119,16 +108,22 @@ class IndexedEpoch(_InProcessEpoch):
     def _load(self) -> Any:
         if (task := self.schedule.next_task()) is None:
             raise Exhausted
-        seed = task.seed
+        self._task, seed, options = task, task.seed, self._settings.options
+        tolerance = Tolerance(options.max_errors - self.stats.errors) if options.max_errors else None
         try:
             with contextlib.nullcontext() if seed is None else randomness.borrowed(randomness.seed_for_dataset, seed):
                 # A copy, lest a dataset that sorts its list change the checksum.
-                batch = self._fetcher.fetch(task.indices.copy() if task.checksum is None else task.indices)
+                batch = self._fetcher.fetch(task.indices.copy() if task.checksum is None else task.indices, tolerance)
         except Exception:
-            self._position.deliver(task)
+            self._account_for(task, tolerance)
             raise
-        self._position.deliver(task)
+        self._account_for(task, tolerance)
         return batch
+
+    def _account_for(self, task: Task, tolerance: Tolerance | None) -> None:
+        self._position.deliver(task)
+        for index, error in tolerance.errors if tolerance else ():
+            count_error(self.stats, self._settings.options, index, error, summary_of(error))
 
 
 class StreamedEpoch(_InProcessEpoch):
@@ -136,7 +131,8 @@ class StreamedEpoch(_InProcessEpoch):
 
     def __init__(self, settings: Settings, position: Position, *, resumed: bool, resumable: bool) -> None:
         super().__init__(settings, position, None)
-        self._stream = Stream(settings.fetcher(), resumable=resumable, in_worker=False)
+        self._fetcher = settings.fetcher()
+        self._stream = Stream(self._fetcher, resumable=resumable, in_worker=False)
         (place,) = position.places
         if not position.delivered:
             position.global_random = randomness.global_states() if resumable else None
@@ -173,8 +169,8 @@ class ParallelEpoch(Epoch):
     def __init__(self, settings: Settings, position: Position, schedule: Schedule | None, pool: Pool) -> None:
         super().__init__(settings, position, schedule)
         self.pool, num_workers = pool, pool.job.num_workers
-        self._next_check = 0.0
         self._dry_workers: set[int] = set()
+        self._overseer = Overseer(pool, settings.options, self.stats, self._dry_workers)
         self._turns = itertools.cycle(range(num_workers))
         try:
             for slot in range(settings.prefetch_factor * num_workers):
@@ -206,7 +202,7 @@ class ParallelEpoch(Epoch):
             if not self.pool.pending:
                 raise Exhausted
             try:
-                (task, inbox), (_, batch, note, _) = self._await_result()
+                (task, inbox), (_, batch, note, _, times) = self._await_result()
             except (KeyboardInterrupt, WorkerLost) as error:
                 cause = CancelledError(f"this epoch was ended by {type(error).__name__}. Iterate the loader anew.")
                 self.pool.kill()
@@ -224,6 +220,9 @@ class ParallelEpoch(Epoch):
             self._position.deliver(task)
         else:
             self._position.deliver_from_stream(inbox, note.place)
+        add_batch(self.stats, task if self.schedule else None, times)
+        for index, failure, summary in note.left_out:
+            count_error(self.stats, self._settings.options, index, failure.error(), summary)
         if note.failure:
             raise note.failure.error()
         return batch
@@ -232,36 +231,9 @@ class ParallelEpoch(Epoch):
         settings, now = self._settings, time.monotonic()
         end = now + (settings.timeout or float("inf"))
         while True:
-            if now >= self._next_check:
-                for number in self.pool.dead():
-                    self._recover(number)
-                self._next_check = now + WORKER_CHECK_SECONDS
-            if found := self.pool.take(settings.in_order, float(min(WORKER_CHECK_SECONDS, end - now))):
+            self._overseer.check(now)
+            if found := self.pool.take(settings.in_order, float(min(CHECK_SECONDS, end - now))):
                 return found
             if (now := time.monotonic()) >= end:
-                doing = ", ".join(map(self._describe, range(self.pool.job.num_workers)))
+                doing = ", ".join(map(self._overseer.describe, range(self.pool.job.num_workers)))
                 raise TimedOut(f"DataLoader timed out after {settings.timeout:g} seconds. It has {doing}.")
-
-    def _describe(self, number: int) -> str:
-        task = self.pool.task_of(number)
-        loading = f" loading samples {show_indices(task.indices)}" if task and self.schedule else ""
-        return f"worker {number} (pid {self.pool.children[number].pid}){loading}"
-
-    def _recover(self, number: int) -> None:
-        child, limit = self.pool.children[number], self._settings.options.max_restarts
-        death = f"loader {self._describe(number)} {child.fate()}"
-        if not self.pool.has_started(number) and child.process.exitcode == 1:
-            raise WorkerLost(
-                f"{death} as it started, and printed why. Under spawn and forkserver it imports the main module, "
-                'whose work must stand under `if __name__ == "__main__":`.',
-                child.pid,
-            )
-        if not self.schedule:
-            if number in self._dry_workers:
-                return
-            raise WorkerLost(f"{death}. Its place in an iterable dataset is lost with it.", child.pid)
-        if self.stats.restarts >= limit:
-            raise WorkerLost(f"{death}, and max_restarts={limit} is used up. Try it with num_workers=0.", child.pid)
-        self.stats.restarts += 1
-        self.pool.replace(number)
-        warnings.warn(f"{death}. It has been replaced, and its batch is redone.", RuntimeWarning, stacklevel=5)

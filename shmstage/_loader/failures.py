@@ -49,6 +49,10 @@ def _pickled(value: Any) -> bytes:
     return b""
 
 
+def summary_of(error: BaseException) -> str:
+    return traceback.format_exception_only(error)[0].strip()
+
+
 def shared_offset_hint(parent: int) -> str:
     """In a forked worker: a word on the files that it reads at an offset which it shares with the others."""
     paths = []

@@ -1,9 +1,16 @@
 """Loading one batch, in a worker or in the caller's process."""
 
+import contextlib
 import dataclasses
 import reprlib
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from shmstage._errors import add_note
+from shmstage._loader.failures import WorkerLost
+
+NO_SAMPLE = -1
 
 
 class Task(NamedTuple):
@@ -11,6 +18,8 @@ class Task(NamedTuple):
     indices: Any = None
     checksum: int | None = 0  # of the indices; None if they are our own list, so that it can wait for a state
     seed: int | None = None  # for this batch alone
+    left_out: tuple[int, ...] = ()  # as in Tolerance
+    one_by_one: bool = False
 
 
 class Exhausted(Exception):
@@ -23,11 +32,29 @@ def show_indices(indices: Any) -> str:
     return shown.repr(indices)
 
 
-def add_note(error: BaseException, note: str) -> None:
-    """BaseException.add_note, which Python 3.10 lacks."""
-    notes = vars(error).setdefault("__notes__", [])
-    if note not in notes:  # a dataset may raise one object again and again
-        notes.append(note)
+class TimedCollate:
+    """A collate function, and the time spent in it."""
+
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self._collate, self.seconds = collate, 0.0
+
+    def __call__(self, samples: Any) -> Any:
+        start = time.monotonic()
+        try:
+            return self._collate(samples)
+        finally:
+            self.seconds += time.monotonic() - start
+
+
+@dataclasses.dataclass
+class Tolerance:
+    """For one batch of a loader that has max_errors. Samples go by their places in the batch."""
+
+    most_errors: int
+    announce: Callable[[int], None] = lambda place: None  # is told of each sample before it is loaded
+    left_out: tuple[int, ...] = ()  # those that have killed or hung their workers
+    one_by_one: bool = False  # a worker has died in this batch, so __getitems__ is tried on each sample alone
+    errors: list[tuple[Any, Exception]] = dataclasses.field(default_factory=list)  # with the index of each
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,15 +63,17 @@ class Fetcher:
     batches: bool
     batch_size: int
     drop_last: bool
-    collate: Callable[[Any], Any]
+    collate: TimedCollate
 
-    def fetch(self, indices: Any) -> Any:
+    def fetch(self, indices: Any, tolerance: Tolerance | None = None) -> Any:
         """A batch of a map-style dataset. An error gets a note of the samples that it came from."""
         dataset, index, samples = self.dataset, indices, []
         one_sample = not self.batches
         try:
             if not self.batches:
                 return self.collate(dataset[index])
+            if tolerance:
+                return self.collate(self._those_that_load(indices, tolerance))
             if get_many := getattr(dataset, "__getitems__", None):
                 return self.collate(get_many(indices))
             one_sample = True
@@ -56,3 +85,29 @@ class Fetcher:
             what = f"sample {show_indices(index)}" if one_sample else f"samples {show_indices(indices)}"
             add_note(error, f"The loader was loading {what}.")
             raise
+
+    def _those_that_load(self, indices: Any, tolerance: Tolerance) -> Any:
+        """What __getitems__ returns need not be a list. So it is called on each sample only to find the bad ones."""
+        get_many = getattr(self.dataset, "__getitems__", None)
+        if get_many and not tolerance.one_by_one:
+            with contextlib.suppress(Exception):
+                return get_many(indices)
+        sound, samples, given = [], [], list(indices)
+        for place, index in enumerate(given):
+            if place in tolerance.left_out:
+                continue
+            tolerance.announce(place)
+            try:
+                samples.append(get_many([index]) if get_many else self.dataset[index])
+                sound.append(index)
+            except Exception as error:
+                add_note(error, f"The loader was loading sample {show_indices(index)}.")
+                tolerance.errors.append((index, error))
+                if len(tolerance.errors) > tolerance.most_errors:
+                    raise
+        tolerance.announce(NO_SAMPLE)
+        if given and not sound:
+            cause = tolerance.errors[-1][1] if tolerance.errors else WorkerLost("each has killed or hung its worker")
+            add_note(cause, "No sample of this batch is left.")
+            raise cause
+        return get_many(sound) if get_many else samples

@@ -5,7 +5,7 @@ A framework is recognised by its objects on the call stack, so none is imported 
 
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 
@@ -25,17 +25,28 @@ def calling_torch_iterator() -> Any:
     return next((caller for caller in callers if type(caller).__name__.endswith("DataLoaderIter")), None)
 
 
-def calling_sharder() -> str | None:
-    """The framework that is about to share out the calling sampler's indices among several ranks, or None."""
+class Sharder(NamedTuple):
+    framework: str
+    ranks: int
+    deals_batches: bool  # each rank gets whole batches in turn
+
+
+def calling_sharder() -> Sharder | None:
+    """What is about to share out the calling sampler's indices among several ranks, or None."""
     for caller in _callers("accelerate.data_loader"):
         name = type(caller).__name__
         sharer = caller.state if name == "DataLoaderDispatcher" else caller if name == "BatchSamplerShard" else None
         if sharer is not None and sharer.num_processes > 1:
-            return "Accelerate"
+            return Sharder("Accelerate", sharer.num_processes, deals_batches=sharer is caller)
     for caller in _callers("lightning.fabric.utilities.distributed", "lightning_fabric.utilities.distributed"):
         if getattr(caller, "num_replicas", 1) > 1:
-            return "Lightning"
+            return Sharder("Lightning", caller.num_replicas, deals_batches=False)
     return None
+
+
+def lightning_is_iterating() -> bool:
+    modules = [f"{package}.utilities.combined_loader" for package in _LIGHTNING]
+    return any(True for _ in _callers(*modules, "lightning.fabric.wrappers", "lightning_fabric.wrappers"))
 
 
 def _fit_loop(loader: Any) -> Any:

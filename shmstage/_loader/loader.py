@@ -15,15 +15,17 @@ from shmstage._arguments import flag, integer, refuse, seconds
 from shmstage._errors import InvalidArgumentError
 from shmstage._loader import sampling
 from shmstage._loader.driver import Driver
-from shmstage._loader.epoch import LoaderStats
 from shmstage._loader.options import Options, forbid
 from shmstage._loader.pool import Pool
 from shmstage._loader.settings import MOST_WORKERS, Settings, is_stream, uses_torch_generator
+from shmstage._loader.stats import LoaderStats
 
 T_co = TypeVar("T_co", covariant=True)
 
 _FIXED_AS_IN_TORCH = frozenset(("batch_size", "batch_sampler", "sampler", "drop_last", "dataset", "persistent_workers"))
-_ONLY_ARGUMENTS = frozenset(("seed", "memory_limit", "pad", "padding_values", "return_shapes", "shard"))
+_ONLY_ARGUMENTS = frozenset(
+    ("seed", "memory_limit", "pad", "padding_values", "return_shapes", "shard", "max_errors", "worker_timeout")
+)
 
 
 def _context(given: Any) -> Any:
@@ -55,6 +57,9 @@ class Loader(Generic[T_co]):
         return_shapes: Yield (batch, shapes): per field, the unpadded shapes as int64 [n, rank].
         max_restarts: How many dead workers are replaced in one epoch.
         shard: Load only this rank's share: True under torchrun, or (rank, world_size).
+        max_errors: How many samples may raise in one epoch. Each is left out of its batch, with a warning. So is one
+            that kills or hangs its worker twice.
+        worker_timeout: A worker that spends more seconds than this on loading one batch is replaced.
     """
 
     def __init__(
@@ -84,6 +89,8 @@ class Loader(Generic[T_co]):
         return_shapes: bool = False,
         max_restarts: int = 3,
         shard: bool | tuple[int, int] = False,
+        max_errors: int = 0,
+        worker_timeout: float | None = None,
     ) -> None:
         stream = is_stream(dataset, has_sampler=sampler is not None or batch_sampler is not None)
         self.dataset, self.collate_fn, self.worker_init_fn, self.generator = (
@@ -109,6 +116,8 @@ class Loader(Generic[T_co]):
             padding_values=padding_values,
             return_shapes=return_shapes,
             max_restarts=max_restarts,
+            max_errors=max_errors,
+            worker_timeout=worker_timeout,
         )
         shuffle = shuffle is not None and flag("shuffle", shuffle)
         check_shared_arguments(collate_fn=collate_fn, worker_init_fn=worker_init_fn, generator=generator)
@@ -151,6 +160,7 @@ class Loader(Generic[T_co]):
             forbid("batch_sampler", batch_size=sized, shuffle=shuffle, drop_last=self.drop_last, shard=shard)
         if self.batch_size is None:
             forbid("batch_size=None", drop_last=self.drop_last)
+        self._options.require_samples_to_leave_out(batches=self.batch_size is not None or batch_sampler, stream=stream)
         self._options.require_default_collation(
             batches=self.batch_size is not None, custom_collate=self.collate_fn is not None
         )
@@ -229,7 +239,7 @@ class Loader(Generic[T_co]):
         self._shmstage.load_state_dict(self._settings(), state)
 
     def stats(self) -> LoaderStats:
-        """For the latest epoch: how long training waited for data, and how many workers were replaced."""
+        """For the latest epoch: where its time went, its slowest batches, and what went wrong."""
         return dataclasses.replace(self._shmstage.stats)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -55,7 +55,7 @@ class Pool:
         self.children: list[Child] = []
 
         limit = settings.options.memory_limit
-        self._results = ArrayMap(memory_limit=limit and max(limit, records.NOTE_KEY_BYTES))
+        self._results = ArrayMap(memory_limit=limit and max(limit, records.NOTE_KEY_BYTES) + records.TIMES_BYTES)
         self._notes = MapStagingArea("uint8", (-1,))
         self._tasks = [Queue() for _ in range(job.num_workers if self._takes_turns else 1)]
         self._board = Board.create(job.num_workers)
@@ -85,7 +85,7 @@ class Pool:
         # The kernel can end a worker with us only if our main thread is its parent.
         is_child = threading.current_thread() is threading.main_thread() and method != "forkserver"
         arguments = number, channels, self._board, self._owner, is_child
-        self._board.latest[number] = NOT_STARTED
+        self._board.latest[number], self._board.loads[number] = NOT_STARTED, 0
         if method == "fork":
             return Child(self._context, worker.run, (lambda: job, *arguments))
         from shmstage._loader.parcel import Parcel, TensorFile
@@ -110,7 +110,11 @@ class Pool:
 
     def _send(self, key: int) -> None:
         task, inbox = self.pending[key]
-        self._tasks[inbox].put((key, self._round, task.indices, task.seed))
+        self._tasks[inbox].put((key, self._round, task.indices, task.seed, task.left_out, task.one_by_one))
+
+    def amend(self, key: int, task: Task) -> None:
+        """For when it is sent again."""
+        self.pending[key] = self.pending[key]._replace(task=task)
 
     def take(self, in_order: bool, timeout: float) -> tuple[Assignment, Result] | None:
         result = self._receiver.take(next(iter(self.pending)) if in_order else None, timeout)
@@ -149,6 +153,14 @@ class Pool:
         """What a worker had begun, and has not finished."""
         key = self._board.latest[number]
         return self.pending[key].task if key in self.pending and not self._receiver.has(key) else None
+
+    def whereabouts(self, number: int) -> tuple[int, int]:
+        """The key of a worker's latest task, and with max_errors the place in it of the sample that it is loading."""
+        return self._board.latest[number], self._board.places[number]
+
+    def load_of(self, number: int) -> int:
+        """A number that tells the batch that a worker is loading from its others, or 0 if it is loading none."""
+        return self._board.loads[number]
 
     def replace(self, number: int) -> None:
         """The dead one may have taken a task without saying so. So all of its queue that nobody has is sent anew."""

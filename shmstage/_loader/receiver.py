@@ -13,6 +13,7 @@ from shmstage._loader import records
 from shmstage._loader.board import Board
 from shmstage._loader.failures import Failure
 from shmstage._loader.records import NOTHING_TO_NOTE, Note
+from shmstage._loader.stats import Times
 
 LOOK_AGAIN_SECONDS = 0.1
 
@@ -27,6 +28,7 @@ class Result(NamedTuple):
     batch: Any
     note: Note
     nbytes: int  # in shared memory
+    times: Times
 
 
 class Receiver:
@@ -39,13 +41,13 @@ class Receiver:
             key, element = self._results.get(key, timeout=timeout)
         except DeadlineExceededError:
             return None
-        note_key = records.read_note_key(element)
+        note_key, times = records.read_trailer(element)
         note = self._note(key, note_key) if note_key else NOTHING_TO_NOTE
         try:
             batch = None if note.replaces_batch else records.read_batch(element)
-            return Result(key, batch, note, sum([array.nbytes for array in element]))
+            return Result(key, batch, note, sum([array.nbytes for array in element]), times)
         except Exception as error:
-            return Result(key, None, note._replace(failure=Failure.of(error, "unpickling a batch")), 0)
+            return Result(key, None, note._replace(failure=Failure.of(error, "unpickling a batch")), 0, times)
 
     def _note(self, key: int, note_key: int) -> Note:
         # A note is put before its element, so it is missing only if its epoch has been given up.

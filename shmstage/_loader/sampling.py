@@ -27,14 +27,15 @@ def process_rank() -> tuple[int, int] | None:
     return (int(rank), int(world)) if rank.isdecimal() and world.isdecimal() else None
 
 
-def rank_and_world(shard: Any) -> tuple[int, int]:
+def rank_and_world(
+    shard: Any, under_frameworks: str = "Under Lightning or Accelerate leave it out: they shard by themselves."
+) -> tuple[int, int]:
     if not isinstance(shard, tuple | list) or len(shard) != 2:
         if not flag("shard", shard):
             return 0, 1
         if not (shard := process_rank()):
             raise InvalidArgumentError(
-                "shard=True finds no rank. Run under torchrun, or pass shard=(rank, world_size). "
-                "Under Lightning or Accelerate leave it out: they shard by themselves."
+                "shard=True finds no rank. Run under torchrun, or pass shard=(rank, world_size). " + under_frameworks
             )
     world = integer("the world size", shard[1], least=1)
     return integer("the rank", shard[0], most=world - 1), world
@@ -76,6 +77,7 @@ class Seeded:
 
     seed: int | None
     counter: EpochCounter
+    counts_epochs = True  # each iteration takes the counter's next epoch. If not, the loader calls set_epoch.
 
     @property
     def epoch(self) -> int:
@@ -98,10 +100,10 @@ class SeededIndices(Seeded):
         return len(self.data_source) // self.num_replicas
 
     def __iter__(self) -> Iterator[int]:
-        if self.num_replicas > 1 and (framework := frameworks.calling_sharder()):
+        if self.num_replicas > 1 and (sharder := frameworks.calling_sharder()):
             raise InvalidArgumentError(
-                f"this loader has shard=, and {framework} would shard it again, which leaves samples out. "
-                f"Leave out shard=, and let {framework} do it."
+                f"this loader has shard=, and {sharder.framework} would shard it again, which leaves samples out. "
+                f"Leave out shard=, and let {sharder.framework} do it."
             )
         epoch, length = self.counter.take(), len(self.data_source)
         share = slice(self.rank, len(self) * self.num_replicas, self.num_replicas)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from shmstage import _torch_internals as torch_internals
 from shmstage._arguments import refuse
 from shmstage._loader.collate import Collator
-from shmstage._loader.fetch import Fetcher
+from shmstage._loader.fetch import Fetcher, TimedCollate
 from shmstage._loader.options import Options
 from shmstage._loader.sampling import batch_count
 
@@ -98,7 +98,7 @@ class Settings:
         collate = self.collate_fn
         if collate is None:
             collate = collator if self.batches else collator.convert
-        return Fetcher(self.dataset, self.batches, self.batch_size or 1, self.drop_last, collate)
+        return Fetcher(self.dataset, self.batches, self.batch_size or 1, self.drop_last, TimedCollate(collate))
 
 
 def uses_torch_generator(generator: Any, *, tensors: bool) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import pickle
 import signal
@@ -26,13 +27,15 @@ from shmstage._errors import (
     KeyInUse,
     NotFoundError,
     ResourceExhaustedError,
+    add_note,
     reason_of,
 )
 from shmstage._loader import frameworks, pipes, randomness, records
 from shmstage._loader.board import NO_TASK, Board
-from shmstage._loader.failures import Failure, shared_offset_hint
-from shmstage._loader.fetch import Exhausted, Fetcher, add_note
+from shmstage._loader.failures import Failure, shared_offset_hint, summary_of
+from shmstage._loader.fetch import NO_SAMPLE, Exhausted, Fetcher, Tolerance
 from shmstage._loader.records import NOTHING_TO_NOTE, Note
+from shmstage._loader.stats import Times
 from shmstage._loader.stream import Place, Stream
 from shmstage._process import die_with
 
@@ -71,6 +74,7 @@ class Job:
     tensors: bool
     with_torch: bool  # the parent has imported torch
     seeded: bool  # the loader has seed=
+    max_errors: int
     base_seed: int
     salt: int | None  # set if workers have drawn from this base seed before, so that these must draw otherwise
     dataset_epoch: int | None  # what the dataset has been told so far
@@ -103,6 +107,7 @@ class _Work:
 
     def __init__(self, job: Job, number: int) -> None:
         global _info
+        self.max_errors, self.collate = job.max_errors, job.fetcher.collate
         self._round, self._dataset_epoch = -1, job.dataset_epoch
         self._place = job.places[number] if job.places else None
         # A resumed stream must be as it was, so only its global generators may change.
@@ -129,12 +134,12 @@ class _Work:
         self._fetcher = dataclasses.replace(job.fetcher, dataset=dataset)
         self._stream = Stream(self._fetcher, resumable=job.resumable, in_worker=True) if job.stream else None
 
-    def load(self, of_round: Round, indices: Any, seed: int | None) -> Any:
+    def load(self, of_round: Round, indices: Any, seed: int | None, tolerance: Tolerance | None) -> Any:
         if of_round[0] != self._round:
             self._begin(of_round)
         if seed is not None:
             randomness.seed_for_dataset(seed)
-        return self._stream.fetch() if self._stream else self._fetcher.fetch(indices)
+        return self._stream.fetch() if self._stream else self._fetcher.fetch(indices, tolerance)
 
     def _begin(self, of_round: Round) -> None:
         self._round, dataset_epoch, pipe_seed = of_round
@@ -161,6 +166,7 @@ class _Worker:
     def __init__(self, open_job: Callable[[], Job], number: int, channels: Channels, board: Board, owner: int) -> None:
         self._number, self._channels, self._board, self._owner = number, channels, board, owner
         self._work: _Work | Failure
+        self._loads = itertools.count(1)
         try:
             self._work = _Work(_opened(open_job), number)
         except Exception as error:
@@ -181,7 +187,7 @@ class _Worker:
                 time.sleep(0.01)
             except ResourceExhaustedError:
                 limit = self._channels.results.stats().memory_limit
-                if limit and records.nbytes(sources) > limit:
+                if limit and records.nbytes(sources) > limit - records.TIMES_BYTES:
                     raise ResourceExhaustedError(
                         f"a batch of {records.nbytes(sources)} bytes can never fit the loader's memory_limit. "
                         "Raise that, or lower batch_size."
@@ -195,30 +201,47 @@ class _Worker:
         self._channels.notes.put(key, np.frombuffer(pickle.dumps(note), np.uint8))
         return key
 
-    def _load(self, of_round: Round, indices: Any, seed: int | None) -> tuple[Any, Note]:
-        if isinstance(work := self._work, Failure):
-            return None, Note(failure=work)
+    def _load(
+        self, work: _Work, of_round: Round, indices: Any, seed: int | None, tolerance: Tolerance | None
+    ) -> tuple[Any, Note]:
         try:
-            return work.load(of_round, indices, seed), work.note()
+            batch, note = work.load(of_round, indices, seed, tolerance), work.note()
         except Exhausted:
-            return None, work.note()._replace(exhausted=True)
+            batch, note = None, work.note()._replace(exhausted=True)
         except Exception as error:
-            return None, work.note()._replace(failure=self._failure(error))
+            batch, note = None, work.note()._replace(failure=self._failure(error))
+        if tolerance and tolerance.errors:
+            errors = tolerance.errors
+            note = note._replace(
+                left_out=tuple((index, self._failure(each), summary_of(each)) for index, each in errors)
+            )
+        return batch, note
 
-    def serve(self, key: int, of_round: Round, indices: Any, seed: int | None) -> None:
-        self._board.latest[self._number] = key
-        # Even if its epoch has been given up: torch's workers load these too, and later draws depend on that.
-        batch, note = self._load(of_round, indices, seed)
+    def serve(
+        self, key: int, of_round: Round, indices: Any, seed: int | None, left_out: tuple[int, ...], one_by_one: bool
+    ) -> None:
+        board, number = self._board, self._number
+        board.places[number], board.latest[number] = NO_SAMPLE, key
+        if isinstance(work := self._work, Failure):
+            batch, note, times = None, Note(failure=work), Times()
+        else:
+            announce = functools.partial(board.places.__setitem__, number)
+            tolerance = Tolerance(work.max_errors, announce, left_out, one_by_one) if work.max_errors else None
+            board.loads[number], work.collate.seconds, start = next(self._loads), 0.0, time.monotonic()
+            # Even if its epoch has been given up: torch's workers load these too, and later draws depend on that.
+            batch, note = self._load(work, of_round, indices, seed, tolerance)
+            board.places[number], board.loads[number] = NO_SAMPLE, 0
+            times = Times(time.monotonic() - start - work.collate.seconds, work.collate.seconds)
         if key < self._board.least_wanted:
             return
         reserve = functools.partial(self._reserve, key)
         if not note.replaces_batch:
             try:
-                records.write(reserve, self._leave(note), batch)
+                records.write(reserve, self._leave(note), batch, times)
             except Exception as error:
                 note = note._replace(failure=self._failure(error))
         if note.replaces_batch:
-            records.write_without_batch(reserve, self._leave(note))
+            records.write_without_batch(reserve, self._leave(note), times)
         if key < self._board.least_wanted:
             with contextlib.suppress(DeadlineExceededError):
                 self._channels.results.get(key, timeout=0)

@@ -41,8 +41,8 @@ class Carrier:
             self._has_warned = True
             warnings.warn(
                 f"torch's iterator is driving a loader with shmstage's {', '.join(self.options.given())}, "
-                "because a framework has rebuilt it. Its order and padding hold, but shmstage's workers, seeded draws, "
-                "memory_limit and max_restarts do not. Call shmstage.torch.enable(), or use `shmstage run`.",
+                "because a framework has rebuilt it. Its order and padding hold, but shmstage's workers, seeded draws "
+                "and other options do not. Call shmstage.torch.enable(), or use `shmstage run`.",
                 stacklevel=2,
             )
 

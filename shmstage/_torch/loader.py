@@ -79,6 +79,8 @@ class DataLoader(Loader[T_co], TorchLoader):  # type: ignore[misc]
         return_shapes: bool = False,
         max_restarts: int = 3,
         shard: bool | tuple[int, int] = False,
+        max_errors: int = 0,
+        worker_timeout: float | None = None,
     ) -> None:
         rank, world = sampling.rank_and_world(shard)
         given = Options.checked(
@@ -88,6 +90,8 @@ class DataLoader(Loader[T_co], TorchLoader):  # type: ignore[misc]
             padding_values=padding_values,
             return_shapes=return_shapes,
             max_restarts=max_restarts,
+            max_errors=max_errors,
+            worker_timeout=worker_timeout,
         )
         options = _inherited(given, collate_fn, dataset)
         collate_fn = collate_fn.function if isinstance(collate_fn, Carrier) else collate_fn
@@ -97,6 +101,7 @@ class DataLoader(Loader[T_co], TorchLoader):  # type: ignore[misc]
         )
         source = sampler if batch_sampler is None else batch_sampler
         stream, seeded = is_stream(dataset, has_sampler=source is not None), sampling.seeded_in(source)
+        options.require_samples_to_leave_out(batches=batch_size is not None or batch_sampler is not None, stream=stream)
         counter = sampling.EpochCounter() if seeded is None else seeded.counter
         if stream:
             shuffles_itself = torch_internals.is_instance(dataset, "IterDataPipe")

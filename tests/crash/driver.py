@@ -14,10 +14,11 @@ import numpy as np
 
 import shmstage
 from shmstage import _core
+from shmstage._containers.stores import ListStore
 from tests.conformance import samples
 from tests.crash.faults import faults
 from tests.crash.scenarios import LARGE, MAP, SCENARIOS
-from tests.helpers import Child, Uniform, assert_sound, element, segments, snapshot
+from tests.helpers import Child, Uniform, assert_sound, element, number_of, segments, snapshot
 
 EVERY_KIND = bool(os.environ.get("SHMSTAGE_TEST_EVERY_KIND"))
 JOURNAL_ENTRIES = 255
@@ -150,6 +151,26 @@ def unlinking(kind):
         shmstage.StagingArea("float32", shared_name="victim", if_exists="error").unlink()
         if not killed:
             return step - 1
+
+
+def datasets():
+    """Whoever is killed while it fills a cache or builds a list, the next process finds all of it whole."""
+    samples, points = [element(0), element(1, LARGE)], 0
+
+    def opened():
+        return shmstage.CachedDataset(samples, 0, shared_name="cache")
+
+    for read in (lambda: list(opened()), lambda: list(shmstage.SharedList(samples, shared_name="list"))):
+        for step in itertools.count(1, 2):  # the engine's steps are those of any put, so every other one will do
+            kept = opened(), ListStore("list", "")
+            killed = is_killed_at(step, read)
+            assert list(map(number_of, read())) == [0, 1] and kept[1].size() + kept[0].stats().samples in (1, 2)
+            assert_sound(kept[0]._store), assert_sound(kept[1])
+            shmstage.reset("")
+            if not killed:
+                break
+            points += 1
+    return points
 
 
 def damaging_points(kind, journal):

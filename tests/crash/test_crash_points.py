@@ -14,6 +14,10 @@ def test_a_kill_at_any_step_of_a_broadcast_costs_the_other_subscribers_nothing(d
     assert drive("allocations", module="broadcasts") > 1
 
 
+def test_a_kill_while_filling_a_cache_or_building_a_list_tears_nothing_and_blocks_nobody(drive):
+    assert drive("datasets") > 100
+
+
 def test_a_kill_at_any_step_of_a_repair_loses_nothing(drive, kind):
     assert drive("rollback", kind) > 20
 

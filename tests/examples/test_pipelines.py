@@ -55,13 +55,24 @@ def test_a_video_that_is_cut_short_is_named(tmp_path, length):
     assert "not a whole video" in run.communicate(timeout=PATIENCE)[1] and run.returncode == 2
 
 
-def test_one_loader_feeds_trainers_that_start_before_and_after_it(tmp_path):
+@pytest.fixture
+def jpegs(tmp_path):
     for name in ("bikes", "carphone_pristine"):
         (tmp_path / name).mkdir()
         for number, frame in enumerate(itertools.islice(frames_of(video(name)), 0, 120, 5)):
             frame.to_image().save(tmp_path / name / f"{number}.jpg")
+    return tmp_path
+
+
+def test_training_reaches_the_same_loss_with_and_without_the_cache(jpegs):
+    lines = finish(example("train_on_jpegs.py", jpegs, "--epochs=3"), PATIENCE).splitlines()
+    (losses,) = {tuple(numbers(r"loss (\S+) -> (\S+) in \S+ s", line)) for line in lines}
+    assert len(lines) == 3 and "cached" in lines[2] and losses[1] < losses[0]
+
+
+def test_one_loader_feeds_trainers_that_start_before_and_after_it(jpegs):
     trainers = [example("sweep.py", "train", "--rate=0.001")]
-    loader = example("sweep.py", "load", tmp_path, "--trainers=3", "--epochs=4")
+    loader = example("sweep.py", "load", jpegs, "--trainers=3", "--epochs=4")
     trainers += [example("sweep.py", "train", f"--rate={rate}") for rate in (0.001, 0.003)]
     assert finish(loader, PATIENCE) == "decoded 192 images\n"
     results = [numbers(r"loss (\S+) -> (\S+) over (\d+)", finish(trainer)) for trainer in trainers]

@@ -51,12 +51,12 @@ def assert_as_with_torch(program, way, scenario, *, by_our_workers):
         assert ours == torchs | {"ours": [by_our_workers]}
 
 
-def assert_each_sample_once_an_epoch(results):
+def assert_each_sample_once_an_epoch(results, steps=6):
     first, second = (result["indices"] for result in results)
-    assert len(first) == len(second) == 12
-    for epoch in (slice(0, 6), slice(6, 12)):
+    assert len(first) == len(second) == 2 * steps
+    for epoch in (slice(steps), slice(steps, None)):
         assert sorted(index for batch in first[epoch] + second[epoch] for index in batch) == list(range(LENGTH))
-    assert first[:6] != first[6:]
+    assert first[:steps] != first[steps:]
 
 
 @pytest.mark.parametrize("way", ["import", "run"])
@@ -106,3 +106,29 @@ def test_under_accelerate_a_seed_keeps_its_order_and_needs_enable_for_our_worker
         assert without["indices"] == under["indices"] and (without["ours"], under["ours"]) == ([False], [True])
         warned = [sum("torch's iterator is driving" in text for text in one["warnings"]) for one in (without, under)]
         assert warned == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("program", "scenario"),
+    [
+        ("lightning", "lengths"),
+        ("lightning", "lengths in torch's loader"),
+        ("accelerate", "lengths"),
+        ("accelerate", "lengths enabled"),
+    ],
+)
+def test_with_length_batches_each_sample_comes_once_an_epoch(program, scenario):
+    assert_each_sample_once_an_epoch(ranks(program, "import", scenario), steps=3)
+
+
+@pytest.mark.parametrize(
+    ("program", "scenario", "remedy"),
+    [
+        ("lightning", "lengths with Lightning's sampler", "use_distributed_sampler=False"),
+        ("lightning", "lengths without shard", "shard=True"),
+        ("accelerate", "lengths with shard", "Leave out shard="),
+        ("accelerate", "lengths dispatched", "dispatch_batches=False"),
+    ],
+)
+def test_length_batches_that_would_not_come_once_raise_with_the_remedy(program, scenario, remedy):
+    assert all(remedy in result["error"] for result in ranks(program, "import", scenario))

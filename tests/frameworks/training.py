@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import traceback
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,23 @@ class Samples(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         return sample(index)
+
+
+def length_batches(**options):
+    """They make an odd number of batches."""
+    import shmstage
+
+    return shmstage.LengthBatches([10] * LENGTH, 50, **options)
+
+
+def outcome(run):
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        try:
+            result = run()
+        except (ValueError, TypeError) as error:
+            result = {"error": str(error)}
+    return result | {"warnings": [str(warning.message) for warning in seen]}
 
 
 class Stream(torch.utils.data.IterableDataset):

@@ -1,14 +1,23 @@
 """What each rank runs under `accelerate launch`: a loop of Accelerate's own, and the transformers Trainer."""
 
-import warnings
-
 import datasets
 import torch
 import transformers
 from accelerate import Accelerator
 from accelerate.utils import DataLoaderConfiguration
 
-from tests.frameworks.training import LENGTH, Model, Samples, Stream, command_line, report, sample, seed_everything
+from tests.frameworks.training import (
+    LENGTH,
+    Model,
+    Samples,
+    Stream,
+    command_line,
+    length_batches,
+    outcome,
+    report,
+    sample,
+    seed_everything,
+)
 
 
 def loop(loader, *, skip=0, **configuration):
@@ -26,16 +35,6 @@ def loop(loader, *, skip=0, **configuration):
                 optimizer.zero_grad()
             gathered += accelerator.gather_for_metrics(batch["index"]).tolist()
     return recorder.record() | {"gathered": gathered}
-
-
-def outcome(run):
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        try:
-            result = run()
-        except ValueError as error:
-            result = {"error": str(error)}
-    return result | {"warnings": [str(warning.message) for warning in seen]}
 
 
 def train(loader_class, dataset, folder, checkpoint=None):
@@ -63,6 +62,9 @@ def main():
     def shuffled(**options):
         return loader_class(Samples(), 2, shuffle=True, num_workers=2, **options)
 
+    def by_length(**options):
+        return loader_class(Samples(), batch_sampler=length_batches(**options), num_workers=1)
+
     rows = datasets.Dataset.from_dict({"index": range(LENGTH)}).to_iterable_dataset(4)
     stream = rows.shuffle(seed=1, buffer_size=4).map(lambda row: sample(row["index"]))
     results = {
@@ -82,7 +84,11 @@ def main():
 
         results["shard"] = outcome(lambda: loop(shuffled(shard=True)))
         results["seed"] = outcome(lambda: loop(shuffled(seed=5)))
+        results["lengths"] = loop(by_length())
+        results["lengths with shard"] = outcome(lambda: loop(by_length(shard=True)))
+        results["lengths dispatched"] = outcome(lambda: loop(by_length(), dispatch_batches=True))
         shmstage.torch.enable()
+        results["lengths enabled"] = loop(by_length())
         results["shard enabled"] = outcome(lambda: loop(shuffled(shard=True)))
         results["seed enabled"] = outcome(lambda: loop(shuffled(seed=5)))
     report(folder, results)

@@ -3,7 +3,7 @@
 import lightning
 import torch
 
-from tests.frameworks.training import Model, Samples, Stream, command_line, report
+from tests.frameworks.training import Model, Samples, Stream, command_line, length_batches, outcome, report
 
 
 class Module(lightning.LightningModule):
@@ -44,9 +44,13 @@ def fit(loader, validation=None, *, seed=0, checkpoint=None, **options):
 def main():
     loader_class, folder = command_line()
     ranks = {"devices": 2, "strategy": "ddp"}
+    by_hand = ranks | {"use_distributed_sampler": False}
 
     def shuffled(**options):
         return loader_class(Samples(), 2, shuffle=True, num_workers=2, **options)
+
+    def by_length(kind=loader_class, **options):
+        return kind(Samples(), batch_sampler=length_batches(**options), num_workers=1)
 
     results = {
         "shuffled": fit(shuffled(), loader_class(Samples(), 4, num_workers=1), **ranks),
@@ -61,6 +65,10 @@ def main():
             "shard": fit(shuffled(shard=True), **ranks),
             "seed": fit(shuffled(seed=5), callbacks=[SaveEveryStep(folder / "seed")], **ranks),
             "seed resumed": fit(shuffled(seed=5), checkpoint=folder / "seed/8.ckpt", **ranks),
+            "lengths": fit(by_length(shard=True), **by_hand),
+            "lengths in torch's loader": fit(by_length(torch.utils.data.DataLoader, shard=True), **by_hand),
+            "lengths with Lightning's sampler": outcome(lambda: fit(by_length(shard=True), **ranks)),
+            "lengths without shard": outcome(lambda: fit(by_length(), **by_hand)),
         }
     report(folder, results)
 

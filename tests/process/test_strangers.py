@@ -100,7 +100,7 @@ def stored(kind):
         (lambda content: with_word(content, 8, 3), "newer.*upgrade"),
         (lambda content: with_word(content, 8, 1), "header is damaged"),
         (lambda content: with_word(content, _core.HEADER_BYTES + 8, 1), "header is damaged"),
-        (lambda content: with_word(content, _core.HEADER_BYTES + 2048, 1), "room that no feature uses"),
+        (lambda content: with_word(content, _core.HEADER_BYTES + 4000, 1), "room that no feature uses"),
         (lambda content: content.replace(b'"stored"', b'"stoned"'), "header is damaged"),
         (lambda content: content[:256] + b"\xff" * 8 + content[264:], "damaged"),
     ],

@@ -14,7 +14,7 @@ PYTHON_LAYERS = [
     "_schema",
     "_broker",
     "_containers",
-    "_loader _device _ray",
+    "_loader _datasets _device _ray",
     "_torch",
     "torch ray ops",
     "_cli",

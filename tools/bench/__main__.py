@@ -16,6 +16,7 @@ import release
 import sharing
 import streams
 import sweep
+import training
 from harness import Case, isolated, measure
 from rich.console import Console
 from rich.table import Table
@@ -29,6 +30,7 @@ CASES = (
     | history.CASES
     | devices.CASES
     | loaders.CASES
+    | training.CASES
     | nodes.CASES
 )
 RELEASED = "(released)"
@@ -66,9 +68,7 @@ def draw(path: Path, measured: dict[str, Results]) -> None:
 
     bars = {}
     for key, results in measured.items():
-        peers = {
-            name: ratio for name, ratio in ratios(CASES[key], results).items() if name not in ("(memcpy)", RELEASED)
-        }
+        peers = {name: ratio for name, ratio in ratios(CASES[key], results).items() if not name.startswith("(")}
         if peers and next(iter(results)).startswith("shmstage") and key not in nodes.CASES:
             best = min(peers, key=peers.__getitem__)
             bars[CASES[key].title] = peers[best], f"{number(peers[best])}x {best}"

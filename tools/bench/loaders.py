@@ -41,12 +41,12 @@ def rows() -> Samples:
     return Samples(len(stored), stored.__getitem__)
 
 
-def photographs() -> Samples:
+def photographs(side: int = 224) -> Samples:
     from matplotlib import get_data_path
     from PIL import Image
 
     jpeg = Path(get_data_path(), "sample_data", "grace_hopper.jpg").read_bytes()
-    return Samples(1280, lambda _: np.array(Image.open(io.BytesIO(jpeg)).resize((224, 224))))
+    return Samples(1280, lambda _: np.array(Image.open(io.BytesIO(jpeg)).resize((side, side))))
 
 
 def _shared_bytes() -> int:

@@ -1,4 +1,5 @@
-"""Trains one small network twice on FOLDER, which has a subfolder of JPEGs per class: once with each loader.
+"""Trains one small network on FOLDER, which has a subfolder of JPEGs per class: with torch's loader, with shmstage's,
+and with its cache of decoded images too. All three reach the same loss.
 
 Needs `pip install torch pillow`.
 """
@@ -43,9 +44,9 @@ def small_network(classes: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Linear(16 * 7 * 7, classes))
 
 
-def train(loader_class: Any, dataset: Photographs, epochs: int) -> list[float]:
+def train(loader_class: Any, dataset: Any, classes: int, epochs: int) -> list[float]:
     torch.manual_seed(0)
-    network = small_network(len(dataset.classes))
+    network = small_network(classes)
     optimiser, losses = torch.optim.Adam(network.parameters()), []
     sampler = torch.utils.data.RandomSampler(dataset, generator=torch.Generator().manual_seed(0))
     loader = loader_class(dataset, 8, sampler=sampler, num_workers=2, persistent_workers=True)
@@ -68,15 +69,22 @@ def main(folder: Path, epochs: int) -> None:
     if not (dataset := Photographs(folder)):
         raise click.BadParameter("its subfolders hold no JPEG", param_hint="FOLDER")
     torch.set_num_threads(1)
+    torch.optim.Adam(
+        small_network(1).parameters()
+    )  # whose first use imports for a second, and would slow the first run
     runs = []
-    for name, loader_class in (("shmstage", shmstage.torch.DataLoader), ("torch", torch.utils.data.DataLoader)):
+    for name, loader_class, samples in (
+        ("torch", torch.utils.data.DataLoader, dataset),
+        ("shmstage", shmstage.torch.DataLoader, dataset),
+        ("shmstage, cached", shmstage.torch.DataLoader, shmstage.CachedDataset(dataset, "2GiB")),
+    ):
         start = time.monotonic()
         try:
-            runs.append(train(loader_class, dataset, epochs))
+            runs.append(train(loader_class, samples, len(dataset.classes), epochs))
         except OSError as error:
             raise click.ClickException(str(error).splitlines()[-1]) from None
         click.echo(f"{name}: loss {runs[-1][0]:.6f} -> {runs[-1][-1]:.6f} in {time.monotonic() - start:.1f} s")
-    raise SystemExit(int(runs[0] != runs[1]))
+    raise SystemExit(int(not runs[0] == runs[1] == runs[2]))
 
 
 if __name__ == "__main__":

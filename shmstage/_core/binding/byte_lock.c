@@ -34,11 +34,12 @@ static void byte_lock_dealloc(ByteLock *lock) {
 
 /* (fd, byte). It raises BlockingIOError if another has the lock. */
 static PyObject *byte_lock_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    int fd, byte;
-    ByteLock *lock = PyArg_ParseTuple(args, "ii", &fd, &byte) ? PyObject_New(ByteLock, type) : NULL;
+    int fd;
+    unsigned long long byte;
+    ByteLock *lock = PyArg_ParseTuple(args, "iK", &fd, &byte) ? PyObject_New(ByteLock, type) : NULL;
     if (!lock)
         return NULL;
-    lock->byte = (u64)byte;
+    lock->byte = byte;
     if ((lock->fd = os_reopen(fd)) >= 0 && !os_lock_byte(lock->fd, lock->byte, F_WRLCK)) {
         lock->next = held;
         return (PyObject *)(held = lock);

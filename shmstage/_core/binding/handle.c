@@ -159,6 +159,14 @@ static METHOD(close) { return call_simply(self, args[1], close_stream, args[0]);
 /* (patience) */
 static METHOD(clear) { return call_simply(self, args[0], clear_stream, NULL); }
 
+/* (which, amount) -> that tally, after adding the amount */
+static METHOD(tally) {
+    if (!self->s.h)
+        return raise_status(self, self->state, NULL);
+    u64 amount = PyLong_AsUnsignedLongLong(args[1]);
+    return PyLong_FromUnsignedLongLong(atomic_fetch_add(&self->s.extension->tallies[PyLong_AsLong(args[0])], amount) + amount);
+}
+
 static PyObject *get_unlinked(Handle *self, void *unused) {
     return PyBool_FromLong(!self->s.h || LOAD(self->s.h->unlinked));
 }
@@ -209,7 +217,7 @@ PyTypeObject HandleType = {
             FAST(get_next),
             FAST(discard),
             FAST(is_readable),
-            FAST(begin_consuming),
+            FAST(begin_consuming), FAST(tally),
             {0},
         },
     .tp_members = (PyMemberDef[]){{"fd", T_INT, offsetof(Handle, s.fd), READONLY, NULL},

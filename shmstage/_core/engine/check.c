@@ -85,7 +85,7 @@ const char *check_header(const Segment *s, u64 file_size) {
             REQUIRE(!*word || is_block(s, *word, file_size), "header: a reference lies outside the heap");
     REQUIRE(!EXTENDED(s, discards) || x->discard_index, "index: missing");
     REQUIRE(!x || (is_zero(x->lists + USED_LISTS, sizeof x->lists - USED_LISTS * sizeof(List)) &&
-                   is_zero(x->spare_ledger, sizeof *x - offsetof(Extension, spare_ledger))),
+                   is_zero(x->spare_ledger, sizeof x->spare_ledger) && is_zero(x->spare_lines, sizeof x->spare_lines)),
             "header: room that no feature uses is not empty");
     for (u64 slab = 0; x && slab < SLAB_LIMIT; slab++) {
         FreeTickets free = x->late_slabs[slab];

@@ -66,7 +66,7 @@ FROZEN(ONE_HOLDER == 1 && ONE_PEEKER == 0x100000001);
 
 /* Format 2 */
 FROZEN(sizeof(Extension) == 4096 && IS_AT(Extension, features, 0) && IS_AT(Extension, lists, 128) &&
-       IS_AT(Extension, spare_lines, 2048));
+       IS_AT(Extension, tallies, 2048));
 FROZEN(FIRST_EXTENSION_KIND == 16 && EXTENSION_LISTS == 16 && BYTE_CREATING == 4 && FEATURE_WHOLE_KEYS == 1);
 FROZEN(IS_AT(Extension, late_slabs, 384) && IS_AT(Extension, clears, 832) && sizeof(FreeTickets) == 16 &&
        IS_AT(FreeTickets, count, 8) && IS_AT(Ticket, late_slab, 120) && KEPT_SLABS == 5 && BYTE_SCANNING == 5);
@@ -77,7 +77,7 @@ FROZEN(IS_AT(Extension, awaited_subscriptions, 8) && IS_AT(Extension, leased, 84
        IS_AT(Ticket, serial, 72));
 FROZEN(TICKET_LEASE == 11 && TICKET_DISCARD == 12 && TICKET_SUBSCRIPTION == 16 && TICKET_CONSUMER == 17 &&
        TICKET_LAST_CONSUMER == 18 && WANT_LATEST == 64 && ENDED_WELL == 128 && FATE_ACKED == 16 &&
-       RECORD_DISCARDED == 4 && RECORD_LEASED_ONCE == 256 && FEATURE_BROADCAST == 2);
+       RECORD_DISCARDED == 4 && RECORD_LEASED_ONCE == 256 && FEATURE_BROADCAST == 2 && FIRST_KEY_BYTE == 0x2000000000000000);
 
 /* In any format. A release that does not know these ignores them safely. */
 FROZEN(IS_AT(Ticket, looked_at, 128) && IS_AT(Ticket, clock, 136) && FATE_LENT == 8 && WANT_ANY == 16 &&

@@ -212,6 +212,8 @@ enum {
     BYTE_CREATING = 4, /* by the creator, while the file has its scratch name */
     BYTE_SCANNING = 5, /* by whoever reads late slabs without the lock, shared */
 };
+/* A cache's key is added to this. That byte is locked by whoever is loading the key's sample. */
+#define FIRST_KEY_BYTE ((u64)1 << 61)
 /* Locked by the forked children that use this owner's views with no tickets of their own, shared. */
 #define LENDING_BYTE(owner) (((u64)1 << 62) + (owner))
 
@@ -353,7 +355,8 @@ typedef struct {
     u64 spare_ledger[143];   /* counts, and references to blocks */
 
     /* For protocols that do without the lock. Each has a pair of cache lines, as the CPU fetches them in pairs. */
-    _Alignas(2 * LINE) u64 spare_lines[16][16];
+    _Alignas(2 * LINE) _Atomic u64 tallies[16]; /* that any peer adds to, such as a cache's hits; the engine ignores them */
+    u64 spare_lines[15][16];
 } Extension;
 
 #include "frozen.h"

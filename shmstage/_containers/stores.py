@@ -1,0 +1,75 @@
+"""The containers inside SharedList and CachedDataset. They are not public, and a named one is temporary."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from shmstage import _core
+from shmstage._broker import files, kinds
+from shmstage._containers.base import Container
+from shmstage._containers.internals import Arrays
+from shmstage._containers.options import Request
+from shmstage._errors import CancelledError, DeadlineExceededError, InvalidArgumentError, ResourceExhaustedError
+
+HITS, MISSES = range(2)
+SPARED_SHARE, MOST_SPARED = 1 / 8, 1 << 30  # of /dev/shm, for all else that needs it, such as torch's workers
+_NOT_NOW = (DeadlineExceededError, ResourceExhaustedError, CancelledError)  # the last if someone has unlinked it
+
+
+class ListStore(Container, kind=kinds.SHARED_LIST):
+    """One element, which is put once and then only peeked at."""
+
+    def __init__(self, shared_name: str, container: str) -> None:
+        self._adopt(Request(kinds.SHARED_LIST, shared_name=shared_name, container=container, temporary=True).open())
+
+    def put(self, arrays: Arrays) -> None:
+        self._core.put(arrays, None)
+
+    def views(self) -> Arrays:
+        arrays: Arrays = self._core.peek(0, False, None)
+        return arrays
+
+
+class SampleStore(Container, kind=kinds.CACHE):
+    """Elements of any arrays, by key, which are never removed. No call waits, or fails for want of room."""
+
+    def __init__(self, memory_limit: Any, shared_name: str, container: str, contents: str) -> None:
+        names: dict[str, Any] = {"shared_name": shared_name, "container": container, "temporary": True}
+        self._adopt(Request(kinds.CACHE, memory_limit=memory_limit, contents=contents, **names).open())
+
+    def copy_of(self, key: int) -> Arrays | None:
+        try:
+            arrays: Arrays = self._core.peek_key(key, None, True, 0.0)
+        except _NOT_NOW:
+            return None
+        return arrays
+
+    def keep(self, key: int, arrays: list[Any]) -> bool:
+        """Returns False if there was no room."""
+        if self._handle.address and not self._leaves_enough(sum(array.nbytes for array in arrays)):
+            return False
+        try:
+            with contextlib.suppress(InvalidArgumentError):  # another process has put it meanwhile
+                self._core.put_key(key, arrays, None, 0.0)
+        except _NOT_NOW:
+            return False
+        return True
+
+    def _leaves_enough(self, nbytes: int) -> bool:
+        store = os.fstatvfs(self._core.fd)
+        spared = min(SPARED_SHARE * store.f_blocks * store.f_frsize, MOST_SPARED)
+        return not store.f_blocks or store.f_bavail * store.f_frsize - nbytes >= spared
+
+    @contextlib.contextmanager
+    def loading(self, key: int) -> Iterator[bool]:
+        """Gives whether this thread is to load the key. It is the only one until the block ends, or it dies."""
+        with contextlib.ExitStack() as stack:
+            try:
+                is_ours = stack.enter_context(files.exclusively(self._core.fd, _core.FIRST_KEY_BYTE + key))
+            except OSError:  # there is no descriptor for the lock, so at worst it is loaded twice
+                is_ours = True
+            yield is_ours
+
+    def tally(self, which: int, amount: int = 0) -> int:
+        return self._core.tally(which, amount)

@@ -1,0 +1,58 @@
+"""Where an epoch's time went."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from shmstage._loader.fetch import Task
+
+NOTICEABLE_SHARE = 0.1
+SLOWEST_KEPT = 5
+
+
+class Times(NamedTuple):
+    """Of one batch, in seconds."""
+
+    loading: float = 0.0
+    collating: float = 0.0
+    waiting_for_room: float = 0.0
+
+
+class SlowBatch(NamedTuple):
+    seconds: float  # of loading and collating
+    number: int  # in its epoch, from 0
+    indices: Any  # of its samples; None for an iterable dataset
+
+
+@dataclasses.dataclass
+class LoaderStats:
+    """The latest epoch so far. The workers' times are sums over the batches that have been yielded."""
+
+    batches: int = 0
+    first_batch_seconds: float = 0.0
+    waited_seconds: float = 0.0  # inside next(), after the first batch
+    training_seconds: float = 0.0  # between calls of next()
+    restarts: int = 0
+    errors: int = 0  # samples that have counted towards max_errors
+    loading_seconds: float = 0.0  # in the dataset
+    collating_seconds: float = 0.0  # in collate_fn, and writing batches to shared memory
+    waiting_for_room_seconds: float = 0.0  # because of memory_limit
+    slowest: tuple[SlowBatch, ...] = ()  # the slowest first
+
+    @property
+    def waited_for_data(self) -> bool:
+        """Whether more than a tenth of the time went on waiting."""
+        return self.waited_seconds > NOTICEABLE_SHARE * (self.waited_seconds + self.training_seconds)
+
+
+def add_batch(stats: LoaderStats, task: Task | None, times: Times) -> None:
+    """`task` is None for an iterable dataset."""
+    stats.loading_seconds += times.loading
+    stats.collating_seconds += times.collating
+    stats.waiting_for_room_seconds += times.waiting_for_room
+    seconds = times.loading + times.collating
+    if len(stats.slowest) < SLOWEST_KEPT or seconds > stats.slowest[-1].seconds:
+        indices = task and (
+            task.indices.copy() if type(task.indices) is list else task.indices
+        )  # a sampler may refill it
+        batch = SlowBatch(seconds, task.number if task else stats.batches, indices)
+        stats.slowest = tuple(sorted((*stats.slowest, batch), key=lambda slow: -slow.seconds)[:SLOWEST_KEPT])
