@@ -17,6 +17,7 @@ from shmstage._errors import InvalidArgumentError
 from shmstage._loader import frameworks, randomness, sampling
 
 BUCKET_WIDTH = 12  # a bucket spans a twelfth of its lengths, which pads them by about 4%
+PADDING_SHARE = 16  # a batch ends before shorter buckets would pad it by more than a sixteenth of max_tokens
 UNDER_LIGHTNING = (
     "Under Lightning, make it in train_dataloader() with shard=True, and set use_distributed_sampler=False."
 )
@@ -57,8 +58,13 @@ def _rounded_up(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
 def _sizes(longest_first: NDArray[np.int64], max_tokens: int, max_batch_size: int) -> list[int]:
     sizes, start = [], 0
     while left := len(longest_first) - start:
-        sizes.append(min(max_tokens // max(int(longest_first[start]), 1), max_batch_size, left))
-        start += sizes[-1]
+        longest = int(longest_first[start])
+        size = min(max_tokens // max(longest, 1), max_batch_size, left)
+        if longest_first[start + size - 1] < longest:
+            padding = np.cumsum(longest - longest_first[start : start + size])
+            size = int(np.searchsorted(padding, max_tokens // PADDING_SHARE, "right"))
+        sizes.append(size)
+        start += size
     return sizes
 
 

@@ -3,6 +3,7 @@
 import pickle
 import random
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -120,6 +121,7 @@ def workers_growth(is_shared: bool) -> Figures:
     import psutil
     import torch
 
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than there are cores
     options: dict[str, Any] = {"num_workers": READERS, "persistent_workers": True, "collate_fn": len}
     items = shmstage.SharedList(records()) if is_shared else list(records())
     epoch = iter(torch.utils.data.DataLoader(items, 256, shuffle=True, **options))
@@ -159,7 +161,8 @@ def padding(by_length: bool) -> Figures:
     if not by_length:
         batches = np.array_split(np.random.default_rng(0).permutation(len(lengths)), len(batches))
     slots = sum(len(batch) * lengths[batch].max() for batch in batches)
-    return {"% of padding, to the tokens": 100 * (slots / lengths.sum() - 1), "paragraphs": len(lengths)}
+    counts = {"paragraphs": len(lengths), "batches": len(batches)}
+    return {"% of padding, to the tokens": 100 * (slots / lengths.sum() - 1)} | counts
 
 
 def _beside_torch(title: str, share: float, later: bool) -> Case:
