@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from shmstage._errors import CancelledError, DeadlineExceededError, InvalidArgum
 
 HITS, MISSES = range(2)
 SPARED_SHARE, MOST_SPARED = 1 / 8, 1 << 30  # of /dev/shm, for all else that needs it, such as torch's workers
+STUCK_SECONDS, SHUNNING_SECONDS = 0.09, 2  # while a stopped process has the lock, each call would wait in vain
 _NOT_NOW = (DeadlineExceededError, ResourceExhaustedError, CancelledError)  # the last if someone has unlinked it
 
 
@@ -34,19 +36,27 @@ class ListStore(Container, kind=kinds.SHARED_LIST):
 class SampleStore(Container, kind=kinds.CACHE):
     """Elements of any arrays, by key, which are never removed. No call waits, or fails for want of room."""
 
+    _shunned_until = 0.0
+
     def __init__(self, memory_limit: Any, shared_name: str, container: str, contents: str) -> None:
         names: dict[str, Any] = {"shared_name": shared_name, "container": container, "temporary": True}
         self._adopt(Request(kinds.CACHE, memory_limit=memory_limit, contents=contents, **names).open())
 
     def copy_of(self, key: int) -> Arrays | None:
+        if (start := time.monotonic()) < self._shunned_until:
+            return None
         try:
             arrays: Arrays = self._core.peek_key(key, None, True, 0.0)
         except _NOT_NOW:
+            if time.monotonic() - start > STUCK_SECONDS and self._core.snapshot(True)["lock_holder"]:
+                self._shunned_until = time.monotonic() + SHUNNING_SECONDS
             return None
         return arrays
 
     def keep(self, key: int, arrays: list[Any]) -> bool:
         """Returns False if there was no room."""
+        if time.monotonic() < self._shunned_until:
+            return False
         if self._handle.address and not self._leaves_enough(sum(array.nbytes for array in arrays)):
             return False
         try:

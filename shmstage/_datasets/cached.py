@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import dataclasses
 import operator
 import time
@@ -27,6 +29,18 @@ class CacheStats:
     misses: int  # samples that were loaded
     nbytes: int  # of what it keeps
     samples: int  # that it keeps
+
+
+def _sample_of(dataset: Any, index: int) -> Any:
+    if not hasattr(dataset, "__getitems__"):
+        return dataset[index]
+    if hasattr(dataset, "__getitem__"):
+        with contextlib.suppress(NotImplementedError):  # as that of torch's base class is
+            return dataset[index]
+    batch = dataset.__getitems__([index])
+    if not isinstance(batch, list) or len(batch) != 1:
+        raise refuse(f"the dataset's __getitems__([{index}])", batch, "a list of one sample. Give it a __getitem__.")
+    return batch[0]
 
 
 class CachedDataset:
@@ -64,12 +78,25 @@ class CachedDataset:
         if not isinstance(version, str):
             raise refuse("version", version, "text")
         limit = byte_count("memory_limit", memory_limit)
-        self.dataset, self.transform, self._length = dataset, transform, len(dataset)
+        self._dataset, self.transform, self._length = dataset, transform, len(dataset)
         self._store = SampleStore(limit, shared_name, container, f" of length {self._length} and version {version!a}")
         self._is_full = False  # as far as this process has seen
         if (stored := Internals(self._store).description).memory_limit != limit:
             kept = show_bytes(stored.memory_limit) if stored.memory_limit else "none"
             warnings.warn(f"{stored.label} keeps its first job's memory_limit: {kept}.", RuntimeWarning, stacklevel=2)
+
+    @property
+    def dataset(self) -> Any:
+        """The one that it wraps. It cannot be replaced, since the cache has its samples."""
+        return self._dataset
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CachedDataset:
+        """The copy has an empty cache of its own, without a name, as its dataset is likely to be changed."""
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy({**vars(self), "_store": None}, memo))
+        stored = Internals(self._store).description
+        twin._store, twin._is_full = SampleStore(stored.memory_limit, "", "", stored.contents), False
+        return twin
 
     def __len__(self) -> int:
         return self._length
@@ -137,8 +164,7 @@ class CachedDataset:
 
     def _load(self, key: int) -> Arrays:
         """It returns copies, so that a sample is the same whether or not it is kept, and is never the dataset's."""
-        dataset = self.dataset
-        sample = dataset[key] if hasattr(dataset, "__getitem__") else dataset.__getitems__([key])[0]
+        sample = _sample_of(self._dataset, key)
         self._store.tally(MISSES, 1)
         arrays = [array.copy() for array in pickling.pack_item(sample, "sample", key)]
         self._is_full = not self._store.keep(key, arrays)

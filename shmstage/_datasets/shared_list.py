@@ -23,7 +23,9 @@ class _WholePickler(pickling.Pickler):
     most_arrays = 1  # the pickle itself, so that `loads` alone gives the item
 
 
-def _packed(items: Iterable[Any]) -> Arrays:
+def _packed(items: Any) -> Arrays:
+    if hasattr(items, "__len__") and not isinstance(items, Iterable):  # a dataset need not raise past its end
+        items = map(items.__getitem__, range(len(items)))
     pickles, borders = bytearray(), array.array("q", [0])
     for index, item in enumerate(items):
         pickles += pickling.pack_item(item, "item", index, _WholePickler)[0].data
@@ -57,7 +59,7 @@ class SharedList(Sequence[T]):
         store = ListStore(shared_name, container)
         try:
             _build_unless_built(store, items)
-            self.__setstate__(store)
+            self._open(store)
         except BaseException:
             store.detach()
             raise
@@ -69,10 +71,14 @@ class SharedList(Sequence[T]):
                 stacklevel=2,
             )
 
-    def __getstate__(self) -> ListStore:
-        return self._store
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_pickles", "_starts", "_ends")}
 
-    def __setstate__(self, store: ListStore) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open(self._store)
+
+    def _open(self, store: ListStore) -> None:
         pickles, borders = (view.data for view in store.views())
         self._store, self._pickles, self._starts, self._ends = store, pickles, borders[:-1], borders[1:]
 

@@ -17,7 +17,7 @@ class Board:
     Attributes:
         latest: By worker, the key of the task that it began last.
         places: Likewise, where in that task's batch it is, if the loader has max_errors.
-        loads: Likewise, a count of the batches that it has begun, while it is loading one, and otherwise 0.
+        loads: Likewise, a number that changes with each load that worker_timeout is to time, and 0 between them.
     """
 
     def __init__(self, fd: int) -> None:

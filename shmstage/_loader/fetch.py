@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from shmstage._errors import add_note
+from shmstage._loader import randomness
 from shmstage._loader.failures import WorkerLost
 
 NO_SAMPLE = -1
@@ -54,6 +55,7 @@ class Tolerance:
     announce: Callable[[int], None] = lambda place: None  # is told of each sample before it is loaded
     left_out: tuple[int, ...] = ()  # those that have killed or hung their workers
     one_by_one: bool = False  # a worker has died in this batch, so __getitems__ is tried on each sample alone
+    restart_clock: Callable[[], None] = lambda: None  # that of worker_timeout
     errors: list[tuple[Any, Exception]] = dataclasses.field(default_factory=list)  # with the index of each
 
 
@@ -93,9 +95,12 @@ class Fetcher:
             with contextlib.suppress(Exception):
                 return get_many(indices)
         sound, samples, given = [], [], list(indices)
+        draws = randomness.raw_global_states() if get_many else {}
         for place, index in enumerate(given):
             if place in tolerance.left_out:
                 continue
+            if get_many or tolerance.one_by_one:  # so that no sample is blamed for the time of others
+                tolerance.restart_clock()
             tolerance.announce(place)
             try:
                 samples.append(get_many([index]) if get_many else self.dataset[index])
@@ -110,4 +115,13 @@ class Fetcher:
             cause = tolerance.errors[-1][1] if tolerance.errors else WorkerLost("each has killed or hung its worker")
             add_note(cause, "No sample of this batch is left.")
             raise cause
-        return get_many(sound) if get_many else samples
+        if not get_many:
+            return samples
+        randomness.restore_globals(draws)
+        tolerance.restart_clock()
+        try:
+            return get_many(sound)
+        except Exception:  # an error that comes and goes
+            if all(type(each) is list and len(each) == 1 for each in samples):
+                return [sample for (sample,) in samples]
+            raise

@@ -6,7 +6,7 @@ every epoch, while samples are shuffled within their buckets. Stored loader stat
 
 import heapq
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ UNDER_LIGHTNING = (
 
 
 def _checked(lengths: Any, max_tokens: int) -> NDArray[np.int64]:
-    if not isinstance(lengths, Iterable):
+    if not isinstance(lengths, Iterable) or isinstance(lengths, Mapping | Set):
         raise refuse("lengths", lengths, "an integer for each sample")
     given = lengths if hasattr(lengths, "__array__") else list(lengths)
     try:

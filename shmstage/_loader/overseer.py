@@ -93,20 +93,19 @@ class Overseer:
     def _suspects(self) -> int:
         """Deaths that may yet turn out to be a sample's doing, and so do not count towards max_restarts for now."""
         open_strikes = sum(strikes.total() for key, strikes in self._strikes.items() if key in self._pool.pending)
-        return min(open_strikes, self._options.max_errors - self._stats.errors)
+        return min(open_strikes, STRIKES * (self._options.max_errors - self._stats.errors))
 
     def _blame_its_sample(self, number: int, death: str) -> None:
-        """A death inside __getitems__ is in no known sample. It counts against the one that is next found out."""
+        """A death inside __getitems__ is in no known sample. It is excused with the one that is next left out."""
         key, place = self._pool.whereabouts(number)
         task, strikes = self._pool.pending[key].task, self._strikes.setdefault(key, collections.Counter())
         strikes[place] += 1
         left_out = task.left_out
-        if place != NO_SAMPLE and strikes[place] + strikes[NO_SAMPLE] >= STRIKES:
+        if place != NO_SAMPLE and strikes[place] >= STRIKES:
             index = list(task.indices)[place]
             cause = f"it has ended its worker twice. Lastly, {death}."
             error = WorkerLost(f"sample {show_indices(index)}: {cause}", self._pool.children[number].pid)
             count_error(self._stats, self._options, index, error, cause)
-            self._excused_deaths += STRIKES
-            strikes[NO_SAMPLE] -= STRIKES - strikes.pop(place)
+            self._excused_deaths += strikes.pop(place) + strikes.pop(NO_SAMPLE, 0)
             left_out += (place,)
         self._pool.amend(key, task._replace(left_out=left_out, one_by_one=True))

@@ -141,6 +141,9 @@ class _Work:
             randomness.seed_for_dataset(seed)
         return self._stream.fetch() if self._stream else self._fetcher.fetch(indices, tolerance)
 
+    def is_resuming(self) -> bool:
+        return self._place is not None
+
     def _begin(self, of_round: Round) -> None:
         self._round, dataset_epoch, pipe_seed = of_round
         if dataset_epoch != self._dataset_epoch:
@@ -217,6 +220,9 @@ class _Worker:
             )
         return batch, note
 
+    def _restart_clock(self) -> None:
+        self._board.loads[self._number] = next(self._loads)
+
     def serve(
         self, key: int, of_round: Round, indices: Any, seed: int | None, left_out: tuple[int, ...], one_by_one: bool
     ) -> None:
@@ -226,8 +232,11 @@ class _Worker:
             batch, note, times = None, Note(failure=work), Times()
         else:
             announce = functools.partial(board.places.__setitem__, number)
-            tolerance = Tolerance(work.max_errors, announce, left_out, one_by_one) if work.max_errors else None
-            board.loads[number], work.collate.seconds, start = next(self._loads), 0.0, time.monotonic()
+            limit = work.max_errors
+            tolerance = Tolerance(limit, announce, left_out, one_by_one, self._restart_clock) if limit else None
+            if not work.is_resuming():  # which may replay any number of batches
+                self._restart_clock()
+            work.collate.seconds, start = 0.0, time.monotonic()
             # Even if its epoch has been given up: torch's workers load these too, and later draws depend on that.
             batch, note = self._load(work, of_round, indices, seed, tolerance)
             board.places[number], board.loads[number] = NO_SAMPLE, 0

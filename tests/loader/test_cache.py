@@ -1,14 +1,27 @@
+import copy
 import os
 import random
 import signal
+import types
 
 import numpy as np
 import pytest
 
 import shmstage
 from shmstage import CachedDataset, InvalidArgumentError
+from shmstage._containers import stores
 from shmstage._datasets import cached
-from tests.helpers import START_METHODS, Child, assert_same, run_script, segments, small_shm, wait_until
+from tests.helpers import (
+    START_METHODS,
+    Child,
+    assert_same,
+    keep_checking,
+    run_script,
+    segments,
+    small_shm,
+    stopped_lock_holder,
+    wait_until,
+)
 
 SIZE = 20_000
 
@@ -153,3 +166,33 @@ def test_bad_input_is_named():
         with pytest.raises(InvalidArgumentError, match=text):
             CachedDataset(*arguments, shared_name="a", **options)
     assert not segments()
+
+
+def test_a_deep_copy_has_a_cache_of_its_own_and_the_dataset_cannot_be_replaced():
+    first = CachedDataset([1, 2], 0, shared_name="copied")
+    second = copy.deepcopy(first)
+    second.dataset[:] = 10, 20
+    assert [first[0], second[0], second[1], first[1]] == [1, 10, 20, 2]
+    with pytest.raises(AttributeError):
+        first.dataset = [3, 4]
+
+
+def test_getitems_alone_serves_only_if_it_gives_a_list_of_samples():
+    class Together(Logged):
+        def __getitem__(self, index):
+            raise NotImplementedError
+
+        def __getitems__(self, indices):
+            return self.before(indices)
+
+    assert CachedDataset(Together(before=list), 0)[3] == 3
+    with pytest.raises(InvalidArgumentError, match="a list of one sample"):
+        CachedDataset(Together(before=lambda indices: (indices, indices)), 0)[3]
+
+
+def test_a_job_that_is_stopped_with_the_lock_is_not_waited_for_at_each_sample(monkeypatch):
+    monkeypatch.setattr(stores, "SHUNNING_SECONDS", 3600)
+    dataset = CachedDataset(range(10_000), 0)
+    holder = stopped_lock_holder(types.SimpleNamespace(container=dataset._store), keep_checking)
+    assert list(dataset) == list(range(10_000))  # which would take half an hour
+    holder.kill()

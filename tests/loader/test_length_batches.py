@@ -105,3 +105,12 @@ def test_torchs_loader_takes_it_and_leaves_the_epoch_alone():
 def test_a_bad_length_is_named(lengths, text):
     with pytest.raises(InvalidArgumentError, match=text):
         LengthBatches(lengths, 100)
+
+
+def test_a_dict_of_lengths_is_not_taken_for_its_keys():
+    with pytest.raises(InvalidArgumentError, match="an integer for each sample"):
+        LengthBatches({0: 100, 1: 100}, 100)
+
+
+def test_a_few_long_samples_do_not_pad_a_batch_of_short_ones():
+    assert list(map(len, LengthBatches([100, 100, *[10] * 50], 1000, shuffle=False))) == [2, 50]

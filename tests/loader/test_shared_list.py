@@ -104,3 +104,25 @@ def test_full_shared_memory_gives_the_sizes_and_the_remedy():
         assert not os.listdir("/dev/shm") and len(shmstage.SharedList([bytes(10**6)] * 20)) == 20
     """
     run_script(code, prefix=small_shm(8))
+
+
+class Labelled(SharedList):
+    label = "none"
+
+
+def test_a_subclass_keeps_its_attributes_through_a_pickle():
+    (items := Labelled("ab")).label = "letters"
+    twin = pickle.loads(pickle.dumps(items))
+    assert (twin.label, list(twin)) == ("letters", ["a", "b"])
+
+
+def test_a_dataset_is_read_to_its_length():
+    class Endless:
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            assert index < 100
+            return index
+
+    assert list(SharedList(Endless())) == [0, 1, 2]

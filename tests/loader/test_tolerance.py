@@ -1,6 +1,8 @@
 """max_errors, worker_timeout, and where stats() says that the time went."""
 
+import itertools
 import os
+import random
 import signal
 import subprocess
 import threading
@@ -99,9 +101,10 @@ def test_samples_that_kill_or_hang_twice_are_left_out_and_use_up_no_restarts(kin
     limits = {"max_errors": 3, "max_restarts": 0, "worker_timeout": 1}
     loader = Loader(kind({1: die, 3: die, 6: hang}), 4, num_workers=2, collate_fn=np.array, **limits, **options)
     batches, warned = run(loader)
-    assert batches == [[0, 2], [4, 5, 7], [8, 9, 10, 11]] and (loader.stats().errors, loader.stats().restarts) == (3, 6)
+    assert batches == [[0, 2], [4, 5, 7], [8, 9, 10, 11]]
+    assert (loader.stats().errors, loader.stats().restarts) == (3, 6 if kind is Spoilt else 8)
     assert sorted(text.split()[1] for text in warned if "left out" in text) == ["1", "3", "6"]
-    assert sum("worker_timeout=1 s" in text for text in warned) == 3
+    assert sum("worker_timeout=1 s" in text for text in warned) == (3 if kind is Spoilt else 4)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -114,13 +117,54 @@ def test_a_killer_too_many_ends_the_epoch_by_its_index():
         list(Loader(Spoilt({1: hang}), 2, num_workers=1, worker_timeout=0.1, max_restarts=0))
 
 
-def test_a_read_that_hangs_once_costs_no_sample(tmp_path):
-    def hang_once():
-        if not (tmp_path / "hung").exists():
-            (tmp_path / "hung").touch()
-            hang()
+def once(fault, mark):
+    def first_time():
+        if not mark.exists():
+            mark.touch()
+            fault()
 
-    loader = Loader(Spoilt({5: hang_once}), 6, num_workers=2, worker_timeout=1, max_errors=1)
+    return first_time
+
+
+class Drawing(Spoilt):
+    def __getitems__(self, indices):
+        return [1000 * self[index] + random.randrange(1000) for index in indices]
+
+
+def test_samples_that_each_kill_once_stay_and_their_batch_has_the_same_draws(tmp_path):
+    options = {"num_workers": 1, "seed": 0, "max_errors": 3}
+    faults = {index: once(die, tmp_path / str(index)) for index in (1, 3)}
+    assert run(Loader(Drawing(faults), 4, **options))[0] == run(Loader(Drawing({}), 4, **options))[0]
+
+
+def test_an_error_that_comes_and_goes_inside_getitems_ends_nothing():
+    calls = itertools.count()
+    batches, warned = run(Loader(Drawing({0: lambda: next(calls) % 2 or corrupt()}), 12, max_errors=1))
+    assert ([sample // 1000 for sample in batches[0]], warned) == (list(range(12)), [])
+
+
+def test_looking_for_a_bad_sample_does_not_use_up_worker_timeout():
+    faults = dict.fromkeys(range(3), lambda: time.sleep(0.25)) | {3: corrupt}
+    loader = Loader(SpoiltTogether(faults), 4, num_workers=1, max_errors=1, worker_timeout=2, collate_fn=np.array)
+    assert (run(loader)[0][0], loader.stats().restarts) == ([0, 1, 2], 0)
+
+
+def test_the_replay_of_a_resumed_stream_is_no_hang(tmp_path):
+    class SlowTheSecondTime:
+        def __iter__(self):
+            for number in range(4):
+                time.sleep(0.4 * (number < 2 and (tmp_path / "saved").exists()))
+                yield number
+
+    next(epoch := iter(loader := Loader(SlowTheSecondTime(), num_workers=1))), next(epoch), next(epoch)
+    (tmp_path / "saved").touch()
+    resumed = Loader(SlowTheSecondTime(), num_workers=1, worker_timeout=0.5)
+    resumed.load_state_dict(loader.state_dict())
+    assert run(resumed)[0] == [[3]]
+
+
+def test_a_read_that_hangs_once_costs_no_sample(tmp_path):
+    loader = Loader(Spoilt({5: once(hang, tmp_path / "hung")}), 6, num_workers=2, worker_timeout=1, max_errors=1)
     assert run(loader)[0] == [list(range(6)), list(range(6, 12))]
     assert (loader.stats().restarts, loader.stats().errors) == (1, 0)
 

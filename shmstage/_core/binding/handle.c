@@ -164,7 +164,8 @@ static METHOD(tally) {
     if (!self->s.h)
         return raise_status(self, self->state, NULL);
     u64 amount = PyLong_AsUnsignedLongLong(args[1]);
-    return PyLong_FromUnsignedLongLong(atomic_fetch_add(&self->s.extension->tallies[PyLong_AsLong(args[0])], amount) + amount);
+    return PyLong_FromUnsignedLongLong(atomic_fetch_add(&self->s.extension->tallies[PyLong_AsLong(args[0])], amount) +
+                                       amount);
 }
 
 static PyObject *get_unlinked(Handle *self, void *unused) {
@@ -190,35 +191,12 @@ PyTypeObject HandleType = {
     .tp_dealloc = (destructor)handle_dealloc,
     .tp_methods =
         (PyMethodDef[]){
-            FAST(put),
-            FAST(put_key),
-            FAST(put_many),
-            FAST(reserve),
-            FAST(reserve_filled),
-            FAST(get),
-            FAST(peek),
-            FAST(get_expected),
-            FAST(peek_expected),
-            FAST(get_key),
-            FAST(peek_key),
-            FAST(get_batch),
-            FAST(close),
-            FAST(clear),
-            FAST(begin_producing),
-            FAST(bell),
-            FAST(shown),
-            FAST(snapshot),
-            FAST(check),
-            FAST(detach),
-            FAST(mark_unlinked),
-            FAST(lease),
-            FAST(lease_batch),
-            FAST(subscribe),
-            FAST(get_next),
-            FAST(discard),
-            FAST(is_readable),
-            FAST(begin_consuming), FAST(tally),
-            {0},
+            FAST(put),           FAST(put_key),     FAST(put_many),        FAST(reserve),       FAST(reserve_filled),
+            FAST(get),           FAST(peek),        FAST(get_expected),    FAST(peek_expected), FAST(get_key),
+            FAST(peek_key),      FAST(get_batch),   FAST(close),           FAST(clear),         FAST(begin_producing),
+            FAST(bell),          FAST(shown),       FAST(snapshot),        FAST(check),         FAST(detach),
+            FAST(mark_unlinked), FAST(lease),       FAST(lease_batch),     FAST(subscribe),     FAST(get_next),
+            FAST(discard),       FAST(is_readable), FAST(begin_consuming), FAST(tally),         {0},
         },
     .tp_members = (PyMemberDef[]){{"fd", T_INT, offsetof(Handle, s.fd), READONLY, NULL},
                                   {"is_patient", T_BOOL, offsetof(Handle, s.is_patient), 0, NULL},

@@ -77,7 +77,8 @@ FROZEN(IS_AT(Extension, awaited_subscriptions, 8) && IS_AT(Extension, leased, 84
        IS_AT(Ticket, serial, 72));
 FROZEN(TICKET_LEASE == 11 && TICKET_DISCARD == 12 && TICKET_SUBSCRIPTION == 16 && TICKET_CONSUMER == 17 &&
        TICKET_LAST_CONSUMER == 18 && WANT_LATEST == 64 && ENDED_WELL == 128 && FATE_ACKED == 16 &&
-       RECORD_DISCARDED == 4 && RECORD_LEASED_ONCE == 256 && FEATURE_BROADCAST == 2 && FIRST_KEY_BYTE == 0x2000000000000000);
+       RECORD_DISCARDED == 4 && RECORD_LEASED_ONCE == 256 && FEATURE_BROADCAST == 2 &&
+       FIRST_KEY_BYTE == 0x2000000000000000);
 
 /* In any format. A release that does not know these ignores them safely. */
 FROZEN(IS_AT(Ticket, looked_at, 128) && IS_AT(Ticket, clock, 136) && FATE_LENT == 8 && WANT_ANY == 16 &&

@@ -355,7 +355,8 @@ typedef struct {
     u64 spare_ledger[143];   /* counts, and references to blocks */
 
     /* For protocols that do without the lock. Each has a pair of cache lines, as the CPU fetches them in pairs. */
-    _Alignas(2 * LINE) _Atomic u64 tallies[16]; /* that any peer adds to, such as a cache's hits; the engine ignores them */
+    _Alignas(2 *
+             LINE) _Atomic u64 tallies[16]; /* that any peer adds to, such as a cache's hits; the engine ignores them */
     u64 spare_lines[15][16];
 } Extension;
 
