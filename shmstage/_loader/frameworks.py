@@ -4,6 +4,7 @@ A framework is recognised by its objects on the call stack, so none is imported 
 """
 
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -44,9 +45,11 @@ def calling_sharder() -> Sharder | None:
     return None
 
 
-def lightning_is_iterating() -> bool:
-    modules = [f"{package}.utilities.combined_loader" for package in _LIGHTNING]
-    return any(True for _ in _callers(*modules, "lightning.fabric.wrappers", "lightning_fabric.wrappers"))
+def lightning_is_reading() -> bool:
+    """It is iterating over the calling sampler's loader, or asking for its length."""
+    modules = {f"{package}.utilities.{name}" for package in _LIGHTNING for name in ("combined_loader", "data")}
+    modules |= {"lightning.fabric.wrappers", "lightning_fabric.wrappers"}
+    return any(frame.f_globals.get("__name__") in modules for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def _fit_loop(loader: Any) -> Any:

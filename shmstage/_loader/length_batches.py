@@ -156,6 +156,12 @@ class LengthBatches(sampling.Seeded):
     def _ranks(self) -> int:
         """Among which the batches are dealt out, by us or by whoever calls."""
         if (sharder := frameworks.calling_sharder()) is None:
+            # len() raises it too, since Lightning hides an error of its first iter() behind one of its own.
+            if not self._has_shard and (sampling.process_rank() or (0, 1))[1] > 1 and frameworks.lightning_is_reading():
+                raise InvalidArgumentError(
+                    f"every rank would get every sample of this LengthBatches. {UNDER_LIGHTNING} "
+                    "If each rank has samples of its own, pass shard=(0, 1)."
+                )
             return self.num_replicas
         if self.num_replicas > 1:
             raise InvalidArgumentError(
@@ -172,11 +178,6 @@ class LengthBatches(sampling.Seeded):
         return (count + -count % self._ranks()) // self.num_replicas
 
     def __iter__(self) -> Iterator[list[int]]:
-        if not self._has_shard and (sampling.process_rank() or (0, 1))[1] > 1 and frameworks.lightning_is_iterating():
-            raise InvalidArgumentError(
-                f"every rank would get every sample of this LengthBatches. {UNDER_LIGHTNING} "
-                "If each rank has samples of its own, pass shard=(0, 1)."
-            )
         borders = _borders(self._sizes, self._ranks())
         indices, numbers = np.arange(len(self._lengths)), np.arange(len(borders) - 1)
         if self._shuffle:
