@@ -33,7 +33,7 @@ def loop(loader, *, skip=0, **configuration):
                 accelerator.backward(model(**batch)["loss"])
                 optimizer.step()
                 optimizer.zero_grad()
-            gathered += accelerator.gather_for_metrics(batch["index"]).tolist()
+            gathered += accelerator.gather_for_metrics(batch["index"].tolist(), use_gather_object=True)
     return recorder.record() | {"gathered": gathered}
 
 
