@@ -1,5 +1,9 @@
 """The errors. They carry TensorFlow's names, and derive from the built-in that users would catch."""
 
+import itertools
+import sys
+import traceback
+import warnings
 from typing import Any, NamedTuple
 
 
@@ -70,6 +74,13 @@ def add_note(error: BaseException, note: str) -> None:
     notes = vars(error).setdefault("__notes__", [])
     if note not in notes:  # a dataset may raise one object again and again
         notes.append(note)
+
+
+def warn_caller(text: str) -> None:
+    """Warns at the first frame outside this package, however deep the call has gone."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    ours = itertools.takewhile(lambda module: module.startswith("shmstage."), modules)
+    warnings.warn(text, RuntimeWarning, stacklevel=len(list(ours)) + 1)
 
 
 def with_reason(error: InvalidArgumentError, reason: KeyInUse | OtherElement) -> InvalidArgumentError:

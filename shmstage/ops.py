@@ -14,7 +14,7 @@ from shmstage._arguments import Deadline, integer, refuse
 from shmstage._broker import kinds
 from shmstage._containers.fifo import FIFOQueue, PaddingFIFOQueue
 from shmstage._containers.internals import Internals
-from shmstage._containers.lookup import ANY_DTYPES, Lookup, Where
+from shmstage._containers.lookup import ANY_DTYPES, Lookup, Where, call_key, found_before, remember
 from shmstage._core import COMPONENT_LIMIT
 from shmstage._device.ops import (
     infeed_dequeue,
@@ -50,23 +50,27 @@ __all__ = [
 def stage(values: Any, *, timeout: float | None = None, **where: Unpack[Where]) -> None:
     """Put an element into a staging area. One that this op creates has no schema."""
     elements.require_list(values)
-    deadline = Deadline(timeout)
-    area = Lookup(kinds.STAGING_AREA, False, None, **where).created(
-        lambda any: elements.convert(any, values, None, False)
-    )
-    schema = Internals(area).schema
+    call = call_key(kinds.STAGING_AREA, None, where)
+    if (area := found_before(call)) is None:
+        deadline, lookup = Deadline(timeout), Lookup(kinds.STAGING_AREA, False, None, **where)
+        area = remember(call, lookup.created(lambda any: elements.convert(any, values, None, False)))
+        timeout = deadline.left()
+    schema = area.schema
     if schema.dtypes and len(values) != len(schema.dtypes):
-        raise refuse("the number of values", len(values), f"{len(schema.dtypes)}, as in {area!r}")
-    area.put(schema.join(values) if schema.dtypes else values, timeout=deadline.left())
+        raise refuse("the number of values", len(values), f"{len(schema.dtypes)}, as in {area.description.label}")
+    area.put(schema.join(values) if schema.dtypes else values, timeout)
 
 
 def _read_area(dtypes: Any, position: int | None, timeout: float | None, where: Where) -> Arrays:
-    deadline, lookup = Deadline(timeout), Lookup(kinds.STAGING_AREA, False, dtypes, **where)
     expected = elements.expectation(dtypes)
-    area = Internals(lookup.awaited(lambda schema: None, deadline))
+    call = call_key(kinds.STAGING_AREA, expected, where)
+    if (area := found_before(call)) is None:
+        deadline, lookup = Deadline(timeout), Lookup(kinds.STAGING_AREA, False, dtypes, **where)
+        area = remember(call, lookup.awaited(lambda schema: None, deadline))
+        timeout = deadline.left()
     if position is None:
-        return list(area.get_expected(expected, deadline.left()))
-    return list(area.peek_expected(position, expected, deadline.left()))
+        return list(area.get_expected(expected, timeout))
+    return list(area.peek_expected(position, expected, timeout))
 
 
 def unstage(dtypes: Any, *, timeout: float | None = None, **where: Unpack[Where]) -> Arrays:

@@ -241,6 +241,21 @@ def number_of(found):
     return int(number)
 
 
+def lane_calls(container):
+    """How many puts and gets have gone through the lane."""
+    seen = Snapshot.of(container._core)
+    return seen.lane_puts, seen.lane_gets
+
+
+def open_lane(u, spares=2, size=8):
+    """Of an empty ring that has room for so many elements."""
+    while not lane_calls(u.container)[0]:
+        u.put(0, size), u.take()
+    for _ in range(spares):
+        u.put(0, size)
+    u.drain()
+
+
 def stop_when(child, condition):
     """Leaves the child stopped at a moment when the condition holds."""
 

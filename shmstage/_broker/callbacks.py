@@ -1,6 +1,5 @@
 """What the core calls in Python when it leaves its usual path: to convert input, to warn, and to word errors."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
@@ -11,7 +10,7 @@ from shmstage import _arguments, _core
 from shmstage._broker import messages
 from shmstage._broker.description import Description
 from shmstage._broker.info import Snapshot, Want
-from shmstage._errors import InvalidArgumentError, ResourceExhaustedError
+from shmstage._errors import DeadlineExceededError, InvalidArgumentError, ResourceExhaustedError, warn_caller
 from shmstage._schema import dtypes, elements, strings
 from shmstage._schema.schema import Schema
 
@@ -80,8 +79,8 @@ class Callbacks:
         if expected is not None:
             self.labelled(elements.compare, arrays, expected)
 
-    def _warn(self, text: str, stacklevel: int = 4) -> None:
-        warnings.warn(f"{self.description.label}: {text}", RuntimeWarning, stacklevel=stacklevel)
+    def _warn(self, text: str) -> None:
+        warn_caller(f"{self.description.label}: {text}")
 
     def warn_of_loss(self) -> None:
         self._warn(
@@ -91,7 +90,7 @@ class Callbacks:
         )
 
     def warn_of_dropped_lease(self) -> None:
-        self._warn(messages.DROPPED_LEASE, stacklevel=3)
+        self._warn(messages.DROPPED_LEASE)
 
     def warn_of_own_leases(self, elements: int) -> None:
         self._warn(
@@ -114,6 +113,9 @@ class Callbacks:
                 f"a read has waited {seconds:.0f} s, and only {came} of {expected} producers have come. "
                 "Each must run inside `with container.producing():`."
             )
+
+    def not_there_yet(self, wanted: int, leased: int, size: int) -> Exception:
+        return DeadlineExceededError(messages.not_there_yet(self.description.label, wanted, leased, size))
 
     def error(
         self,

@@ -59,7 +59,7 @@ def formatted(description: Description, address: Address | None, mode: int) -> I
             fd,
             description.encode(),
             address_range=address_range,
-            features=description.kind.features,
+            features=description.kind.features_when_new,
             capacity=description.capacity,
             memory_limit=description.memory_limit,
             producers=description.producers,

@@ -73,7 +73,7 @@ class Description(NamedTuple):
             if (
                 all(type(value) is _STORED_TYPES[name] for name, value in known.items())
                 and self.key_components == verified.identity.key_components
-                and self.kind.features == verified.features
+                and verified.features in (self.kind.features, self.kind.features_when_new)
                 and (schema.dtypes or not self.kind.needs_dtypes)
             ):
                 return self

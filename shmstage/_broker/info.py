@@ -80,6 +80,8 @@ class Snapshot(NamedTuple):
     used_bytes: int
     range: int
     lock_holder: int
+    lane_puts: int
+    lane_gets: int
     leased: int
     returned: int
     discards: int
@@ -183,7 +185,11 @@ def awaited(description: Description, seen: Snapshot, want: Want, flags: int = 0
         return "a further element"
     if want.kind == _core.TICKET_WATCHER:
         return f"{'key' if description.kind.has_keys else 'the element at index'} {want.key_or_position}"
-    return "an element" if want.elements == 1 else f"{want.elements} elements"
+    return some_elements(want.elements)
+
+
+def some_elements(count: int) -> str:
+    return "an element" if count == 1 else f"{count} elements"
 
 
 def _peer_info(description: Description, seen: Snapshot, peer: Peer, is_near: bool, tickets: list[Ticket]) -> PeerInfo:

@@ -17,6 +17,11 @@ class Kind(NamedTuple):
     is_a_store: bool = False  # it is the inside of the class of that name, and not a container for programs to attach
     to_use_less: str = "Lower capacity or memory_limit"  # for errors
 
+    @property
+    def features_when_new(self) -> int:
+        """A plain ring may have a lane, which an older one does without."""
+        return self.features if self.features or self.has_keys else _core.FEATURE_LANE
+
 
 STAGING_AREA = Kind("StagingArea", needs_dtypes=False)
 FIFO_QUEUE = Kind("FIFOQueue", allows_free_dimensions=False, insert="enqueue", read="dequeue")

@@ -8,7 +8,7 @@ from shmstage import _core, _errors
 from shmstage._arguments import show_bytes
 from shmstage._broker import kinds
 from shmstage._broker.description import Description, damaged
-from shmstage._broker.info import PeerInfo, Snapshot, Want, awaited, peers_of, traceback_of
+from shmstage._broker.info import PeerInfo, Snapshot, Want, awaited, peers_of, some_elements, traceback_of
 
 DROPPED_LEASE = (
     "a lease was dropped unsettled, so its elements have gone back. Call ack() or abort(), or use it in a `with` block."
@@ -57,16 +57,24 @@ def _show_peer(peer: PeerInfo) -> str:
     return f"pid {peer.pid}" + (f" ({', '.join(notes)})" if notes else "")
 
 
+def _and_leased(leased: int) -> str:
+    return f", and {leased} more are leased" if leased else ""
+
+
 def _timed_out(description: Description, seen: Snapshot, want: Want) -> _errors.Error:
     attached = ", ".join(map(_show_peer, peers_of(description, seen)))
     attached += f" and {seen.unlisted_peers} more" * bool(seen.unlisted_peers)
     size = f"{seen.size} of {description.capacity}" if description.capacity else str(seen.size)
     limit = f" of {show_bytes(description.memory_limit)}" if description.memory_limit else ""
-    leased = f", and {seen.leased} more are leased" if seen.leased else ""
     return _errors.DeadlineExceededError(
         f"{description.label}: timed out waiting for {awaited(description, seen, want)}. "
-        f"It holds {size} elements and {show_bytes(seen.nbytes)}{limit}{leased}. Attached: {attached}."
+        f"It holds {size} elements and {show_bytes(seen.nbytes)}{limit}{_and_leased(seen.leased)}. "
+        f"Attached: {attached}."
     )
+
+
+def not_there_yet(label: str, wanted: int, leased: int, size: int) -> str:
+    return f"{label}: timed out waiting for {some_elements(wanted)}. It holds {size} elements{_and_leased(leased)}."
 
 
 def producer_lost(label: str, seen: Snapshot) -> _errors.PeerLostError:

@@ -13,6 +13,7 @@ from shmstage._containers.base import Container
 from shmstage._containers.lease import Lease
 from shmstage._containers.options import Options, Request, checked
 from shmstage._containers.reservation import Reservation
+from shmstage._core import direct_get, direct_put
 from shmstage._errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ class FIFOQueue(Container, kind=kinds.FIFO_QUEUE):
     def __init__(self, capacity: int | None, dtypes: Any, shapes: Any = None, **options: Unpack[Options]) -> None:
         self._adopt(Request(kinds.FIFO_QUEUE, dtypes, shapes, _queue_capacity(capacity), **checked(options)).open())
 
+    @direct_put
     def enqueue(self, values: Any, *, timeout: float | None = None) -> None:
         """Copy an element in, waiting for room.
 
@@ -74,6 +76,7 @@ class FIFOQueue(Container, kind=kinds.FIFO_QUEUE):
         """Wait for room, to fill in place: `with queue.reserve() as x: decode_into(x)`."""
         return self._reserve(0, shapes, timeout)
 
+    @direct_get
     def dequeue(self, copy: bool | None = None, *, timeout: float | None = None) -> Any:
         """Remove the oldest element, unpadded, waiting for one.
 

@@ -30,6 +30,9 @@ class Internals:
     def is_unlinked(self) -> bool:
         return self._core.unlinked
 
+    def put(self, values: Any, timeout: float | None) -> None:
+        self._core.put(values, timeout)
+
     def get_expected(self, expected: elements.Expected | None, timeout: float | None) -> Arrays:
         """Removes the oldest element. One that is not as expected stays, and the error's reason is an OtherElement."""
         return self._core.get_expected(expected, timeout)

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Hashable
 from typing import Any, TypedDict
 
 from shmstage._arguments import Deadline
 from shmstage._broker import abandoned, files, kinds, names
 from shmstage._containers.base import find, wrap
+from shmstage._containers.internals import Internals
 from shmstage._containers.options import Request
 from shmstage._errors import AlreadyExistsError, DeadlineExceededError, InvalidArgumentError
 from shmstage._schema import dtypes as dtype_rules
@@ -32,6 +34,23 @@ class _Known:
 
 ANY_DTYPES = object()
 _known: dict[tuple[str, str], _Known] = {}
+_by_call: dict[Hashable, Internals] = {}
+
+
+def call_key(kind: kinds.Kind, expected: elements.Expected | None, where: Where) -> Hashable:
+    """Calls with one key find the same container. It has the options' text, since True == 1 and only one is valid."""
+    return kind.name, expected, repr(where), os.environ.get("SHMSTAGE_CONTAINER")
+
+
+def found_before(call: Hashable) -> Internals | None:
+    """The container that `remember` was given for this key, unless that is gone."""
+    found = _by_call.get(call)
+    return None if found is None or found.is_unlinked() else found
+
+
+def remember(call: Hashable, container: Any) -> Internals:
+    found = _by_call[call] = Internals(container)
+    return found
 
 
 def _name_or_default(kind_name: str, shared_name: str) -> dict[str, Any]:
@@ -74,6 +93,7 @@ class Lookup:
             for key, stale in list(_known.items()):
                 if stale.container._core.unlinked:
                     _known.pop(key, None)
+                    _by_call.clear()
             if self._options["temporary"]:
                 abandoned.remove_some(names.Address.of(*self._key))
             if (found := find(*self._key)) is None:

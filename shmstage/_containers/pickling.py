@@ -11,11 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmstage import _torch_internals as torch_internals
-from shmstage._core import COMPONENT_LIMIT, RANK_LIMIT
+from shmstage._core import COMPONENT_LIMIT, RANK_LIMIT, pack_plain
 from shmstage._errors import InvalidArgumentError
 
 _BYTE = np.dtype(np.uint8)
-_SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 _REUSE_BYTES = 1024
 _idle: dict[type, "Pickler"] = {}
 
@@ -116,8 +115,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 def pack(value: Any, pickler_class: type[Pickler] = Pickler) -> list[Any]:
-    if _SCALARS.issuperset(map(type, value.values() if type(value) is dict else (value,))):
-        return [np.frombuffer(pickle.dumps(value, 5), _BYTE)]
+    if plain := pack_plain(value, pickle.dumps):
+        return plain
     # Making a pickler costs more than pickling a small object. One that is in use is in nobody else's reach.
     pickler = _idle.pop(pickler_class, None) or pickler_class()
     pickler.dump(value)

@@ -13,6 +13,7 @@ from shmstage._containers.base import Container
 from shmstage._containers.lease import Lease
 from shmstage._containers.options import Options, Request, checked
 from shmstage._containers.reservation import Reservation
+from shmstage._core import direct_get, direct_put
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -37,6 +38,7 @@ class StagingArea(Container, kind=kinds.STAGING_AREA):
     ) -> None:
         self._adopt(Request(kinds.STAGING_AREA, dtypes, shapes, capacity, **checked(options)).open())
 
+    @direct_put
     def put(self, values: Any, *, timeout: float | None = None) -> None:
         """Copy an element in, waiting for room.
 
@@ -47,6 +49,7 @@ class StagingArea(Container, kind=kinds.STAGING_AREA):
         """
         self._core.put(values, timeout)
 
+    @direct_get
     def get(self, copy: bool | None = None, *, timeout: float | None = None) -> Any:
         """Remove the oldest element, waiting for one.
 

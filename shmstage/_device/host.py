@@ -19,6 +19,7 @@ from shmstage._errors import (
     OutOfRangeError,
     PeerLostError,
     reason_of,
+    warn_caller,
 )
 from shmstage._schema.elements import Expected, expectation
 
@@ -126,11 +127,9 @@ class _Watch:
             return
         if any(wait.side == "producer" and wait.seconds >= WARNING_SECONDS for p in info.peers for wait in p.waits):
             self._warned_at = info.total_out
-            warnings.warn(
+            warn_caller(
                 f"{self.label} is blocked on a full outfeed that nobody reads, so its infeed is full too. Dequeue "
-                "results while you feed, from another thread or process if need be, or raise the capacity.",
-                RuntimeWarning,
-                stacklevel=9,
+                "results while you feed, from another thread or process if need be, or raise the capacity."
             )
 
     def timed_out(self, error: DeadlineExceededError) -> DeadlineExceededError:

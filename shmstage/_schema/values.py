@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmstage._arguments import MEMORY_BYTES
-from shmstage._core import RANK_LIMIT
+from shmstage._core import RANK_LIMIT, learn_tensor_type
 from shmstage._errors import InvalidArgumentError
 from shmstage._schema import dtypes
 from shmstage._schema.dtypes import DType
@@ -27,6 +27,7 @@ _FAILURES = (TypeError, ValueError, OverflowError, RuntimeError, BufferError)
 def _from_torch(tensor: Any) -> NDArray[Any]:
     import torch
 
+    learn_tensor_type(torch.Tensor)
     tensor = tensor.detach().resolve_conj().resolve_neg()
     name = str(tensor.dtype).removeprefix("torch.")
     if name.startswith(("bfloat16", "float8_")):

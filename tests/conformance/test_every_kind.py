@@ -24,7 +24,8 @@ from tests.helpers import (
 @pytest.mark.parametrize("timeout", [0, 0.1])
 def test_a_timeout_says_what_it_waited_for_and_changes_nothing(kind, timeout):
     box = Uniform(kind, 1)
-    with pytest.raises(DeadlineExceededError, match=rf"an element.*pid {os.getpid()}"):
+    attached = f".*pid {os.getpid()}" if timeout else ""
+    with pytest.raises(DeadlineExceededError, match=f"an element. It holds 0{attached}"):
         box.get(timeout=timeout)
     box.put(1)
     with pytest.raises(DeadlineExceededError, match=r"room for.*1 of 1"):

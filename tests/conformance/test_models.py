@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import shmstage
 from shmstage import CancelledError, DeadlineExceededError, InvalidArgumentError, OutOfRangeError
-from tests.helpers import assert_same, assert_sound
+from shmstage._broker.info import Snapshot
+from tests.helpers import assert_same, assert_sound, lane_calls
 
 SIZES = st.sampled_from([0, 1, 63, 700, 9_000, 20_000, 140_000, 300_000, 300_001])
 COPIES = st.sampled_from([None, True, False])
@@ -20,6 +21,8 @@ LIMIT, CAPACITY = 300_000, 6
 
 
 class Machine(RuleBasedStateMachine):
+    closes_after = 12  # elements
+
     def __init__(self):
         super().__init__()
         self.serial, self.closed, self.held = 0, False, []
@@ -45,7 +48,7 @@ class Machine(RuleBasedStateMachine):
     def drop_an_array(self):
         self.held.pop(0)
 
-    @precondition(lambda self: self.serial > 12)
+    @precondition(lambda self: self.serial > self.closes_after)
     @rule()
     def close(self):
         self.container.close()
@@ -59,6 +62,8 @@ class Machine(RuleBasedStateMachine):
 
 
 class RingMachine(Machine):
+    limit = LIMIT
+
     def __init__(self):
         super().__init__()
         self.items, self.reserved, self.leases, self.redelivered = [], [], [], 0
@@ -77,11 +82,11 @@ class RingMachine(Machine):
         return sum(item.size for item in self.items) + sum(item.size for _, item in self.reserved)
 
     def insert_refusal(self, size):
-        if size > LIMIT:
+        if size > self.limit:
             return shmstage.ResourceExhaustedError
         if self.closed:
             return CancelledError
-        full = len(self.items) + len(self.reserved) >= CAPACITY or (size and self.nbytes() + size > LIMIT)
+        full = len(self.items) + len(self.reserved) >= CAPACITY or (size and self.nbytes() + size > self.limit)
         return DeadlineExceededError if full else None
 
     def read_refusal(self, count):
@@ -162,7 +167,7 @@ class RingMachine(Machine):
 class StagingMachine(RingMachine):
     def __init__(self):
         super().__init__()
-        self.container = shmstage.StagingArea("uint8", capacity=CAPACITY, memory_limit=LIMIT)
+        self.container = shmstage.StagingArea("uint8", capacity=CAPACITY, memory_limit=self.limit)
         self.put, self.get = self.container.put, self.container.get
 
     @rule(index=st.integers(0, 3), copy=COPIES)
@@ -174,7 +179,7 @@ class StagingMachine(RingMachine):
 class FIFOMachine(RingMachine):
     def __init__(self):
         super().__init__()
-        self.container = shmstage.FIFOQueue(CAPACITY, "uint8", memory_limit=LIMIT)
+        self.container = shmstage.FIFOQueue(CAPACITY, "uint8", memory_limit=self.limit)
         self.put, self.get = self.container.enqueue, self.container.dequeue
 
     @rule(rows=st.integers(1, 4), size=SIZES)
@@ -189,7 +194,9 @@ class FIFOMachine(RingMachine):
 class PaddingMachine(FIFOMachine):
     def __init__(self):
         super().__init__()
-        self.container = shmstage.PaddingFIFOQueue(CAPACITY, "uint8", (-1,), padding_values=255, memory_limit=LIMIT)
+        self.container = shmstage.PaddingFIFOQueue(
+            CAPACITY, "uint8", (-1,), padding_values=255, memory_limit=self.limit
+        )
         self.put, self.get = self.container.enqueue, self.container.dequeue
 
     @rule(
@@ -209,6 +216,35 @@ class PaddingMachine(FIFOMachine):
             width = max(row.size for row in rows)
             self.hold(batch, np.stack([np.pad(row, (0, width - row.size), constant_values=255) for row in rows]))
             assert_same(shapes, np.array([[row.size] for row in rows]))
+
+
+ALIKE = st.integers(8961, 9024)  # whose records have one size, as that of 9,000 bytes does
+
+
+class InTheLane(RingMachine):
+    """Runs of plain puts and gets between the other rules, with no visit among them. memory_limit can be met."""
+
+    limit, closes_after = 50_000, 80
+
+    @initialize()
+    def build_the_lane(self):
+        while not lane_calls(self.container)[0]:
+            self.insert(9000), self.read(None)
+
+    @rule(steps=st.lists(ALIKE | st.none(), min_size=4, max_size=20))
+    def run(self, steps):
+        for size in steps:
+            self.insert(size) if size else self.read(None)
+            assert self.container.size() == len(self.items)
+            assert Snapshot.of(self.container._core).nbytes == self.nbytes()
+
+
+class StagingLaneMachine(InTheLane, StagingMachine):
+    pass
+
+
+class PaddingLaneMachine(InTheLane, PaddingMachine):
+    limit = LIMIT
 
 
 KEYS = st.sampled_from([-(2**63), -1, 0, 1, 2**63 - 1])
@@ -348,6 +384,15 @@ class BroadcastMachine(Machine):
 
 TestStagingArea, TestFIFOQueue = StagingMachine.TestCase, FIFOMachine.TestCase
 TestPaddingQueue, TestMap, TestBroadcast = PaddingMachine.TestCase, MapMachine.TestCase, BroadcastMachine.TestCase
-for case in (TestStagingArea, TestFIFOQueue, TestPaddingQueue, TestMap, TestBroadcast):
+TestStagingLane, TestPaddingLane = StagingLaneMachine.TestCase, PaddingLaneMachine.TestCase
+for case in (
+    TestStagingLane,
+    TestPaddingLane,
+    TestStagingArea,
+    TestFIFOQueue,
+    TestPaddingQueue,
+    TestMap,
+    TestBroadcast,
+):
     case.settings = settings(max_examples=40, stateful_step_count=60)
 del case

@@ -23,6 +23,7 @@ from tests.helpers import Child, Uniform, assert_sound, element, number_of, segm
 EVERY_KIND = bool(os.environ.get("SHMSTAGE_TEST_EVERY_KIND"))
 JOURNAL_ENTRIES = 255
 MEMORY_LIMIT = 6 * LARGE + 100_000
+NOT_IN_THE_SURVIVOR = ["sweep", "give_pages_back", "return_the_leases_of_the_dead", "take_a_side_over_from_the_dead"]
 FILLS_THE_LIMIT = element(7, MEMORY_LIMIT - 1000)
 
 
@@ -201,7 +202,7 @@ def refused(step, operation):
 def allocations(kind):
     points = 0
     for name, scenario in SCENARIOS.items():
-        if kind not in scenario.kinds or name in ("sweep", "give_pages_back", "return_the_leases_of_the_dead"):
+        if kind not in scenario.kinds or name in NOT_IN_THE_SURVIVOR:
             continue
         for step in itertools.count():
             u, finish = staged(kind, scenario)
@@ -270,6 +271,33 @@ def clear_behind_a_stopped_sweeper():
         assert contents in scenario.outcomes, (step, contents)
         if not killed:
             return points
+
+
+def stopped_in_the_lane():
+    """At how many steps it held a side. Others time out and name it, size() answers, and it can still finish."""
+
+    def stop_at(u, step):
+        faults.signal, faults.crash_in = signal.SIGSTOP, step
+        u.put(1), u.take()
+        faults.crash_in = 0
+
+    held = 0
+    for step in itertools.count(1):
+        u, _ = staged("StagingArea", SCENARIOS["put_in_the_lane"])
+        child = Child(stop_at, u, step)
+        was_stopped = os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT).si_code == os.CLD_STOPPED
+        try:
+            u.container.peek(0, timeout=0)
+        except shmstage.DeadlineExceededError as error:
+            assert f"process {child.pid} holds" in str(error)
+            assert_sound(u.container)
+            held += 1
+        assert u.container.size() in (1, 2)
+        os.kill(child.pid, signal.SIGCONT)
+        child.result()
+        assert what_is_left(u, None) == [1]
+        if not was_stopped:
+            return held
 
 
 def every_journal():

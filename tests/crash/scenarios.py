@@ -13,7 +13,18 @@ import numpy as np
 import shmstage
 from shmstage._containers.internals import Internals
 from tests.crash.faults import faults
-from tests.helpers import KINDS, RINGS, blocked, die, element, in_thread, snapshot, wait_for_waiters
+from tests.helpers import (
+    KINDS,
+    RINGS,
+    blocked,
+    die,
+    element,
+    in_thread,
+    lane_calls,
+    open_lane,
+    snapshot,
+    wait_for_waiters,
+)
 
 LARGE, FIRST_HEAP, KEPT_TICKETS = 140_000, 48 << 10, 1984
 QUEUES, MAP = ["FIFOQueue", "PaddingFIFOQueue"], ["MapStagingArea"]
@@ -515,3 +526,91 @@ def complete_a_discarded_key(u):
 @scenario([0, 1], [], kinds=MAP, setup=lambda u: u.container.discard(5) or None)
 def clear_a_pending_discard(u):
     u.container.clear()
+
+
+def in_the_lane(*numbers, then=lambda u: None):
+    """The options of a scenario that begins with these elements, which have come through the lane."""
+
+    def setup(u):
+        open_lane(u)
+        for number in numbers:
+            u.put(number)
+        return then(u)
+
+    return {"kinds": RINGS, "filled": 0, "setup": setup}
+
+
+@scenario([0], [0, 1], **in_the_lane(0))
+def put_in_the_lane(u):
+    u.put(1)
+
+
+@scenario([0, 1], [1], **in_the_lane(0, 1))
+def get_in_the_lane(u):
+    puts, gets = lane_calls(u.container)
+    u.take()
+    assert lane_calls(u.container) == (puts, gets + 1)
+
+
+@scenario([0], [0, 1], [1], [1, 2], [2], **in_the_lane(0))
+def use_the_lane_around_a_visit(u):
+    u.put(1), u.take(), u.container.stats(), u.put(2), u.take()
+
+
+@scenario([0, 1], [0, 1, 2], **in_the_lane(0, 1))
+def put_past_the_stock(u):
+    u.put(2)
+
+
+@scenario([0, 1], [1], [0, 1], **in_the_lane(0, 1))
+def get_in_the_lane_that_fails(u):
+    starving(u.take)
+
+
+@scenario([], [1], **in_the_lane(then=blocked_reader))
+def put_that_leaves_the_lane_to_wake_a_reader(u):
+    u.put(0)
+
+
+@scenario([1, 2], [2], capacity=2, **in_the_lane(0, 1, then=blocked_writer))
+def get_that_leaves_the_lane_to_wake_a_writer(u):
+    u.take()
+
+
+def read_one_short_of_a_lane(u):
+    for number in range(8):
+        u.put(number)
+    for _ in range(7):
+        u.take()
+
+
+@scenario([7], [], [8], [], kinds=RINGS, filled=0, setup=read_one_short_of_a_lane)
+def get_that_builds_the_lane(u):
+    u.take(), u.put(8), u.take()
+    assert lane_calls(u.container) == (0, 1)
+
+
+def misfit_three_times(u):
+    for _ in range(3):
+        u.container.lease().abort()
+
+
+@scenario([0], prepare=misfit_three_times, **in_the_lane(0))
+def lease_that_removes_the_lane(u):
+    before = Internals(u.container).snapshot().used_bytes
+    u.container.lease().abort()
+    assert Internals(u.container).snapshot().used_bytes < before
+
+
+def die_in_the_lane(u):
+    def put():
+        faults.crash_in = 2
+        u.put(1)
+
+    in_child(put)
+    assert Internals(u.container).snapshot().lock_holder
+
+
+@scenario([0], [0, 2], prepare=die_in_the_lane, **in_the_lane(0))
+def take_a_side_over_from_the_dead(u):
+    u.put(2)

@@ -47,12 +47,16 @@ def test_a_victim_is_rolled_back_whichever_journal_it_has(drive):
     assert drive("every_journal", unit="journals") == 8
 
 
+def test_a_peer_that_is_stopped_at_any_step_of_the_lane_is_named_and_hangs_nothing(drive):
+    assert drive("stopped_in_the_lane") >= 8
+
+
 def test_the_longest_transaction_leaves_room_in_the_journal(drive):
     assert 10 < drive("journal_headroom", unit="entries to spare") < 150
 
 
 def test_every_waiter_is_woken_without_polling(drive):
-    assert drive("without_polling", module="waking", unit="cases") == 75
+    assert drive("without_polling", module="waking", unit="cases") == 80
 
 
 def test_survivors_of_a_kill_sleep_for_less_than_a_second(drive):

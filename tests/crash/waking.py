@@ -10,7 +10,19 @@ import numpy as np
 
 import shmstage
 from tests.crash.faults import faults
-from tests.helpers import KINDS, Child, Uniform, blocked, element, in_thread, stopped_lock_holder, wait_until, waiters
+from tests.helpers import (
+    KINDS,
+    RINGS,
+    Child,
+    Uniform,
+    blocked,
+    element,
+    in_thread,
+    open_lane,
+    stopped_lock_holder,
+    wait_until,
+    waiters,
+)
 
 SECOND = 10**9
 PATIENCE = 20
@@ -175,13 +187,27 @@ def a_broadcast_and_its_subscribers_wake_each_other(kind):
             ends(reader)
 
 
+def the_lane_wakes_whoever_waits_for_it(kind):
+    if kind in RINGS:
+        open_lane(u := Uniform(kind, 2))
+        for read in (u.get, lambda: shmstage.wait([u.container])):
+            reader = blocked(u.container, read)
+            u.put(0)
+            ends(reader)
+        u.put(1)
+        writers = [blocked(u.container, u.put, number) for number in (2, 3)]
+        for writer in writers:
+            u.get()
+            ends(writer)
+
+
 WAKE_UPS = [
     a_put_wakes_a_reader, a_get_or_a_clear_wakes_a_writer, a_close_wakes_every_reader,
     a_cancel_a_detach_or_an_unlink_wakes_a_writer, a_failed_producer_wakes_a_reader, a_put_wakes_an_event_loop,
     a_put_or_a_close_wakes_a_watcher, an_abort_wakes_a_writer, a_batch_and_its_writer_wake_each_other,
     a_get_of_a_key_wakes_its_writer_from_behind_another, settling_a_lease_wakes_a_reader, a_put_or_a_close_wakes_a_wait,
     the_last_consumer_or_a_discard_wakes_a_writer, a_first_element_or_a_claim_that_ends_wakes_a_reader,
-    a_broadcast_and_its_subscribers_wake_each_other,
+    a_broadcast_and_its_subscribers_wake_each_other, the_lane_wakes_whoever_waits_for_it,
 ]  # fmt: skip
 
 

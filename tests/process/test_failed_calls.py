@@ -78,7 +78,7 @@ def test_a_range_is_taken_as_its_list_is(given, dtype):
 
 
 def fail_after(container, meanwhile):
-    """Makes its next read of a string fail, once something else has happened."""
+    """Makes its next read of a vector of strings fail, once something else has happened."""
 
     def decode(*_):
         del container._callbacks.decode
@@ -91,7 +91,7 @@ def fail_after(container, meanwhile):
 
 def test_a_component_is_put_back_though_another_reader_has_taken_most_of_its_key():
     table = shmstage.MapStagingArea([str, "uint8", "uint8"])
-    table.put(4, ("name", np.ones(100_000, "u1"), 7))
+    table.put(4, (["name"], np.ones(100_000, "u1"), 7))
     with fail_after(table, lambda: table.get(4, [1])):
         table.get(4, [0])
     assert [array.item() for array in table.get(4, [0, 2])[1]] == ["name", 7]
@@ -99,15 +99,15 @@ def test_a_component_is_put_back_though_another_reader_has_taken_most_of_its_key
 
 def test_a_failed_read_brings_back_nothing_that_a_clear_would_have_dropped():
     area = shmstage.StagingArea(str)
-    area.put("old")
-    with fail_after(area, lambda: (area.clear(), area.put("new"))):
+    area.put(["old"])
+    with fail_after(area, lambda: (area.clear(), area.put(["new"]))):
         area.get()
     assert (area.get(), area.size()) == ("new", 0)
 
 
 def test_a_failed_read_that_cannot_put_its_key_back_says_so():
     table = shmstage.MapStagingArea(str)
-    table.put(1, "old")
-    with pytest.warns(RuntimeWarning, match="is lost"), fail_after(table, lambda: table.put(1, "new")):
+    table.put(1, ["old"])
+    with pytest.warns(RuntimeWarning, match="is lost"), fail_after(table, lambda: table.put(1, ["new"])):
         table.get(1)
     assert table.get(1) == (1, "new")

@@ -10,6 +10,7 @@ import click
 import costs
 import devices
 import history
+import inputs
 import loaders
 import nodes
 import release
@@ -26,6 +27,7 @@ CASES = (
     streams.CASES
     | sharing.CASES
     | sweep.CASES
+    | inputs.CASES
     | costs.CASES
     | history.CASES
     | devices.CASES
@@ -56,6 +58,11 @@ def table(case: Case, results: Results) -> Table:
             shown.add_row(name, "failed", "", "", Text(result["failed"]))
             continue
         first, *rest = (f"{number(value)} {unit}" for unit, value in result["figures"].items())
+        rest += [
+            f"{place}: {number(result[place]['median'])} over {result[place]['trials']}"
+            for place in ("near", "far")
+            if place in result
+        ]
         spread = f"{number(result['least'])} to {number(result['most'])}"
         shown.add_row(name, first, spread, f"{number(compared[name])}x" if name in compared else "", "; ".join(rest))
     return shown

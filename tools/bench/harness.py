@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
+import distance
+
 FORK = multiprocessing.get_context("fork")
 TRIAL_SECONDS = 1.0
 PATIENCE = 600
@@ -21,6 +23,7 @@ class Case:
     title: str
     contenders: dict[str, Callable[[], Figures]]  # the first is compared with the others
     lower_is_better: bool = False
+    by_distance: bool = False  # trials between near and between far cores are also reported apart
 
 
 class Worker:
@@ -114,18 +117,33 @@ def isolated(trial: Callable[[], Figures]) -> Figures:
 def measure(case: Case, repeats: int) -> dict[str, dict[str, Any]]:
     """Per contender: the median of each figure and the range of the first, or why it has none."""
     trials: dict[str, list[Figures]] = {name: [] for name in case.contenders}
+    places: dict[str, list[str | None]] = {name: [] for name in case.contenders}
     failures: dict[str, str] = {}
     for _ in range(repeats):
         for name, trial in case.contenders.items():
             try:
                 if name not in failures:
-                    trials[name].append(isolated(trial))
+                    figures, place = _placed(trial) if case.by_distance else (isolated(trial), None)
+                    trials[name].append(figures)
+                    places[name].append(place)
             except RuntimeError as error:
                 failures[name] = str(error).strip().splitlines()[-1]
-    return {name: {"failed": failures[name]} if name in failures else _summary(trials[name]) for name in trials}
+    return {
+        name: {"failed": failures[name]} if name in failures else _summary(trials[name], places[name])
+        for name in trials
+    }
 
 
-def _summary(trials: list[Figures]) -> dict[str, Any]:
+def _placed(trial: Callable[[], Figures]) -> tuple[Figures, str | None]:
+    before, figures, after = distance.nanoseconds(), isolated(trial), distance.nanoseconds()
+    return figures | {"ns between the cores": (before + after) / 2}, distance.placement(before, after)
+
+
+def _summary(trials: list[Figures], places: list[str | None]) -> dict[str, Any]:
     firsts = [next(iter(trial.values())) for trial in trials]
     medians = {unit: statistics.median(trial[unit] for trial in trials) for unit in trials[0]}
-    return {"median": statistics.median(firsts), "least": min(firsts), "most": max(firsts), "figures": medians}
+    summary = {"median": statistics.median(firsts), "least": min(firsts), "most": max(firsts), "figures": medians}
+    for place in filter(None, places):
+        there = [first for first, found in zip(firsts, places, strict=True) if found == place]
+        summary[place] = {"median": statistics.median(there), "trials": len(there)}
+    return summary

@@ -1,5 +1,6 @@
 """Elements from process to process: throughput, round trips, crowds, padded batches and objects."""
 
+import dataclasses
 import time
 from collections.abc import Callable
 from functools import partial
@@ -58,6 +59,22 @@ def stream(kind: type[Transport], nbytes: int, depth: int, producers: int = 1, c
 
     sides = [partial(produce, n) for n in range(producers)] + [partial(consume, n) for n in range(consumers)]
     return rates(nbytes, sides, max(depth, producers))
+
+
+def stream_of_dicts(nbytes: int, depth: int) -> Figures:
+    """The same bytes as three named arrays."""
+    parts = dict(zip("abc", np.split(element(nbytes), [nbytes // 16, 3 * nbytes // 32]), strict=True))
+    shapes = {name: part.shape for name, part in parts.items()}
+    area = shmstage.StagingArea(dict.fromkeys(parts, "uint64"), shapes, capacity=depth)
+
+    def consume(count: int) -> None:
+        get = area.get
+        for _ in range(count):
+            last = get()
+        if last["a"][0] != 1:
+            raise ValueError("the element is wrong")
+
+    return rates(nbytes, [lambda: partial(repeat, area.put, parts), lambda: consume], depth)
 
 
 def memcpy(nbytes: int, depth: int) -> Figures:
@@ -166,12 +183,33 @@ def _one_to_one(size: str) -> Case:
     case = _every_peer(size, stream, *SIZES[size])
     if SIZES[size][0] > LARGE:
         case.contenders["(memcpy)"] = partial(memcpy, *SIZES[size])
-    return case
+    return dataclasses.replace(case, by_distance=True)
+
+
+def _small(size: str, depth: int, peer: str) -> dict[str, Case]:
+    """Beside the best peer at that size."""
+    nbytes, key = SIZES[size][0], f"small-{size.replace(' ', '')}-of-{depth}"
+    ours = {
+        "StagingArea": partial(stream, transports.Shmstage),
+        "FIFOQueue": partial(stream, transports.Fifo),
+        "dict": stream_of_dicts,
+    }
+    theirs = {peer: partial(stream, transports.ALL[peer], nbytes, depth)}
+    return {
+        f"{key}-{name}": Case(
+            f"{size}, capacity {depth}, {name}", {name: partial(trial, nbytes, depth)} | theirs, by_distance=True
+        )
+        for name, trial in ours.items()
+    }
 
 
 _QUEUES = {"shmstage.Queue": transports.Objects, "multiprocessing.Queue": Transport}
 CASES = {
     **{f"stream-{size.replace(' ', '')}": _one_to_one(size) for size in SIZES},
+    **_small("64 B", 2, "pyzmq"),
+    **_small("64 B", 256, "pyzmq"),
+    **_small("4 KiB", 2, "iceoryx2"),
+    **_small("4 KiB", 256, "iceoryx2"),
     "round-trip": _every_peer("64 B round trip", round_trip, lower_is_better=True),
     "crowd-8-to-1": _every_peer("4 KiB, 8 producers to 1", stream, *SIZES["4 KiB"], 8, 1),
     "crowd-4-to-4": _every_peer("4 KiB, 4 producers to 4", stream, *SIZES["4 KiB"], 4, 4),

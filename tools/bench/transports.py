@@ -55,6 +55,17 @@ class Shmstage(Transport):
         self.queue = shmstage.StagingArea("uint64", shape, capacity=self.depth, shared_name=name, temporary=True)
 
 
+class Fifo(Transport):
+    def create(self) -> None:
+        self.queue = shmstage.FIFOQueue(self.depth, "uint64", (self.nbytes // 8,))
+
+    def sender(self, producer: int) -> Callable[[Array], object]:
+        return self.queue.enqueue
+
+    def receiver(self, consumer: int) -> Callable[[], Array]:
+        return self.queue.dequeue
+
+
 class Objects(Transport):
     def create(self) -> None:
         self.queue = shmstage.Queue(self.depth)

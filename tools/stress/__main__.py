@@ -14,6 +14,7 @@ from workers import KINDS
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--kind", "kinds", type=click.Choice(KINDS), multiple=True, help="By default, all that apply.")
 @click.option("--leases", is_flag=True, help="Consumers lease, so that no loss is excused.")
+@click.option("--lane", is_flag=True, help="Nearly all calls are plain, and most must go through the lane.")
 @click.option("--processes", type=click.IntRange(4, 1024), default=6, help="Half produce, and half consume.")
 @click.option("--threads", type=click.IntRange(1, 64), default=2, help="In each process.")
 @click.option(
@@ -34,7 +35,10 @@ from workers import KINDS
 def main(kinds: tuple[str, ...], max_stall: float, revision: str | None, **settings: Any) -> None:
     if revision and settings["leases"]:
         raise click.UsageError("the first release has no leases")
-    left_out = ["MapStagingArea", "Broadcast"] if settings["leases"] else ["Broadcast"] if revision else []
+    if settings["lane"] and (revision or settings["leases"]):
+        raise click.UsageError("neither leases nor the first release use the lane")
+    needs_ring = settings["leases"] or settings["lane"]
+    left_out = ["MapStagingArea", "Broadcast"] if needs_ring else ["Broadcast"] if revision else []
     if unfit := [kind for kind in kinds if kind in left_out]:
         raise click.BadParameter(f"{unfit[0]} does not go with these options", param_hint="--kind")
     kinds = kinds or tuple(kind for kind in KINDS if kind not in left_out)

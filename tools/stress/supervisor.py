@@ -13,7 +13,7 @@ import ledger as books
 import psutil
 import workers
 from release import Release
-from workers import Lane, LeasingLane, SubscribingLane
+from workers import LeasingStrand, Strand, SubscribingStrand
 
 import shmstage
 from shmstage._containers.internals import Internals
@@ -35,6 +35,7 @@ class Settings:
     seed: int
     spare_readers: bool
     leases: bool
+    lane: bool
 
 
 class Usage(NamedTuple):
@@ -49,10 +50,11 @@ class Run:
     def __init__(self, kind: str, settings: Settings, release: Release | None) -> None:
         self.kind, self.settings, self.random = kind, settings, random.Random(settings.seed)
         self.name = f"stress-{os.getpid()}"
-        self.memory_limit = 8 * max(settings.sizes) + 1024
+        largest = max(*settings.sizes, *workers.ALIKE)
+        self.memory_limit = 8 * largest + 1024
         self.release, self.places_of_release, self.kills_of_release = release, set(), 0
         self.container = self._create()
-        self.ledger = books.Ledger(settings.processes * settings.threads + 1, max(settings.sizes), settings.seed)
+        self.ledger = books.Ledger(settings.processes * settings.threads + 1, largest, settings.seed)
         self.pids: dict[int, int] = {}
         self.stopped: dict[int, float] = {}
         self.usage: list[Usage] = []
@@ -68,18 +70,17 @@ class Run:
         with created:
             return shmstage.attach(self.name)
 
-    def _lanes(self, place: int) -> range:
+    def _strands(self, place: int) -> range:
         return range(place * self.settings.threads, (place + 1) * self.settings.threads)
 
-    def _lane(self, number: int, container: object) -> Lane:
-        reader = SubscribingLane if self.kind == "Broadcast" else LeasingLane if self.settings.leases else Lane
-        return reader(
-            self.kind, container, self.ledger, number, self.settings.sizes, random.Random(self.random.random())
-        )
+    def _strand(self, number: int, container: object) -> Strand:
+        reader = SubscribingStrand if self.kind == "Broadcast" else LeasingStrand if self.settings.leases else Strand
+        chance, variety = random.Random(self.random.random()), 0.01 if self.settings.lane else 1
+        return reader(self.kind, container, self.ledger, number, self.settings.sizes, chance, variety)
 
     def _start(self, place: int) -> None:
         by_name, supervisor = self.random.random() < 0.5, os.getpid()
-        self.ledger.counters[self._lanes(place), books.READY] = 0
+        self.ledger.counters[self._strands(place), books.READY] = 0
         self.places_of_release.discard(place)
         if self.release and self.random.random() < 0.5:
             self.places_of_release.add(place)
@@ -89,7 +90,7 @@ class Run:
         try:
             die_with(supervisor)
             os.nice(10)  # or the supervisor hardly gets to run
-            step = Lane.consume if place % 2 else Lane.produce
+            step = Strand.consume if place % 2 else Strand.produce
             if self.release and place in self.places_of_release:
                 with self.release.in_force():
                     self._work(place, self.release.shmstage.attach(self.name), step)
@@ -98,20 +99,20 @@ class Run:
         finally:
             os._exit(1)
 
-    def _work(self, place: int, container: object, step: Callable[[Lane], None]) -> None:
-        workers.run([self._lane(number, container) for number in self._lanes(place)], step)
+    def _work(self, place: int, container: object, step: Callable[[Strand], None]) -> None:
+        workers.run([self._strand(number, container) for number in self._strands(place)], step)
 
     def _kill(self, place: int) -> None:
         os.kill(pid := self.pids.pop(place), signal.SIGKILL)
         self.crashes += os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) != -signal.SIGKILL
         self.stopped.pop(place, None)
-        for lane in self._lanes(place):
-            self.ledger.excuse(lane)
+        for strand in self._strands(place):
+            self.ledger.excuse(strand)
 
     def _harass(self) -> None:
         place, choice = self.random.randrange(self.settings.processes), self.random.random()
         spared = self.settings.spare_readers and place % 2
-        if not self.ledger.counters[self._lanes(place)[0], books.READY]:
+        if not self.ledger.counters[self._strands(place)[0], books.READY]:
             return
         if choice < 0.1:
             os.kill(self.pids[place], signal.SIGSTOP)
@@ -157,8 +158,8 @@ class Run:
         while delivered != (delivered := self.ledger.total(books.DELIVERED)) and time.monotonic() < end:
             time.sleep(0.5)
         self.ledger.counters[:, books.TAKING] = 0
-        for subscriber, lane in itertools.product(range(self.ledger.lanes), repeat=2):
-            self.ledger.pass_over(subscriber, lane, self.ledger.counters[lane, books.NEXT])
+        for subscriber, strand in itertools.product(range(self.ledger.strands), repeat=2):
+            self.ledger.pass_over(subscriber, strand, self.ledger.counters[strand, books.NEXT])
 
     def _leaks(self) -> list[str]:
         time.sleep(0.2)  # a worker's forked child may outlive it briefly
@@ -202,13 +203,14 @@ class Run:
         finally:
             for place in list(self.pids):
                 self._kill(place)
-        last = self._lane(self.ledger.lanes - 1, self.container)
+        last = self._strand(self.ledger.strands - 1, self.container)
         for _ in range(100 * self.container.stats().size):  # some leases are aborted
             if self.container.size():
                 last.take(1, 1)
                 last.check_held()
         total, (excused, lost) = self.ledger.total, self._missing()
         (early, late), redelivered = self.peaks(), self.container.stats().redelivered
+        seen = Internals(self.container).snapshot()
         facts = {
             "kills": self.kills,
             "delivered": total(books.DELIVERED),
@@ -229,6 +231,10 @@ class Run:
         }
         if self.settings.leases:
             facts["redelivered"], faults["attempts miscounted"] = redelivered, total(books.MISCOUNTED)
+        if self.settings.lane:
+            shares = seen.lane_puts / seen.total_in, seen.lane_gets / seen.total_out
+            facts["puts and gets in the lane"] = "{:.0%}, {:.0%}".format(*shares)
+            faults["mostly missed the lane"] = int(min(shares) < 0.5)
         if self.release:
             facts["kills of the release"] = self.kills_of_release
             faults["mistreats a newer format"] = int(self.release.mistreats_a_newer_format())

@@ -19,6 +19,7 @@ import numpy as np
 from ledger import Ledger
 
 DTYPES, SHAPES = ["int64", "uint8"], [(2,), (-1,)]
+ALIKE = range(4033, 4097)  # payloads whose records have one size
 KINDS = ["StagingArea", "FIFOQueue", "PaddingFIFOQueue", "MapStagingArea", "Queue", "Broadcast"]
 
 
@@ -35,13 +36,14 @@ def create(package: ModuleType, kind: str, capacity: int, **options: Any) -> Any
 
 
 @dataclasses.dataclass
-class Lane:
+class Strand:
     kind: str
     container: Any
     ledger: Ledger
     number: int
     sizes: tuple[int, ...]
     random: random.Random
+    variety: float  # below 1, only that share of the calls is other than a plain put or get of one record size
 
     def __post_init__(self) -> None:
         self.own = self.ledger.counters[self.number]
@@ -52,12 +54,16 @@ class Lane:
     def timeout(self) -> float | None:
         return self.random.choice((None, None, None, 0, 0.001))
 
+    def chance(self, share: float) -> bool:
+        return self.random.random() < share * self.variety
+
     def produce(self) -> None:
-        count = 3 if self.is_queue and self.random.random() < 0.1 else 1
-        size, first = self.random.randint(0, self.random.choice(self.sizes)), int(self.own[books.NEXT])
+        count = 3 if self.is_queue and self.chance(0.1) else 1
+        size = self.random.randint(0, self.random.choice(self.sizes)) if self.chance(1) else self.random.choice(ALIKE)
+        first = int(self.own[books.NEXT])
         self.own[books.NEXT] += count
         fates = self.ledger.sent[self.number, first : first + count]
-        heads = np.array([(serial * self.ledger.lanes + self.number, size) for serial in range(first, first + count)])
+        heads = np.array([(serial * self.ledger.strands + self.number, size) for serial in range(first, first + count)])
         try:
             self._insert(heads, [self.ledger.payload(*head) for head in heads.tolist()])
             fates[:] = books.ACKNOWLEDGED
@@ -69,7 +75,7 @@ class Lane:
         container, key = self.container, [int(heads[0, 0])] * self.is_map
         if len(heads) > 1:
             container.enqueue_many((heads, np.stack(payloads)), timeout=self.timeout())
-        elif self.kind != "Queue" and self.random.random() < 0.2:
+        elif self.kind != "Queue" and self.chance(0.2):
             with container.reserve(*key, [(2,), payloads[0].shape], timeout=self.timeout()) as (head, payload):
                 head[:], payload[:] = heads[0], payloads[0]
         else:
@@ -83,7 +89,7 @@ class Lane:
         if self.kind == "Queue":
             return [self.container.get(timeout=timeout)]
         remove = self.container.dequeue if self.is_queue else self.container.get
-        found = remove(copy=self.random.choice((None, True, False)), timeout=timeout)
+        found = remove(copy=self.random.choice((None, True, False)) if self.chance(1) else None, timeout=timeout)
         return [found[1] if self.is_map else found]
 
     def take(self, count: int, timeout: float | None) -> None:
@@ -103,7 +109,7 @@ class Lane:
             self.ledger.check_whole(self.number, *self.held.popleft())
 
     def consume(self) -> None:
-        self.take(4 if self.kind == "PaddingFIFOQueue" and self.random.random() < 0.2 else 1, self.timeout())
+        self.take(4 if self.kind == "PaddingFIFOQueue" and self.chance(0.2) else 1, self.timeout())
         self.check_held(keep=3)
         if self.random.random() < 0.001 and threading.current_thread() is threading.main_thread():
             self._fork()
@@ -116,7 +122,7 @@ class Lane:
             os._exit(0)
 
 
-class LeasingLane(Lane):
+class LeasingStrand(Strand):
     def _lease(self, count: int, timeout: float | None) -> tuple[Any, list[Any]]:
         if count == 1:
             lease = self.container.lease(self.random.choice((None, True, False)), timeout=timeout)
@@ -152,7 +158,7 @@ class LeasingLane(Lane):
         self.own[books.TAKING] = 0
 
 
-class SubscribingLane(Lane):
+class SubscribingStrand(Strand):
     subscription: Any = None
 
     def _subscribe(self) -> Any:
@@ -184,26 +190,26 @@ def _on_ctrl_c(*_: object) -> None:
         raise KeyboardInterrupt
 
 
-def _keep_going(lane: Lane, step: Callable[[Lane], None]) -> None:
+def _keep_going(strand: Strand, step: Callable[[Strand], None]) -> None:
     try:
         while True:
             try:
                 _interrupts.allowed = True
-                step(lane)
-                lane.own[books.READY] = 1
+                step(strand)
+                strand.own[books.READY] = 1
                 _interrupts.allowed = False
             except KeyboardInterrupt:
-                lane.ledger.excuse(lane.number)
+                strand.ledger.excuse(strand.number)
     except BaseException:
         traceback.print_exc()
         os._exit(1)
 
 
-def run(lanes: list[Lane], step: Callable[[Lane], None]) -> None:
+def run(strands: list[Strand], step: Callable[[Strand], None]) -> None:
     """A worker process's whole life."""
     signal.signal(signal.SIGINT, _on_ctrl_c)
     warnings.filterwarnings("ignore", ".*dropped unsettled")  # by an interrupt
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    for lane in lanes[1:]:
-        threading.Thread(target=_keep_going, args=(lane, step)).start()
-    _keep_going(lanes[0], step)
+    for strand in strands[1:]:
+        threading.Thread(target=_keep_going, args=(strand, step)).start()
+    _keep_going(strands[0], step)

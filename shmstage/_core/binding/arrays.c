@@ -6,6 +6,8 @@
 static PyArray_Descr *dtype_of(Handle *self, const Field *f) {
     if (self->components)
         return (PyArray_Descr *)Py_NewRef(self->components[f->index].dtype);
+    if (f->text_length == 3 && !memcmp(field_text(f), "|u1", 3)) /* as every pickle is */
+        return PyArray_DescrFromType(NPY_UINT8);
     PyObject *text = PyBytes_FromStringAndSize(field_text(f), f->text_length);
     PyObject *dtype = text ? PyObject_GetItem(self->text_dtypes, text) : NULL;
     Py_XDECREF(text);
@@ -27,6 +29,8 @@ static PyObject *new_array(Handle *self, const Field *f, char *data) {
 
 PyObject *field_copy(Handle *self, const Record *r, const Field *f) {
     PyObject *array = new_array(self, f, NULL);
+    if (array && f->variable && is_one_string(r, f))
+        return string_unpack(array, r, f);
     if (array && f->variable)
         return PyObject_CallMethod(self->callbacks, "decode", "Ny#", array, field_payload(r, f), (Py_ssize_t)f->nbytes);
     if (!array)

@@ -162,6 +162,7 @@ extern PyObject *WouldBlock;
 static inline u64 nanoseconds(double seconds) { return seconds < 1e9 ? (u64)(seconds * 1e9) : FOREVER; }
 bool wait_prepare(Handle *self, Wait *w, PyObject *timeout);
 Wait *call_begin(Handle *self, Wait *own, PyObject *patience); /* unless it fails, call_end must follow */
+bool call_in_lane(Handle *self, Wait *w, Shortcut *shortcut, void *argument); /* if it fails, call_drive is next */
 Status call_drive(Handle *self, Wait *w, Operation *operation, void *argument);
 PyObject *call_end(Handle *self, Wait *w, Status status, PyObject *result); /* raises `status`, or returns `result` */
 PyObject *call_simply(Handle *self, PyObject *patience, Operation *operation, void *argument); /* all three */
@@ -208,9 +209,18 @@ bool receipt_keep(Hold *view, const Read *read);
 /* readiness.c */
 METHOD(is_readable);
 
+/* scalars.c. The first two fail, perhaps with no exception, for a value that is not plainly of that dtype. */
+bool number_pack(PyObject *value, PyArray_Descr *dtype, u64 *bits);
+PyObject *string_pack(PyObject *value, const PyArray_Descr *dtype); /* its payload, as bytes */
+bool is_one_string(const Record *r, const Field *f);
+PyObject *string_unpack(PyObject *empty, const Record *r, const Field *f); /* it takes over that array, and fills it */
+
+/* plain.c */
+PyObject *pack_plain(PyObject *module, PyObject *const *args, Py_ssize_t count);
+
 /* source.c: the caller's values */
 typedef struct {
-    PyObject *owner;      /* the array; for strings, a list with the payload of each row */
+    PyObject *owner;      /* the array; for strings, their payload, or from Python a list with that of each row */
     PyArray_Descr *dtype; /* without a schema, we own a reference */
     PyObject *text;       /* of the dtype, where there is no schema */
     const char *data;     /* NULL if NumPy has to convert it, or if it is only reserved */
@@ -238,6 +248,7 @@ void element_select_row(Element *e, u64 row);
 void element_clear(Element *e);
 void mask_read(const Handle *self, PyObject *indices, u64 *mask); /* None is every component */
 bool key_read(Handle *self, PyObject *key, i64 *value);
+PyObject *learn_tensor_type(PyObject *module, PyObject *type);
 
 /* arrays.c: records as arrays */
 typedef enum { COPY_NEVER, COPY_ALWAYS, COPY_SMALL } Copying;
@@ -288,3 +299,8 @@ bool fork_watch(void);
 
 /* handle.c */
 extern PyTypeObject HandleType;
+
+/* direct.c */
+extern PyTypeObject DirectType;
+PyObject *direct_put(PyObject *module, PyObject *function);
+PyObject *direct_get(PyObject *module, PyObject *function);

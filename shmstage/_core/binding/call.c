@@ -7,6 +7,7 @@
 #define LONGEST_SPIN (100 * MICROSECOND)
 #define SHORTEST_SPIN (2 * MICROSECOND)
 #define OWN_LEASES_WARNING (1000 * MILLISECOND)
+enum { QUICK_LOOKS = 32, LONGEST_REST = 128 };
 enum { POLLERS = 32 }; /* an event loop's waiters together look no more often than so many would */
 
 PyObject *WouldBlock;
@@ -16,7 +17,10 @@ bool wait_prepare(Handle *self, Wait *w, PyObject *timeout) {
     *w = blank;
     if (timeout == Py_None)
         return true;
-    double seconds = PyFloat_CheckExact(timeout) ? PyFloat_AS_DOUBLE(timeout) : -1;
+    int overflow; /* with which the result is -1 */
+    double seconds = PyFloat_CheckExact(timeout)  ? PyFloat_AS_DOUBLE(timeout)
+                     : PyLong_CheckExact(timeout) ? (double)PyLong_AsLongAndOverflow(timeout, &overflow)
+                                                  : -1;
     if (!(seconds >= 0)) {
         PyObject *checked = PyObject_CallMethod(self->callbacks, "seconds", "(O)", timeout);
         if (!checked)
@@ -40,21 +44,27 @@ Wait *call_begin(Handle *self, Wait *own, PyObject *patience) {
     return resumed ? &((Waiter *)patience)->wait : own;
 }
 
-/* Spins until the other side's total has grown enough, and returns whether it did. The time allowed doubles when that
- * works and halves when it does not, so it costs little where elements are rare or processes outnumber cores. */
-static bool spin(Handle *self, const Wait *w) {
-    Header *h = self->s.h;
-    _Atomic u64 *total = w->want.kind == TICKET_WRITER ? &h->shown.total_out : &h->shown.total_in;
-    u64 target = w->want.kind == TICKET_READER ? LOAD(h->shown.total_out) + w->want.elements : LOAD(*total) + 1;
-    if (w->want.kind == TICKET_READER && LOAD(h->shown.size) < w->want.elements)
-        target = MAX(target, LOAD(*total) - LOAD(h->shown.size) + w->want.elements);
-    if (w->want.kind == TICKET_WATCHER && self->s.storage->is_broadcast)
-        target = (u64)w->want.key_or_position + 1;
+static SideKind awaited_side(const Wait *w) { return w->want.kind == TICKET_WRITER ? SIDE_GET : SIDE_PUT; }
+
+/* The total of the other side at which a call that a visit has told to wait may be able to go. */
+static u64 awaited_total(const Segment *s, const Wait *w) {
+    if (w->want.kind == TICKET_WATCHER && s->storage->is_broadcast)
+        return (u64)w->want.key_or_position + 1;
+    if (w->want.kind != TICKET_READER)
+        return counts_total(s, awaited_side(w)) + 1;
+    Counts now = counts_now(s);
+    u64 wanted = w->want.elements;
+    return MAX(now.total_out + wanted, now.size < wanted ? now.total_in - now.size + wanted : 0);
+}
+
+/* Spins until the other side's total is `target`, and returns whether it came to that. The time allowed doubles when
+ * that works and halves when it does not, so it costs little where elements are rare or processes outnumber cores. */
+static bool spin(Handle *self, const Wait *w, u64 target) {
     u64 now = os_now(), end = w->began + MIN(self->spin, w->timeout);
     if (now >= end)
         return false;
     PyThreadState *thread = PyEval_SaveThread();
-    for (u64 start = now; LOAD(*total) < target && now < end; now = os_now()) {
+    for (u64 start = now; counts_total(&self->s, awaited_side(w)) < target && now < end; now = os_now()) {
         if (now - start > SHORTEST_SPIN)
             sched_yield();
         for (unsigned i = 0; i < 4; i++)
@@ -102,6 +112,47 @@ static Status sleep_in_line(Handle *self, Wait *w, u64 now) {
     return PyErr_CheckSignals() ? ST_RAISED : ST_OK;
 }
 
+/* The other side of a busy lane comes sooner than the GIL could be dropped and taken again. */
+static bool comes_at_once(const Segment *s, const Wait *w, u64 target) {
+    /* Each look costs the other side a cache miss. So a writer lets a deep queue's reader get well ahead first. */
+    for (u64 rest = w->want.kind == TICKET_WRITER ? MIN(s->h->identity.capacity / 2, LONGEST_REST) : 0; rest; rest--)
+        os_relax();
+    for (unsigned looks = QUICK_LOOKS; looks; looks--) {
+        os_relax();
+        if (counts_total(s, awaited_side(w)) >= target)
+            return true;
+    }
+    return false;
+}
+
+bool call_in_lane(Handle *self, Wait *w, Shortcut *shortcut, void *argument) {
+    Segment *s = &self->s;
+    for (bool is_first = true; !w->call.joins && !w->call.place && !usable(self) && lane_size(s); is_first = false) {
+        if (os_coarse_now() >= self->next_upkeep)
+            upkeep(self);
+        Status status = self->verified ? shortcut(s, argument) : ST_DETOUR;
+        if (status == ST_OK) {
+            w->owner = s->me;
+            return true;
+        }
+        if (status == ST_DETOUR || w->bell || !w->timeout)
+            return false;
+        u64 target = s->detail + 1;
+        if (is_first && comes_at_once(s, w, target))
+            continue;
+        w->began = w->began ? w->began : os_now();
+        w->call.joins = !spin(self, w, target);
+    }
+    return false;
+}
+
+/* Whether finding a dead peer could end this wait. It looks without the lock, as the tickets of the dead stand still.
+ */
+static bool may_wait_for_the_dead(const Segment *s, const Wait *w) {
+    return w->want.kind != TICKET_READER || EXTENDED(s, leased) || ticket_exists(s, TICKET_READER) ||
+           ticket_exists(s, TICKET_WRITER) || ticket_exists(s, TICKET_RESERVATION) || ticket_exists(s, TICKET_PRODUCER);
+}
+
 /* Repeats the operation until it is done or has failed. It returns ST_WAIT only to an event loop's call. */
 Status call_drive(Handle *self, Wait *w, Operation *operation, void *argument) {
     for (bool reclaimed = false, swept = false;;) {
@@ -125,11 +176,11 @@ Status call_drive(Handle *self, Wait *w, Operation *operation, void *argument) {
         if (is_gathering && now >= MIN(deadline, w->call.due)) {
             w->call.due = MIN(now, w->call.due); /* at its timeout too, a batch goes with what it has */
         } else if (now >= deadline) {
-            if (swept || !sweep(self, true))
+            if (swept || !sweep(self, may_wait_for_the_dead(&self->s, w)))
                 return ST_TIMEOUT;
             swept = true;
         } else if (!w->call.place) {
-            w->call.joins = w->bell || !spin(self, w);
+            w->call.joins = w->bell || !spin(self, w, awaited_total(&self->s, w));
         } else {
             u64 crowding = 1 + (w->bell ? w->bell->waiters / POLLERS : 0);
             w->delay = MIN(deadline - now, crowding * (status == ST_DEFER ? GRACE / 2 : POLL_INTERVAL));
@@ -190,9 +241,13 @@ void call_undo_read(Handle *self, const Wait *w, Read *read, const Hold *subscri
 
 PyObject *raise_status(Handle *self, Status status, const Wait *w) {
     Want want = w ? w->want : (Want){0};
-    PyObject *error = PyObject_CallMethod(self->callbacks, "error", "OiLziKKL", self, (int)status,
-                                          (long long)self->s.detail, self->problem, (int)want.kind, want.elements,
-                                          want.next_bytes, (long long)want.key_or_position);
+    /* A program that polls meets this one all the time, so it is not told who else is attached. */
+    bool is_poll = status == ST_TIMEOUT && w && !w->timeout && want.kind == TICKET_READER;
+    PyObject *error = is_poll ? PyObject_CallMethod(self->callbacks, "not_there_yet", "KKK", want.elements,
+                                                    EXTENDED(&self->s, leased), counts_now(&self->s).size)
+                              : PyObject_CallMethod(self->callbacks, "error", "OiLziKKL", self, (int)status,
+                                                    (long long)self->s.detail, self->problem, (int)want.kind,
+                                                    want.elements, want.next_bytes, (long long)want.key_or_position);
     if (error) {
         PyErr_SetObject((PyObject *)Py_TYPE(error), error);
         Py_DECREF(error);

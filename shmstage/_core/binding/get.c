@@ -125,9 +125,16 @@ static PyObject *conclude(Handle *self, const Request *request, Read *read, Hold
     return element;
 }
 
+static bool is_one_copied_array(const Handle *self, const Request *request, const Read *read) {
+    return self->structure == AS_ARRAY && request->operation == read_take && !read->hold && !read->refused &&
+           !request->as_tuple && !request->with_key;
+}
+
 /* What the caller gets, or for an element that was refused its arrays. */
 static PyObject *deliver(Handle *self, const Request *request, Read *read, Copying copying) {
     const Wait *w = request->wait;
+    if (is_one_copied_array(self, request, read)) /* the commonest case needs no tuple */
+        return conclude(self, request, read, NULL, field_copy(self, read->record, field_first(&self->s, read->record)));
     bool is_read_only = request->operation != read_take || request->terms;
     Hold *view = read->hold ? hold_view(self, read->hold) : NULL;
     if (view && is_read_only)
@@ -171,9 +178,11 @@ static PyObject *read_one(Handle *self, Request *request, PyObject *patience) {
     mask_read(self, request->indices, mask);
     w->want = read.want;
 
+    bool is_plain = read.buffer && request->operation == read_take;
     PyObject *result;
     do {
-        Status status = call_drive(self, w, request->operation, &read);
+        bool is_done = is_plain && call_in_lane(self, w, lane_get, &read);
+        Status status = is_done ? ST_OK : call_drive(self, w, request->operation, &read);
         if (status)
             return call_end(self, w, status, NULL);
         uint32_t record_flags = read.record->flags; /* deliver may let the record go */

@@ -47,13 +47,18 @@ static const struct {
     CONSTANT(TICKET_WRITER) CONSTANT(TICKET_READER) CONSTANT(TICKET_WATCHER)
     CONSTANT(TICKET_RESERVATION) CONSTANT(TICKET_PRODUCER) CONSTANT(TICKET_LOST) CONSTANT(TICKET_LEASE)
     CONSTANT(TICKET_SUBSCRIPTION) CONSTANT(TICKET_CONSUMER) CONSTANT(TICKET_LAST_CONSUMER)
-    CONSTANT(WANT_ANY) CONSTANT(WANT_LATEST) CONSTANT(FEATURE_BROADCAST)
+    CONSTANT(WANT_ANY) CONSTANT(WANT_LATEST) CONSTANT(FEATURE_BROADCAST) CONSTANT(FEATURE_LANE)
     CONSTANT(AS_ARRAY) CONSTANT(AS_TUPLE) CONSTANT(AS_DICT) CONSTANT(AS_GIVEN) CONSTANT(AS_NESTED)
     /* clang-format on */
 };
 
-static PyMethodDef functions[] = {
-    {"format", format, METH_VARARGS, NULL}, {"pad_rows_into", pad_rows_into, METH_VARARGS, NULL}, {0}};
+static PyMethodDef functions[] = {{"format", format, METH_VARARGS, NULL},
+                                  {"pad_rows_into", pad_rows_into, METH_VARARGS, NULL},
+                                  {"direct_put", direct_put, METH_O, NULL},
+                                  {"direct_get", direct_get, METH_O, NULL},
+                                  {"pack_plain", (PyCFunction)(void (*)(void))pack_plain, METH_FASTCALL, NULL},
+                                  {"learn_tensor_type", learn_tensor_type, METH_O, NULL},
+                                  {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "shmstage._core", .m_size = -1,
                                  .m_methods = functions};
 
@@ -62,8 +67,8 @@ PyMODINIT_FUNC PyInit__core(void) {
     PyObject *module = PyModule_Create(&definition);
     bool ready = module && (WouldBlock = PyErr_NewException("shmstage._core.WouldBlock", NULL, NULL)) &&
                  !PyModule_AddObjectRef(module, "WouldBlock", WouldBlock) && fork_watch();
-    PyTypeObject *types[] = {&HandleType,       &ViewType,    &ReservationType, &PartyType,  &LeaseType,
-                             &SubscriptionType, &ReceiptType, &BellType,        &WaiterType, &ByteLockType};
+    PyTypeObject *types[] = {&HandleType,       &DirectType,  &ViewType, &ReservationType, &PartyType,   &LeaseType,
+                             &SubscriptionType, &ReceiptType, &BellType, &WaiterType,      &ByteLockType};
     for (size_t i = 0; ready && i < sizeof types / sizeof *types; i++)
         ready = !PyModule_AddType(module, types[i]);
     for (size_t i = 0; ready && i < sizeof constants / sizeof *constants; i++)

@@ -149,7 +149,7 @@ static Status insert_row(Handle *self, Wait *w, Element *e, i64 key, u64 rows_le
     if (status)
         return status;
     if (small && !w->written)
-        return call_drive(self, w, insert_small, &in);
+        return call_in_lane(self, w, lane_put, &in) ? ST_OK : call_drive(self, w, insert_small, &in);
     if (!w->written) { /* otherwise an earlier attempt of this asyncio call has done the copy */
         if ((status = reserve_record(self, w, e, &in)))
             return status;

@@ -25,7 +25,7 @@ METHOD(shown) {
         return raise_status(self, status, NULL);
     refresh(self, args[0] == Py_True);
     Header *h = self->s.h;
-    return Py_BuildValue("KKO", LOAD(h->shown.size), LOAD(h->shown.incomplete),
+    return Py_BuildValue("KKO", counts_now(&self->s).size, LOAD(h->shown.incomplete),
                          LOAD(h->shown.closed) ? Py_True : Py_False);
 }
 
@@ -134,15 +134,17 @@ METHOD(snapshot) {
     Tickets seen = brief ? first_tickets(s) : all_tickets(s);
     u64 unlisted_peers = 0;
     PyObject *peers = live_peers(s, brief ? BRIEF_LIMIT : PEER_LIMIT, &unlisted_peers);
+    Counts counts = counts_now(s);
     /* clang-format off */
-    PyObject *snapshot = Py_BuildValue("{sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sN sN}",
-                                       "size", LOAD(h->shown.size),
+    PyObject *snapshot = Py_BuildValue("{sK sK sK sK sK sK sK sK sK sK sK sK sK sK "
+                                       "sK sK sK sK sK sK sK sK sK sK sK sN sN}",
+                                       "size", counts.size,
                                        "incomplete", LOAD(h->shown.incomplete),
-                                       "nbytes", LOAD(h->shown.nbytes),
-                                       "total_in", LOAD(h->shown.total_in),
-                                       "total_out", LOAD(h->shown.total_out),
-                                       "bytes_in", h->bytes_in,
-                                       "bytes_out", h->bytes_out,
+                                       "nbytes", counts.nbytes,
+                                       "total_in", counts.total_in,
+                                       "total_out", counts.total_out,
+                                       "bytes_in", counts.bytes_in,
+                                       "bytes_out", counts.bytes_out,
                                        "closed", LOAD(h->shown.closed),
                                        "closed_by", h->closed_by,
                                        "closed_at_ns", h->closed_at,
@@ -152,7 +154,9 @@ METHOD(snapshot) {
                                        "committed_bytes", (u64)file.st_blocks * 512,
                                        "used_bytes", h->used,
                                        "range", h->identity.range,
-                                       "lock_holder", LOAD(h->lock),
+                                       "lock_holder", lock_holder(s),
+                                       "lane_puts", lane_progress(s, SIDE_PUT).elements,
+                                       "lane_gets", lane_progress(s, SIDE_GET).elements,
                                        "leased", EXTENDED(s, leased),
                                        "returned", EXTENDED(s, returned),
                                        "discards", EXTENDED(s, discards),
@@ -183,6 +187,9 @@ static PyObject *check_frozen(const Segment *s) {
     copy.h->extent = size;
     bool rolled_back = journal_roll_back(&copy);
     ticket_count_slab(&copy);
+    copy.journal = copy.h->journals;
+    if (rolled_back)
+        lane_count(&copy);
     const char *problem = rolled_back ? check_all(&copy, size) : "journal: an entry is damaged";
     munmap(copy.h, size);
     return Py_BuildValue("z", problem);

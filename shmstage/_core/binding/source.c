@@ -46,27 +46,33 @@ static void set_array(Source *source, PyArrayObject *array, int skipped_axes, bo
         source->data = PyArray_DATA(array);
 }
 
-static bool recognise_number(const Component *c, Source *source, PyObject *value) {
-    int overflow = 0;
-    if (PyLong_CheckExact(value) && c->dtype->type_num == NPY_INT64)
-        source->scalar = (u64)PyLong_AsLongLongAndOverflow(value, &overflow);
-    else if (PyFloat_CheckExact(value) && c->dtype->type_num == NPY_DOUBLE)
-        memcpy(&source->scalar, &((PyFloatObject *)value)->ob_fval, sizeof(double));
-    else if (Py_IS_TYPE(value, c->dtype->typeobj) && PyDataType_ISNUMBER(c->dtype) && PyDataType_ELSIZE(c->dtype) <= 8)
-        PyArray_ScalarAsCtype(value, &source->scalar);
-    else
+static bool recognise_scalar(const Component *c, Source *source, PyObject *value) {
+    if (c->rank > 0)
         return false;
     source->dtype = c->dtype;
-    source->data = (const char *)&source->scalar;
     set_shape(source, 0, NULL);
-    return !overflow && c->rank <= 0;
+    source->data = (const char *)&source->scalar;
+    if (number_pack(value, c->dtype, &source->scalar))
+        return true;
+    if (!(source->owner = string_pack(value, c->dtype)))
+        return false;
+    source->variable = true;
+    source->data = PyBytes_AS_STRING(source->owner);
+    source->nbytes = (u64)PyBytes_GET_SIZE(source->owner);
+    return true;
 }
 
-static bool recognise(Element *e, Source *source, PyObject *value) {
+static PyObject *tensor_type; /* torch.Tensor, once Python has met one */
+
+PyObject *learn_tensor_type(PyObject *module, PyObject *type) {
+    Py_XSETREF(tensor_type, Py_NewRef(type));
+    Py_RETURN_NONE;
+}
+
+static bool is_tensor(PyObject *value) { return (PyObject *)Py_TYPE(value) == tensor_type; }
+
+static bool recognise_array(Element *e, Source *source, PyArrayObject *array) {
     const Component *c = component_of(e, source);
-    if (!value || !PyArray_CheckExact(value))
-        return value && c && recognise_number(c, source, value);
-    PyArrayObject *array = (PyArrayObject *)value;
     PyArray_Descr *dtype = (PyArray_Descr *)Py_NewRef(PyArray_DESCR(array));
     /* Comparing and hashing dtypes can run Python, so the array itself is looked at afterwards. */
     bool known = !PyDataType_REFCHK(dtype) && (!c || same_dtype(dtype, c->dtype)) && set_dtype(e, source, dtype) &&
@@ -75,6 +81,18 @@ static bool recognise(Element *e, Source *source, PyObject *value) {
     if (known)
         set_array(source, array, 0, true);
     Py_DECREF(dtype);
+    return known;
+}
+
+static bool recognise(Element *e, Source *source, PyObject *value) {
+    if (PyArray_CheckExact(value))
+        return recognise_array(e, source, (PyArrayObject *)value);
+    if (!is_tensor(value))
+        return e->handle->components && recognise_scalar(component_of(e, source), source, value);
+    /* It raises for any tensor whose memory is not plainly an array's. */
+    PyObject *array = PyObject_CallMethod(value, "numpy", NULL);
+    bool known = array && PyArray_CheckExact(array) && recognise_array(e, source, (PyArrayObject *)array);
+    Py_XDECREF(array);
     return known;
 }
 
@@ -105,7 +123,7 @@ void element_clear(Element *e) {
 
 static bool recognise_all(Element *e, Handle *self, PyObject *values) {
     Structure structure = self->structure;
-    bool single = structure == AS_ARRAY || (structure == AS_GIVEN && PyArray_CheckExact(values));
+    bool single = structure == AS_ARRAY || (structure == AS_GIVEN && (PyArray_CheckExact(values) || is_tensor(values)));
     Py_ssize_t count = single                       ? 1
                        : structure == AS_DICT       ? (PyDict_CheckExact(values) ? PyDict_GET_SIZE(values) : 0)
                        : PyTuple_CheckExact(values) ? PyTuple_GET_SIZE(values)
@@ -121,13 +139,13 @@ static bool recognise_all(Element *e, Handle *self, PyObject *values) {
                           : PySequence_Fast_GET_SIZE(values) == count ? PySequence_Fast_GET_ITEM(values, i)
                                                                       : NULL;
         Py_XINCREF(value);
-        known = recognise(e, &e->sources[i], value);
+        known = value && recognise(e, &e->sources[i], value);
         Py_XDECREF(value);
     }
-    if (!known) {
+    if (!known && PyErr_ExceptionMatches(PyExc_Exception)) /* Python will meet it again, and say more */
         PyErr_Clear();
+    if (!known)
         element_clear(e);
-    }
     return known;
 }
 
@@ -180,10 +198,9 @@ bool element_adopt(Element *e, Handle *self, PyObject *sources) { return adopt(e
 
 bool element_read(Element *e, Handle *self, PyObject *values, PyObject *indices, bool many) {
     if (!many && indices == Py_None) {
-        bool is_nested = self->structure == AS_NESTED;
-        if (is_nested ? recognise_nested(e, self, values) : recognise_all(e, self, values))
+        if (self->structure == AS_NESTED ? recognise_nested(e, self, values) : recognise_all(e, self, values))
             return true;
-        if (is_nested && PyErr_Occurred())
+        if (PyErr_Occurred())
             return false;
     }
     PyObject *sources, *converted = PyObject_CallMethod(self->callbacks, "convert", "OOi", values, indices, many);

@@ -17,7 +17,7 @@ static Status wait_for_lock(Handle *self, Wait *w) {
     u64 limit = MAX(w->began + w->timeout, w->lock_wait_began) + LOCK_PATIENCE;
     for (unsigned round = 0; !lock_take_over(s); round++) {
         u64 now = os_now(), pause = MIN((now - w->lock_wait_began) / 4, 10 * MILLISECOND);
-        s->detail = LOAD(s->h->lock);
+        s->detail = lock_holder(s);
         if (now >= limit)
             return ST_LOCK_TIMEOUT;
         w->delay = MIN(pause, limit - now);
@@ -43,6 +43,7 @@ static bool verify(Handle *self) {
     Segment *s = &self->s;
     if (s->took_over && !lock_recover(s))
         return false;
+    lane_count(s);
     u64 extent = LOAD(s->h->extent);
     self->problem = extent <= FULL_CHECK_BYTES ? check_all(s, extent) : check_header(s, extent);
     if (self->problem)
@@ -139,7 +140,11 @@ void upkeep(Handle *self) {
         return;
     s->storage->shrink(s);
     slabs_shrink(s);
-    heap_retire_idle(s, os_now());
+    u64 now = os_now();
+    if (heap_window_is_over(s, now)) {
+        stock_empty(s);
+        heap_retire_idle(s, now);
+    }
     lock_release(s);
     purge(self, 20 * MILLISECOND);
 }
@@ -150,6 +155,7 @@ bool reclaim(Handle *self) {
     if (!visit_if_free(self))
         return false;
     slabs_shrink(s);
+    stock_remove(s);
     heap_retire_all_free(s);
     lock_release(s);
     purge(self, FOREVER);
@@ -159,7 +165,7 @@ bool reclaim(Handle *self) {
 /* A damaged container may be unlinked too, so it is checked first. */
 static void clear_unlinked(Handle *self) {
     Segment *s = &self->s;
-    if ((s->h->count || s->h->incomplete || EXTENDED(s, newest)) && visit_soon(self, SHORT_PATIENCE)) {
+    if ((s->h->count || s->h->incomplete || EXTENDED(s, newest) || lane_size(s)) && visit_soon(self, SHORT_PATIENCE)) {
         if (!check_all(s, LOAD(s->h->extent)))
             stream_clear(s);
         lock_release(s);

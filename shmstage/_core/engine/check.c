@@ -43,6 +43,19 @@ static bool is_zero(const void *start, u64 size) {
     return memcmp(start, &zeros, size) == 0;
 }
 
+static const char *check_lane(const Segment *s) {
+    const Extension *x = s->extension;
+    REQUIRE(x->lane_size ? s->storage == &RING_STORAGE && s->h->ring && x->stock && x->spares <= STOCK_CELLS &&
+                               x->lane_size <= SMALL_RECORD && x->lane_size % LINE == 0
+                         : !x->stock && !x->spares,
+            "lane: its stock is wrong");
+    for (SideKind side = SIDE_PUT; !x->lane_size && side <= SIDE_GET; side++) {
+        Progress made = lane_progress(s, side);
+        REQUIRE(!memcmp(&made, &x->counted[side], sizeof made), "lane: the ledger misses some of its elements");
+    }
+    return NULL;
+}
+
 const char *check_header(const Segment *s, u64 file_size) {
     const Header *h = s->h;
     REQUIRE(h->peers_used <= PEER_LIMIT && h->slab_count && h->slab_count <= SLAB_LIMIT && h->closed <= CANCELLED &&
@@ -67,7 +80,8 @@ const char *check_header(const Segment *s, u64 file_size) {
                          h->complete_index,
                          h->incomplete_index,
                          EXTENDED(s, discard_index),
-                         EXTENDED(s, newest)};
+                         EXTENDED(s, newest),
+                         EXTENDED(s, stock)};
     enum { USED_LISTS = TICKET_KINDS - FIRST_EXTENSION_KIND };
     const Extension *x = s->extension;
     const struct {
@@ -87,6 +101,7 @@ const char *check_header(const Segment *s, u64 file_size) {
     REQUIRE(!x || (is_zero(x->lists + USED_LISTS, sizeof x->lists - USED_LISTS * sizeof(List)) &&
                    is_zero(x->spare_ledger, sizeof x->spare_ledger) && is_zero(x->spare_lines, sizeof x->spare_lines)),
             "header: room that no feature uses is not empty");
+    TRY(x ? check_lane(s) : NULL);
     for (u64 slab = 0; x && slab < SLAB_LIMIT; slab++) {
         FreeTickets free = x->late_slabs[slab];
         bool is_late = slab >= KEPT_SLABS && slab < h->slab_count;
@@ -222,6 +237,16 @@ static const char *check_ring(Audit *a) {
                 "ring: its elements are out of order");
     }
     REQUIRE(claimed_bytes == h->claimed_bytes, "ledger: the claimed bytes are wrong");
+    return NULL;
+}
+
+static const char *check_stock(Audit *a) {
+    const Extension *x = a->s->extension;
+    REQUIRE(account(a, x->stock, LINE + STOCK_CELLS * sizeof(u64), 0), "lane: its stock is not a block");
+    for (u64 i = 0; i < x->spares; i++) {
+        const Record *r = account(a, *stock_cell(a->s, x->oldest_spare + i), 0, 0);
+        REQUIRE(r && r->size == x->lane_size && r->holders == ONE_HOLDER, "lane: a spare record is broken");
+    }
     return NULL;
 }
 
@@ -385,6 +410,7 @@ static const char *audit(Audit *a) {
     TRY(check_free_space(a));
     TRY(a->s->storage->has_keys ? check_index(a, h->complete_index, check_keyed_record, h->count) : check_ring(a));
     TRY(check_index(a, h->incomplete_index, check_keyed_record, h->incomplete));
+    TRY(lane_size(a->s) ? check_stock(a) : NULL);
     TRY(check_tickets(a));
     TRY(check_index(a, EXTENDED(a->s, discard_index), check_discard, EXTENDED(a->s, discards)));
     TRY(a->s->storage->is_broadcast ? check_broadcast(a) : NULL);

@@ -6,12 +6,21 @@
 
 /* lock.c. A visit is lock_try or lock_take_over, then lock_enter, the work, and lock_release. */
 bool lock_try(Segment *s, unsigned spins);
-bool lock_take_over(Segment *s); /* succeeds only if its holder is dead */
+bool lock_take_over(Segment *s);   /* succeeds only if whoever keeps us out is dead */
+u64 lock_holder(const Segment *s); /* whoever that is, or 0 */
 /* Finishes or undoes what others have left. If the journal is damaged, it gives the lock up and returns false. */
 bool lock_enter(Segment *s);
 bool lock_recover(Segment *s); /* just the undoing, for a caller that must check the segment before lock_enter */
 void lock_release(Segment *s); /* commits, and wakes whoever can now go */
 void lock_forfeit(Segment *s); /* leaves the lock as a dead holder would, and touches nothing else */
+
+/* counts.c. All but the first need no lock. */
+typedef struct {
+    u64 size, nbytes, total_in, total_out, bytes_in, bytes_out;
+} Counts;
+void counts_show(Segment *s);
+Counts counts_now(const Segment *s);
+u64 counts_total(const Segment *s, SideKind side); /* just total_in or total_out */
 
 /* segment.c. These need no lock. */
 #define FIRST_HEAP (48 * KIB) /* the warm block that a new segment starts with */

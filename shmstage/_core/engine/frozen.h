@@ -79,6 +79,13 @@ FROZEN(TICKET_LEASE == 11 && TICKET_DISCARD == 12 && TICKET_SUBSCRIPTION == 16 &
        TICKET_LAST_CONSUMER == 18 && WANT_LATEST == 64 && ENDED_WELL == 128 && FATE_ACKED == 16 &&
        RECORD_DISCARDED == 4 && RECORD_LEASED_ONCE == 256 && FEATURE_BROADCAST == 2 &&
        FIRST_KEY_BYTE == 0x2000000000000000);
+FROZEN(IS_AT(Extension, lane_size, 904) && IS_AT(Extension, stock, 912) && IS_AT(Extension, oldest_spare, 920) &&
+       IS_AT(Extension, spares, 928) && IS_AT(Extension, counted, 936) && IS_AT(Extension, sides, 2176) &&
+       sizeof(Progress) == 16 && IS_AT(Progress, bytes, 8) && STOCK_CELLS == 2048 && FEATURE_LANE == 4);
+FROZEN(sizeof(Side) == 256 && IS_AT(Side, lock, 0) && IS_AT(Side, seen, 8) && IS_AT(Side, lead_to_wait, 24) &&
+       IS_AT(Side, lead_to_detour, 32) && IS_AT(Side, byte_lead, 40) && IS_AT(Side, first_serial, 48) &&
+       IS_AT(Side, first_spare, 56) && IS_AT(Side, elements, 128) && IS_AT(Side, bytes, 136) && SIDE_PUT == 0 &&
+       SIDE_GET == 1 && SIDE_SHUT == 0 && SIDE_PAUSED == 1 && SIDE_FREE == 2);
 
 /* In any format. A release that does not know these ignores them safely. */
 FROZEN(IS_AT(Ticket, looked_at, 128) && IS_AT(Ticket, clock, 136) && FATE_LENT == 8 && WANT_ANY == 16 &&

@@ -29,8 +29,9 @@ enum {
     QUICK_CLASSES = 144,    /* a block of fewer lines than this can be kept in a quick list */
     SLAB_LIMIT = 28,        /* slabs of tickets, each twice the size of the last */
     FIRST_SLAB_TICKETS = 64,
-    KEPT_SLABS = 5, /* are never freed. From format 2 the others are late slabs, which are. */
-    NODE_KEYS = 29, /* of one node of an index */
+    KEPT_SLABS = 5,     /* are never freed. From format 2 the others are late slabs, which are. */
+    NODE_KEYS = 29,     /* of one node of an index */
+    STOCK_CELLS = 2048, /* the most spare records that the lane keeps */
 };
 
 /* ---- Blocks, which tile the heap ---- */
@@ -269,8 +270,9 @@ typedef struct {
 
     _Alignas(2 * LINE) _Atomic u64 lock; /* its holder's owner id, or 0 */
     _Atomic u64 untidy;                  /* some ticket awaits release; set without the lock */
-    struct {                             /* for those who look without the lock; copied at the end of each visit */
-        _Atomic u64 size;                /* `count`, less what is claimed */
+    /* For those who look without the lock; copied at the end of each visit. The lane's progress is to be added. */
+    struct {
+        _Atomic u64 size; /* `count`, less what is claimed */
         _Atomic u64 incomplete;
         _Atomic u64 nbytes; /* less what is claimed */
         _Atomic u64 total_in, total_out, closed;
@@ -281,7 +283,7 @@ typedef struct {
     u64 nbytes;                   /* the cost of all that is staged and reserved */
     u64 total_in;                 /* elements that have ever become complete */
     u64 total_out;                /* elements that have ever been read and removed */
-    u64 bytes_in;                 /* the cost of all that has ever been inserted */
+    u64 bytes_in;                 /* the cost of all that has ever been inserted, other than in the lane */
     u64 bytes_out;                /* and removed by reads */
     u64 reserved;                 /* capacity that reservations take up */
     u64 cached;                   /* bytes in the quick lists */
@@ -325,13 +327,42 @@ typedef struct {
 enum {
     FEATURE_WHOLE_KEYS = 1, /* elements are stored by key, but with no masks: each is put and taken whole */
     FEATURE_BROADCAST = 2,  /* elements are read through subscriptions */
-    KNOWN_FEATURES = FEATURE_WHOLE_KEYS | FEATURE_BROADCAST,
+    FEATURE_LANE = 4,       /* a ring that may have a lane */
+    KNOWN_FEATURES = FEATURE_WHOLE_KEYS | FEATURE_BROADCAST | FEATURE_LANE,
 };
 /* The free tickets of one late slab. They are used only when no earlier slab has any, so that it can empty. */
 typedef struct {
     u64 first; /* the others follow by `next` */
     u64 count;
 } FreeTickets;
+
+/* ---- The lane, in which a ring's plain puts and gets do without the lock and the journal ---- */
+
+typedef enum { SIDE_PUT = 0, SIDE_GET = 1 } SideKind;
+/* What a side's lock holds when it is not an owner id. */
+enum {
+    SIDE_SHUT = 0,
+    SIDE_PAUSED = 1, /* for a visit, after which it will probably be free again */
+    SIDE_FREE = 2,
+};
+/* What one side has done in the lane, ever. */
+typedef struct {
+    u64 elements, bytes;
+} Progress;
+/* The writers' or the readers' end of the lane. All of it is outside the journal. */
+typedef struct {
+    _Alignas(2 * LINE) _Atomic u64 lock;
+    Progress seen; /* the other side's, when this one last looked */
+    /* The terms, which each visit works out anew. A lead is this side's progress less the other's. */
+    i64 lead_to_wait;   /* with this lead in elements, a call must wait */
+    i64 lead_to_detour; /* with this one it needs a visit, as the stock or the ring has run out */
+    i64 byte_lead;      /* the most that memory_limit allows a writer */
+    u64 first_serial;   /* this side's next element has this serial plus `elements`... */
+    u64 first_spare;    /* ...and likewise this place in the stock */
+
+    _Alignas(2 * LINE) _Atomic u64 elements; /* the store that raises this commits a call */
+    _Atomic u64 bytes[2];                    /* that go with an even and with an odd `elements` */
+} Side;
 
 /* Room to grow. What no feature of a segment uses is zero. */
 typedef struct {
@@ -352,12 +383,18 @@ typedef struct {
     u64 newest;              /* a broadcast's last record, for which this is a further holder */
     u64 subscriptions;       /* the ordinary ones, which read every element */
     u64 subscriptions_begun; /* ever, of both sorts */
-    u64 spare_ledger[143];   /* counts, and references to blocks */
+    u64 lane_size;           /* of each record that the lane moves; 0 while there is no lane */
+    u64 stock;             /* a block whose STOCK_CELLS, from its second line on, refer to spare records of that size */
+    u64 oldest_spare;      /* its cell is this modulo STOCK_CELLS */
+    u64 spares;            /* how many there are */
+    Progress counted[2];   /* by side: how much of its progress the ledger includes */
+    u64 spare_ledger[135]; /* counts, and references to blocks */
 
     /* For protocols that do without the lock. Each has a pair of cache lines, as the CPU fetches them in pairs. */
     _Alignas(2 *
              LINE) _Atomic u64 tallies[16]; /* that any peer adds to, such as a cache's hits; the engine ignores them */
-    u64 spare_lines[15][16];
+    Side sides[2];
+    u64 spare_lines[11][16];
 } Extension;
 
 #include "frozen.h"

@@ -1,5 +1,6 @@
 /* The lock. Its word names the holder, so anyone can ask the kernel whether the holder lives, and
- * take over if not. Visits are short and nobody sleeps on the word, so unlocking is one store. */
+ * take over if not. Visits are short and nobody sleeps on the word, so unlocking is one store.
+ * Its holder keeps the lane paused, and so has the whole segment to itself. */
 #include "engine.h"
 
 bool lock_try(Segment *s, unsigned spins) {
@@ -10,7 +11,10 @@ bool lock_try(Segment *s, unsigned spins) {
             prefetch(&s->h->count, 1);
             prefetch(s->last_quick_list ? s->last_quick_list : &s->h->count, 1);
             CRASH_POINT();
-            return true;
+            if (lane_pause(s, 4 * spins, false))
+                return true;
+            STORE(s->h->lock, 0);
+            return false;
         }
         do {
             if (!spins--)
@@ -24,12 +28,21 @@ bool lock_try(Segment *s, unsigned spins) {
 bool lock_take_over(Segment *s) {
     u64 holder = LOAD(s->h->lock);
     /* We never ask for the lock while we hold it. So our own id there is damage, and is treated as a dead holder's. */
-    if (!holder || (holder != s->me && peer_is_alive(s, holder)) ||
+    if ((holder ? holder != s->me && peer_is_alive(s, holder) : !lane_holder(s)) ||
         !atomic_compare_exchange_strong(&s->h->lock, &holder, s->me))
         return false;
     CRASH_POINT();
-    s->took_over = true;
+    if (!lane_pause(s, 0, true)) {
+        STORE(s->h->lock, holder ? NOBODY : 0);
+        return false;
+    }
+    s->took_over = holder != 0; /* a call that dies in the lane leaves nothing to undo */
     return true;
+}
+
+u64 lock_holder(const Segment *s) {
+    u64 in_lane = lane_holder(s);
+    return in_lane ? in_lane : LOAD(s->h->lock);
 }
 
 bool lock_recover(Segment *s) {
@@ -51,6 +64,7 @@ bool lock_enter(Segment *s) {
     if (s->took_over && !lock_recover(s))
         return false;
     WATCH_LEDGER(s);
+    lane_count(s);
     if (LOAD(s->h->untidy)) {
         /* An exchange and not a store, so that the scan sees the fate of every ticket whose owner has set this flag. */
         atomic_exchange(&s->h->untidy, 0);
@@ -67,13 +81,10 @@ void lock_release(Segment *s) {
     if (h->garbage)
         heap_collect_garbage(s);
     line_wake(s);
+    lane_review(s);
     WATCH_LEDGER(NULL);
-    STORE(h->shown.size, h->count - h->claimed);
-    STORE(h->shown.incomplete, h->incomplete);
-    STORE(h->shown.nbytes, h->nbytes - h->claimed_bytes);
-    STORE(h->shown.total_in, h->total_in);
-    STORE(h->shown.total_out, h->total_out);
-    STORE(h->shown.closed, h->closed);
+    counts_show(s);
+    lane_resume(s);
     CRASH_POINT();
     STORE(h->lock, 0);
     CRASH_POINT();

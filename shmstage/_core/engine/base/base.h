@@ -14,6 +14,7 @@
     X(OK)                                                                                       \
     X(WAIT)         /* there is no element or no room yet */                                    \
     X(DEFER)        /* there is, but an earlier waiter is on its way to go first */             \
+    X(DETOUR)       /* the lane cannot serve this call, so it needs a visit */                  \
     X(REFUSED)      /* the reader's `accept` did not take the batch */                          \
     X(RAISED)       /* a Python exception is set */                                             \
     X(TIMEOUT)                                                                                  \
@@ -61,6 +62,11 @@ typedef struct {
     bool wakes_watchers;  /* this visit must look at every watcher, as a dead holder may not have */
     u64 lender;           /* an owner whose views wait to be released until its children are done, or 0 */
     u64 *last_quick_list; /* which the next visit will probably use too */
+    struct {
+        u64 size, streak; /* its last so many reads were plain gets of records of this size */
+        u64 builds;       /* how often it has built a lane */
+        u64 misfits;      /* rises with each insert or read that is not for the lane, and falls with the others */
+    } traffic;
     unsigned bell_count;
     Ticket *bells[16]; /* whose semaphores are to be posted once the lock is free */
 } Segment;

@@ -202,3 +202,24 @@ Operation read_take;  /* select, remove and hold. An element that is refused is 
 Operation read_batch; /* likewise for several, of a ring. A batch that is refused is ST_REFUSED. */
 Operation read_next;  /* select, hold, and pass the subscription's next element. One that is refused is only peeked. */
 Operation read_undo;  /* puts back what one of those three took, unless it was leased */
+
+/* ---- lane.c. These need no lock. ---- */
+
+/* A call's work in the lane: ST_OK, ST_DETOUR, or ST_WAIT with the other side's total so far as the detail. */
+typedef Status Shortcut(Segment *s, void *argument);
+Shortcut lane_put;                                       /* in place of insert_small */
+Shortcut lane_get;                                       /* in place of read_take, for a Read that has a buffer */
+Progress lane_progress(const Segment *s, SideKind side); /* zero in format 1 */
+
+/* ---- gate.c: the lane as a visit sees it ---- */
+
+u64 lane_holder(const Segment *s); /* needs no lock. The owner id of a peer that is in the lane, or 0. */
+/* Keeps both sides out of the lane, or fails if one is busy. With `probes` it takes a side over from the dead. */
+bool lane_pause(Segment *s, unsigned spins, bool probes);
+void lane_count(Segment *s); /* may commit. Brings the ledger up to date, which must precede all else in a visit. */
+/* A visit tells of each element that it inserts or takes: its record's size if the lane serves such calls, or else 0.
+ */
+void lane_note_insert(Segment *s, u64 size);
+void lane_note_take(Segment *s, u64 size);
+void lane_review(Segment *s); /* may commit. Builds or removes the lane, as this handle's traffic suggests. */
+void lane_resume(Segment *s); /* between transactions, when the visit has nothing more to change */

@@ -20,8 +20,8 @@ static Status admit(Segment *s, Call *call, const Insert *in, Effect *effect) {
 }
 
 static Status new_record(Segment *s, const Insert *in, Record **record) {
-    void *block;
-    Status status = heap_alloc(s, in->size, true, &block);
+    void *block = in->size == lane_size(s) && s->extension->spares ? stock_take(s) : NULL;
+    Status status = block ? ST_OK : heap_alloc(s, in->size, true, &block);
     if (status)
         return status;
     Record *r = *record = block;
@@ -65,6 +65,7 @@ Status insert_small(Segment *s, Call *call, void *insert) {
         return status;
     in->fill(r, in->source);
     add(s, r, effect);
+    lane_note_insert(s, in->size);
     move_on(s, call, in);
     return ST_OK;
 }
@@ -83,6 +84,7 @@ Status insert_reserve(Segment *s, Call *call, void *insert) {
     SET(s, t->key, in->arrival.key);
     ADD(s, s->h->reserved, t->elements);
     ADD(s, s->h->nbytes, t->bytes);
+    lane_note_insert(s, 0);
     move_on(s, call, in);
     return ST_OK;
 }

@@ -61,6 +61,7 @@ static inline Status prepare_to_hold(Segment *s, Read *read) {
 
 static inline void remove_records(Segment *s, Read *read) {
     claim_release(s);
+    lane_note_take(s, read->record == read->buffer ? block_size(read->record) : 0);
     read->clears = EXTENDED(s, clears);
     read->removed = s->storage->remove(s, &read->selection);
 }

@@ -163,12 +163,12 @@ void heap_collect_garbage(Segment *s) {
     }
 }
 
+bool heap_window_is_over(const Segment *s, u64 now) { return now - s->h->peak_since >= PEAK_WINDOW; }
+
 void heap_retire_idle(Segment *s, u64 now) {
     MAY_COMMIT(s);
     Header *h = s->h;
     u64 elapsed = now - h->peak_since;
-    if (elapsed < PEAK_WINDOW)
-        return;
     SET(s, h->last_peak, elapsed < 3 * PEAK_WINDOW ? h->peak : h->used);
     SET(s, h->peak, h->used);
     SET(s, h->peak_since, now);

@@ -20,8 +20,9 @@ Status heap_alloc(Segment *s, u64 size, bool may_stay_cold, void **block);
 void heap_free(Segment *s, void *block);
 /* Adds a chain of any length to the garbage, in two stores. */
 void heap_free_later(Segment *s, Block *first, Block *last);
-void heap_collect_garbage(Segment *s);      /* may commit */
-void heap_retire_idle(Segment *s, u64 now); /* may commit. Retires what the last two windows did not need. */
+void heap_collect_garbage(Segment *s);               /* may commit */
+bool heap_window_is_over(const Segment *s, u64 now); /* in which it notes the peak of what is in use */
+void heap_retire_idle(Segment *s, u64 now); /* may commit. Begins a window, and retires what the last did not need. */
 void heap_retire_all_free(Segment *s);      /* may commit */
 
 /* pages.c */

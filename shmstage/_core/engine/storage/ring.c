@@ -7,8 +7,6 @@
 
 enum { SMALLEST_RING = 256 };
 
-static u64 cells_needed(const Segment *s) { return s->h->count + s->h->reserved + EXTENDED(s, leased); }
-
 /* The new ring is filled before anything refers to it, so swapping it in is a transaction of fixed size. */
 static Status resize(Segment *s, u64 size) {
     Header *h = s->h;
@@ -35,7 +33,7 @@ Status ring_foresee(Segment *s, const Arrival *arrival, Effect *effect) {
 Status ring_make_room(Segment *s, const Arrival *arrival, Effect effect) {
     MAY_COMMIT(s);
     Header *h = s->h;
-    if (arrival->is_reserved || cells_needed(s) < h->ring_size)
+    if (arrival->is_reserved || ring_cells_needed(s) < h->ring_size)
         return ST_OK;
     return resize(s, MAX(2 * h->ring_size, SMALLEST_RING));
 }
@@ -70,7 +68,7 @@ Status ring_make_room_again(Segment *s, const Selection *selection) {
     MAY_COMMIT(s);
     Header *h = s->h;
     u64 size = h->ring_size;
-    while (size < cells_needed(s) + selection->count)
+    while (size < ring_cells_needed(s) + selection->count)
         size *= 2;
     return size == h->ring_size ? ST_OK : resize(s, size);
 }
@@ -149,7 +147,7 @@ void ring_shrink(Segment *s) {
     MAY_COMMIT(s);
     Header *h = s->h;
     u64 size = h->ring_size;
-    while (size > 16 * SMALLEST_RING && cells_needed(s) < size / 8)
+    while (size > 16 * SMALLEST_RING && ring_cells_needed(s) < size / 8)
         size /= 2;
     if (size < h->ring_size)
         resize(s, size); /* if that fails, the old ring serves on */

@@ -63,6 +63,7 @@ static inline u64 *ring_cell(const Segment *s, u64 position) {
     return &cells[(h->total_in - h->count + position) & (h->ring_size - 1)];
 }
 static inline Record *ring_at(const Segment *s, u64 position) { return AT(s, *ring_cell(s, position)); }
+static inline u64 ring_cells_needed(const Segment *s) { return s->h->count + s->h->reserved + EXTENDED(s, leased); }
 
 /* ring.c. Its members of Storage, which a broadcast shares. */
 Status ring_foresee(Segment *, const Arrival *, Effect *);
@@ -75,6 +76,16 @@ void ring_drop_all(Segment *);
 void ring_shrink(Segment *);
 /* May commit. Sorts what has been restored out of order. Nothing may be claimed. */
 void ring_sort(Segment *s);
+
+/* stock.c: the records that the lane's gets have emptied, for its puts to fill */
+static inline u64 lane_size(const Segment *s) { return EXTENDED(s, lane_size); }
+static inline u64 *stock_cell(const Segment *s, u64 place) {
+    return (u64 *)AT(s, s->extension->stock + LINE) + place % STOCK_CELLS;
+}
+Record *stock_take(Segment *s);          /* the oldest spare. There must be one. */
+void stock_create(Segment *s, u64 size); /* may commit. Without memory for it, there is just no lane. */
+void stock_empty(Segment *s);            /* may commit */
+void stock_remove(Segment *s);           /* may commit. Then there is no lane. */
 
 /* keyed.c. Drops a key, complete or not, and returns whether it was there. */
 bool keyed_drop(Segment *s, i64 key);

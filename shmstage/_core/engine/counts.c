@@ -1,0 +1,43 @@
+/* The counts for those who look without the lock. What a visit shows leaves out all that the lane has ever moved, and
+ * whoever looks adds that. So the sum is right whether or not the ledger has caught up with the lane. */
+#include "engine.h"
+
+enum { TRIES = 64 };
+
+void counts_show(Segment *s) {
+    Header *h = s->h;
+    Progress in = {0}, out = {0};
+    if (s->extension) {
+        in = s->extension->counted[SIDE_PUT];
+        out = s->extension->counted[SIDE_GET];
+    }
+    STORE(h->shown.size, h->count - h->claimed - (in.elements - out.elements));
+    STORE(h->shown.incomplete, h->incomplete);
+    STORE(h->shown.nbytes, h->nbytes - h->claimed_bytes - (in.bytes - out.bytes));
+    STORE(h->shown.total_in, h->total_in - in.elements);
+    STORE(h->shown.total_out, h->total_out - out.elements);
+    STORE(h->shown.closed, h->closed);
+}
+
+u64 counts_total(const Segment *s, SideKind side) {
+    return (side == SIDE_PUT ? LOAD(s->h->shown.total_in) : LOAD(s->h->shown.total_out)) +
+           (s->extension ? LOAD(s->extension->sides[side].elements) : 0);
+}
+
+/* The writers' part is read between two readings of the readers'. If those agree, the size is one that it really had.
+ * If they never do, it errs low. */
+Counts counts_now(const Segment *s) {
+    const Header *h = s->h;
+    for (unsigned tries = TRIES;;) {
+        u64 size = LOAD(h->shown.size), taken = counts_total(s, SIDE_GET);
+        Progress in = lane_progress(s, SIDE_PUT), out = lane_progress(s, SIDE_GET);
+        Counts now = {.size = MAX((i64)(size + in.elements - out.elements), 0),
+                      .nbytes = MAX((i64)(LOAD(h->shown.nbytes) + in.bytes - out.bytes), 0),
+                      .total_in = LOAD(h->shown.total_in) + in.elements,
+                      .total_out = LOAD(h->shown.total_out) + out.elements,
+                      .bytes_in = h->bytes_in + in.bytes,
+                      .bytes_out = h->bytes_out + out.bytes};
+        if ((now.total_out == taken && LOAD(h->shown.size) == size) || !--tries)
+            return now;
+    }
+}

@@ -1,0 +1,158 @@
+/* The lane as a visit sees it. Each visit pauses both sides, adds what they have done to the ledger, and at its end
+ * sets their terms anew. The elements themselves are in the ring all along, so that takes the same time however many
+ * pass. */
+#include "delivery.h"
+
+#define STOCK_BYTES (3 * MIB / 2)
+#define NO_LIMIT (INT64_MAX / 2)
+enum {
+    FIRST_STREAK = 8, /* plain gets of one size, after which a handle builds a lane. It doubles each time... */
+    DOUBLINGS = 7,    /* ...so that mixed traffic does not keep building and removing it */
+    MISFIT = 4,       /* a call that finds a lane and cannot use it costs about what this many others save */
+    TOO_MANY_MISFITS = 4 * MISFIT,
+    LONGEST_LINE = 32, /* with more waiters than this on one side, the lane stays shut */
+};
+
+u64 lane_holder(const Segment *s) {
+    for (SideKind side = SIDE_PUT; lane_size(s) && side <= SIDE_GET; side++) {
+        u64 state = LOAD(s->extension->sides[side].lock);
+        if (state > SIDE_FREE)
+            return state;
+    }
+    return 0;
+}
+
+static bool pause_side(Segment *s, Side *side, unsigned spins, bool probes) {
+    for (;; os_relax()) {
+        u64 state = LOAD(side->lock);
+        if (state < SIDE_FREE)
+            return true;
+        bool is_vacant = state == SIDE_FREE || (probes && (state == s->me || !peer_is_alive(s, state)));
+        if (is_vacant && atomic_compare_exchange_strong(&side->lock, &state, SIDE_PAUSED)) {
+            CRASH_POINT();
+            return true;
+        }
+        if (!spins--)
+            return false;
+    }
+}
+
+bool lane_pause(Segment *s, unsigned spins, bool probes) {
+    if (!lane_size(s))
+        return true;
+    bool has_puts = pause_side(s, &s->extension->sides[SIDE_PUT], spins, probes);
+    return pause_side(s, &s->extension->sides[SIDE_GET], spins, probes) && has_puts;
+}
+
+/* What a side has done since it was last counted. */
+static Progress count_side(Segment *s, SideKind side) {
+    Progress made = lane_progress(s, side), *counted = &s->extension->counted[side];
+    Progress more = {made.elements - counted->elements, made.bytes - counted->bytes};
+    if (more.elements) {
+        SET(s, counted->elements, made.elements);
+        SET(s, counted->bytes, made.bytes);
+    }
+    return more;
+}
+
+void lane_count(Segment *s) {
+    if (!lane_size(s))
+        return;
+    MAY_COMMIT(s);
+    Header *h = s->h;
+    Progress in = count_side(s, SIDE_PUT), out = count_side(s, SIDE_GET);
+    if (!in.elements && !out.elements)
+        return;
+    ADD(s, h->count, in.elements - out.elements);
+    ADD(s, h->nbytes, in.bytes - out.bytes);
+    ADD(s, h->total_in, in.elements);
+    ADD(s, h->total_out, out.elements);
+    ADD(s, s->extension->oldest_spare, in.elements);
+    ADD(s, s->extension->spares, out.elements - in.elements);
+    journal_commit(s);
+}
+
+void lane_note_insert(Segment *s, u64 size) {
+    if (lane_size(s) && size != lane_size(s))
+        s->traffic.misfits += MISFIT;
+}
+
+void lane_note_take(Segment *s, u64 size) {
+    lane_note_insert(s, size);
+    s->traffic.streak = size && !lane_size(s) ? 1 + (size == s->traffic.size ? s->traffic.streak : 0) : 0;
+    s->traffic.size = size;
+}
+
+void lane_review(Segment *s) {
+    if (s->traffic.misfits >= TOO_MANY_MISFITS) {
+        s->traffic.misfits = 0;
+        stock_remove(s);
+    } else if (s->traffic.streak >= (u64)FIRST_STREAK << s->traffic.builds) {
+        s->traffic.streak = s->traffic.misfits = 0;
+        s->traffic.builds = MIN(s->traffic.builds + 1, DOUBLINGS);
+        if (EXTENDED(s, features) & FEATURE_LANE && !lane_size(s))
+            stock_create(s, s->traffic.size);
+    }
+}
+
+/* Adds up what the waiters of one side want. It fails if there are too many of them. */
+static bool add_up(const Segment *s, TicketKind kind, Progress *wanted) {
+    unsigned waiters = 0;
+    FOR_LIST(s, t, kind) {
+        if (++waiters > LONGEST_LINE)
+            return false;
+        wanted->elements += MIN(t->elements, NO_LIMIT / LONGEST_LINE);
+        wanted->bytes += MIN(t->bytes, NO_LIMIT / LONGEST_LINE);
+    }
+    return true;
+}
+
+static i64 left_of(u64 limit, u64 taken) { return limit ? (i64)(MIN(limit, NO_LIMIT) - taken) : NO_LIMIT; }
+
+/* How much further a side may get ahead of the other, and where its next element is. */
+typedef struct {
+    bool is_open;
+    i64 until_wait, until_detour, bytes;
+    u64 serial, spare;
+} Terms;
+
+static void resume_side(Segment *s, SideKind kind, Terms terms) {
+    Side *side = &s->extension->sides[kind];
+    Progress own = s->extension->counted[kind], other = s->extension->counted[!kind];
+    side->seen = other;
+    side->lead_to_wait = (i64)(own.elements - other.elements) + terms.until_wait;
+    side->lead_to_detour = (i64)(own.elements - other.elements) + terms.until_detour;
+    side->byte_lead = (i64)(own.bytes - other.bytes) + terms.bytes;
+    side->first_serial = terms.serial - own.elements;
+    side->first_spare = terms.spare - own.elements;
+    CRASH_POINT();
+    STORE(side->lock, terms.is_open ? SIDE_FREE : SIDE_SHUT);
+}
+
+/* The waiters' share is set aside, as it is from any newcomer. A side opens only if those who wait for it have their
+ * whole share already, and so have been woken or are about to be. */
+void lane_resume(Segment *s) {
+    if (!lane_size(s))
+        return;
+    const Header *h = s->h;
+    const Extension *x = s->extension;
+    Progress writers = {0}, readers = {0};
+    bool is_usual = !h->closed && add_up(s, TICKET_WRITER, &writers) && add_up(s, TICKET_READER, &readers);
+    i64 room = left_of(h->identity.capacity, h->count - h->claimed + h->reserved + writers.elements);
+    i64 bytes = left_of(h->identity.memory_limit, h->nbytes - h->claimed_bytes + writers.bytes);
+    i64 ready = (i64)(h->count - readers.elements);
+    resume_side(s, SIDE_PUT,
+                (Terms){.is_open = is_usual && ready >= 0 && !ticket_exists(s, TICKET_WATCHER),
+                        .until_wait = room,
+                        .until_detour = (i64)MIN(x->spares, h->ring_size - ring_cells_needed(s)),
+                        .bytes = bytes,
+                        .serial = h->total_in,
+                        .spare = x->oldest_spare});
+    resume_side(s, SIDE_GET,
+                (Terms){.is_open = is_usual && !h->claimed && !x->disordered &&
+                                   (!writers.elements || (room >= 0 && bytes >= 0)),
+                        .until_wait = ready,
+                        .until_detour = (i64)(MIN(STOCK_CELLS, STOCK_BYTES / x->lane_size) - x->spares),
+                        .serial = h->total_in - h->count,
+                        .spare = x->oldest_spare + x->spares});
+}

@@ -1,0 +1,127 @@
+/* The lane: a put or a get under its own side's lock alone, so that writers and readers share as few cache lines as
+ * they can. A put moves a record from the stock to the end of the ring, and a get moves one from its front to the
+ * stock.
+ *
+ * Until its one committing store, a call writes only what nothing refers to yet. So it needs no journal. Nor does it
+ * wake anyone: gate.c keeps a side shut while one of its calls could end a wait. tools/model checks this protocol. */
+#include "delivery.h"
+
+#include <string.h>
+
+enum { SIDE_SPINS = 200 }; /* a few visits' time */
+
+static inline Progress progress_of(const Side *side) {
+    for (;;) {
+        u64 elements = LOAD(side->elements), bytes = LOAD(side->bytes[elements % 2]);
+        if (LOAD(side->elements) == elements) /* or else those bytes may be of a call that never commits */
+            return (Progress){elements, bytes};
+    }
+}
+
+Progress lane_progress(const Segment *s, SideKind side) {
+    return s->extension ? progress_of(&s->extension->sides[side]) : (Progress){0};
+}
+
+static inline bool enter(Segment *s, Side *own) {
+    for (unsigned spins = SIDE_SPINS; spins; spins--, os_relax()) {
+        u64 state = atomic_load_explicit(&own->lock, memory_order_relaxed);
+        if (state == SIDE_SHUT || LOAD(s->h->untidy))
+            return false;
+        if (state == SIDE_FREE && atomic_compare_exchange_strong_explicit(&own->lock, &state, s->me,
+                                                                          memory_order_acquire, memory_order_relaxed)) {
+            CRASH_POINT();
+            return true;
+        }
+    }
+    return false;
+}
+
+static inline Status leave(Side *own, Status status) {
+    STORE(own->lock, SIDE_FREE);
+    CRASH_POINT();
+    return status;
+}
+
+/* Whether the call that follows `made` may go, as far as we have seen. A get has no `cost` that could hold it up. */
+static inline Status judge(const Side *own, Progress made, u64 cost) {
+    i64 lead = (i64)(made.elements - own->seen.elements);
+    if (lead >= own->lead_to_wait || (cost && (i64)(made.bytes + cost - own->seen.bytes) > own->byte_lead))
+        return ST_WAIT;
+    return lead >= own->lead_to_detour ? ST_DETOUR : ST_OK;
+}
+
+/* It reads the other side's cache line only when what it saw last is not enough. */
+static inline Status ask(Segment *s, SideKind side, Progress made, u64 cost) {
+    Side *own = &s->extension->sides[side];
+    if (judge(own, made, cost) == ST_OK)
+        return ST_OK;
+    own->seen = progress_of(&s->extension->sides[!side]);
+    CRASH_POINT();
+    s->detail = own->seen.elements + (side == SIDE_PUT ? LOAD(s->h->shown.total_out) : LOAD(s->h->shown.total_in));
+    return judge(own, made, cost);
+}
+
+static inline Status commit(Segment *s, Side *own, Progress made, u64 cost) {
+    CRASH_POINT();
+    STORE(own->bytes[(made.elements + 1) % 2], made.bytes + cost);
+    CRASH_POINT();
+    STORE(own->elements, made.elements + 1);
+    CRASH_POINT();
+    s->traffic.misfits -= s->traffic.misfits > 0;
+    return leave(own, ST_OK);
+}
+
+static inline u64 *cell_of(const Segment *s, u64 serial) {
+    return (u64 *)AT(s, s->h->ring + LINE) + (serial & (s->h->ring_size - 1));
+}
+
+static inline bool knows_of_next(const Side *own, Progress made) {
+    return judge(own, (Progress){.elements = made.elements + 1}, 0) == ST_OK;
+}
+
+Status lane_put(Segment *s, void *insert) {
+    const Insert *in = insert;
+    Side *own = &s->extension->sides[SIDE_PUT];
+    if (in->size != lane_size(s) || !enter(s, own))
+        return ST_DETOUR;
+    Progress made = progress_of(own);
+    /* The lane may have been built anew while we waited to enter. */
+    Status status = in->size == lane_size(s) ? ask(s, SIDE_PUT, made, in->arrival.cost) : ST_DETOUR;
+    if (status)
+        return leave(own, status);
+    u64 place = own->first_spare + made.elements;
+    Record *r = AT(s, *stock_cell(s, place));
+    r->cost = in->arrival.cost;
+    r->serial = own->first_serial + made.elements;
+    in->fill(r, in->source);
+    *cell_of(s, r->serial) = OFFSET(s, r);
+    if (knows_of_next(own, made))
+        prefetch_block(AT(s, *stock_cell(s, place + 1)), in->size);
+    return commit(s, own, made, r->cost);
+}
+
+Status lane_get(Segment *s, void *argument) {
+    Read *read = argument;
+    Side *own = &s->extension->sides[SIDE_GET];
+    if (!enter(s, own))
+        return ST_DETOUR;
+    Progress made = progress_of(own);
+    Status status = ask(s, SIDE_GET, made, 0);
+    if (status)
+        return leave(own, status);
+    u64 serial = own->first_serial + made.elements, size = lane_size(s);
+    Record *r = read->selection.first = AT(s, *cell_of(s, serial));
+    if (r->size != size || r->holders != ONE_HOLDER || !read->accept(s, read))
+        return leave(own, ST_DETOUR);
+    read->record = memcpy(read->buffer, r, size);
+    read->selection.count = 1;
+    read->hold = NULL;
+    read->refused = false;
+    read->removed = true;
+    read->clears = s->extension->clears;
+    *stock_cell(s, own->first_spare + made.elements) = OFFSET(s, r);
+    if (knows_of_next(own, made))
+        for (u64 line = 0; line < MIN(size, 4 * LINE); line += LINE)
+            __builtin_prefetch(AT(s, *cell_of(s, serial + 1) + line));
+    return commit(s, own, made, r->cost);
+}

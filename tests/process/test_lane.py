@@ -1,0 +1,140 @@
+"""The lane changes nothing but the speed. The models, the crash points and the stress tool cover it too."""
+
+import collections
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import shmstage
+from shmstage import DeadlineExceededError
+from shmstage._containers.internals import Internals
+from tests.helpers import (
+    RINGS,
+    Child,
+    Uniform,
+    assert_sound,
+    blocked,
+    lane_calls,
+    open_lane,
+    snapshot,
+    stop_when,
+    wait_for_waiters,
+    wait_until,
+)
+
+pytestmark = pytest.mark.parametrize("kind", RINGS)
+
+
+@pytest.mark.parametrize(("capacity", "producers", "consumers"), [(1, 1, 1), (256, 1, 1), (None, 1, 1), (16, 3, 2)])
+def test_streams_arrive_whole_once_and_in_order(kind, capacity, producers, consumers):
+    def produce(first):
+        for number in range(first, count, producers):
+            u.put(number, 1 + number % 8)
+
+    u, count = Uniform(kind, capacity), 6000
+    readers = [Child(lambda: [u.get() for _ in range(count // consumers)]) for _ in range(consumers)]
+    writers = [Child(produce, first) for first in range(producers)]
+    seen = [reader.result() for reader in readers]
+    assert [writer.result() for writer in writers] == [None] * producers
+    assert sorted(number for numbers in seen for number in numbers) == list(range(count))
+    for numbers in seen:
+        by_producer = collections.defaultdict(list)
+        for number in numbers:
+            by_producer[number % producers].append(number)
+        assert all(own == sorted(own) for own in by_producer.values())
+    info = u.container.stats()
+    assert (info.total_in, info.total_out, info.nbytes, info.bytes_out) == (count, count, 0, info.bytes_in)
+    assert lane_calls(u.container)[1]
+    assert_sound(u.container)
+
+
+@pytest.mark.parametrize("depth", [0, 99])
+def test_an_empty_or_a_full_container_keeps_its_lane_and_its_exact_capacity(kind, depth):
+    open_lane(u := Uniform(kind, 100))
+    for _ in range(depth):
+        u.put(0)
+    before = lane_calls(u.container)
+    for _ in range(200):
+        u.put(0)
+        if depth:
+            with pytest.raises(DeadlineExceededError):
+                u.put(0, timeout=0)
+        u.get()
+        if not depth:
+            with pytest.raises(DeadlineExceededError):
+                u.get(timeout=0)
+    puts, gets = np.subtract(lane_calls(u.container), before)
+    assert (puts > 150, gets, u.container.size()) == (True, 200, depth)
+
+
+def test_a_waiters_share_is_set_aside_from_the_lane(kind):
+    open_lane(u := Uniform(kind, 3), 3)
+    reader = Child(u.get)
+    wait_for_waiters(u.container)
+    stop_when(reader, lambda: not snapshot(u.container).lock_holder)
+    u.put(1), u.put(2)
+    assert u.get(timeout=0) == 1
+    try:
+        u.get(timeout=0)
+    except DeadlineExceededError:
+        pass
+    else:  # only if it has been stopped for long enough to lose its turn
+        assert snapshot(u.container).tickets[0].waited_ns > 0.5e9
+        u.put(2)
+    os.kill(reader.pid, signal.SIGCONT)
+    assert reader.result() == 2
+
+
+def test_a_close_and_an_unlink_reach_the_lane(kind):
+    open_lane(u := Uniform(kind, shared_name="lane"))
+    u.put(1)
+    u.container.close()
+    with pytest.raises(shmstage.CancelledError):
+        u.put(2)
+    assert u.get() == 1
+    with pytest.raises(shmstage.OutOfRangeError):
+        u.get()
+    u.container.unlink()
+    open_lane(u := Uniform(kind, shared_name="lane"))
+    reader = blocked(u.container, u.get)
+    shmstage.attach("lane").unlink()
+    with pytest.raises(shmstage.CancelledError):
+        u.put(2)
+    with pytest.raises(shmstage.CancelledError):
+        reader.result(20)
+
+
+def test_elements_that_came_through_the_lane_outlast_every_handle(kind):
+    def produce():
+        open_lane(u := Uniform(kind, shared_name="lane"), 5)
+        u.put(0), u.put(1), u.get(), u.put(2)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    Child(produce).wait()
+    (info,) = shmstage.list_containers()
+    assert (info.size, info.total_in - info.total_out) == (2, 2)
+    u = Uniform(kind, shared_name="lane")
+    assert u.drain() == [1, 2]
+    u.container.unlink()
+
+
+def test_the_lane_follows_the_traffic_and_gives_its_spare_records_back(kind):
+    open_lane(u := Uniform(kind), 340, 4000)
+    wait_until(lambda: snapshot(u.container).used_bytes < 1_100_000)  # the heap's own lists keep up to 1 MiB
+    before = lane_calls(u.container)
+    for _ in range(100):
+        u.put(1, 8), u.get()
+    assert min(np.subtract(lane_calls(u.container), before)) > 50
+    assert_sound(u.container)
+
+
+def test_an_unlink_frees_what_only_the_lane_has_counted(kind):
+    open_lane(u := Uniform(kind, shared_name="lane"), 200, 4000)
+    other = shmstage.attach("lane")
+    u.container.stats()
+    for number in range(200):
+        u.put(number, 4000)
+    u.container.unlink()
+    assert Internals(other).committed_bytes() < 400_000
