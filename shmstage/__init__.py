@@ -1,23 +1,32 @@
-"""Move tensors between processes through named shared memory."""
+"""Move tensors between processes through named shared memory.
+
+To load training data faster: Loader, shmstage.torch.DataLoader, CachedDataset, SharedList and LengthBatches.
+To pass data between programs: StagingArea, FIFOQueue, PaddingFIFOQueue, MapStagingArea, Broadcast and Queue.
+For TensorFlow's staging and infeed ops: shmstage.ops and DeviceEmulator.
+"""
+
+import typing as _typing
 
 from shmstage import _platform  # noqa: F401
 
 # isort: split
 from shmstage import aio, ops
-from shmstage._broker.info import ContainerInfo
+from shmstage._broker.info import ContainerInfo, PeerInfo
 from shmstage._broker.listing import gc, list_containers, reset, unlink
-from shmstage._containers.base import attach
+from shmstage._containers.base import Container, attach
 from shmstage._containers.broadcast import Broadcast, Subscription
 from shmstage._containers.fifo import FIFOQueue, PaddingFIFOQueue
 from shmstage._containers.lease import Lease
 from shmstage._containers.map import MapStagingArea
 from shmstage._containers.objects import Queue
+from shmstage._containers.reservation import Reservation
 from shmstage._containers.staging import StagingArea
 from shmstage._containers.waiting import wait
 from shmstage._datasets.cached import CachedDataset
 from shmstage._datasets.shared_list import SharedList
 from shmstage._device.device import current_ordinal
 from shmstage._device.emulator import DeviceEmulator
+from shmstage._device.meter import DeviceStats
 from shmstage._errors import (
     AlreadyExistsError,
     CancelledError,
@@ -32,6 +41,7 @@ from shmstage._errors import (
 )
 from shmstage._loader.length_batches import LengthBatches
 from shmstage._loader.loader import Loader
+from shmstage._loader.stats import LoaderStats
 from shmstage._loader.worker import get_worker_info
 
 __all__ = [
@@ -39,22 +49,27 @@ __all__ = [
     "Broadcast",
     "CachedDataset",
     "CancelledError",
+    "Container",
     "ContainerInfo",
     "DataLossError",
     "DeadlineExceededError",
     "DeviceEmulator",
+    "DeviceStats",
     "Error",
     "FIFOQueue",
     "InvalidArgumentError",
     "Lease",
     "LengthBatches",
     "Loader",
+    "LoaderStats",
     "MapStagingArea",
     "NotFoundError",
     "OutOfRangeError",
     "PaddingFIFOQueue",
+    "PeerInfo",
     "PeerLostError",
     "Queue",
+    "Reservation",
     "ResourceExhaustedError",
     "SharedList",
     "StagingArea",
@@ -72,10 +87,15 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> object:
-    """`shmstage.torch` and `shmstage.ray` load on first use, as they import large optional packages."""
-    if name not in ("torch", "ray"):
-        raise AttributeError(f"module 'shmstage' has no attribute {name!r}")
-    import importlib
+if _typing.TYPE_CHECKING:  # a checker that saw __getattr__ would take any misspelt name
+    from shmstage import ray as ray
+    from shmstage import torch as torch
+else:
 
-    return importlib.import_module(f"shmstage.{name}")
+    def __getattr__(name: str) -> object:
+        """`shmstage.torch` and `shmstage.ray` load on first use, as they import large optional packages."""
+        if name not in ("torch", "ray"):
+            raise AttributeError(f"module 'shmstage' has no attribute {name!r}")
+        import importlib
+
+        return importlib.import_module(f"shmstage.{name}")

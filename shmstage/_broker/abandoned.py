@@ -12,12 +12,16 @@ LOOKS_PER_CALL = 8
 _unseen: dict[str, list[str]] = {}  # by directory: the files that this process will look at next
 
 
-def remove_if_abandoned(address: Address) -> bool:
-    """Removes a temporary container that has no process left, or one whose unlinking was cut short."""
+def remove_if_abandoned(address: Address, namespace: str | None = None) -> bool:
+    """Removes a temporary container that has no process left, or one whose unlinking was cut short.
+
+    With a namespace, it leaves those of any other.
+    """
     with contextlib.suppress(Error), files.opened(address) as fd:
         if fd is None or files.is_locked(fd, _core.BYTE_ATTACHED):
             return False
-        if Description.read(fd, address.label).temporary or _core.Handle(fd, None).unlinked:
+        description = Description.read(fd, address.label)
+        if namespace in (None, description.container) and (description.temporary or _core.Handle(fd, None).unlinked):
             with files.exclusively(fd, _core.BYTE_ATTACHED) as last:
                 # It is not marked as unlinked, which would make the blocked daemon threads of an exiting process raise.
                 if last:
@@ -45,9 +49,9 @@ def _containers() -> list[str]:
     return own.containers
 
 
-def remove_all() -> int:
+def remove_all(namespace: str | None = None) -> int:
     """Returns how many containers were among what it removed."""
-    return sum(remove_if_abandoned(Address.of_own_file(path)) for path in _containers())
+    return sum(remove_if_abandoned(Address.of_own_file(path), namespace) for path in _containers())
 
 
 def remove_some(address: Address) -> None:

@@ -34,6 +34,7 @@ class Peer(NamedTuple):
     pid: int
     pid_namespace: int
     detached: int
+    views: int
 
 
 class Ticket(NamedTuple):
@@ -94,7 +95,7 @@ class Snapshot(NamedTuple):
 
     @classmethod
     def of(cls, core: _core.Handle, *, brief: bool = False) -> Snapshot:
-        """Tickets of the dead are left out, except that their producers count as lost.
+        """Tickets of the dead are left out, except that their producers and last consumer count as lost.
 
         A brief one costs the same however much the container has. It has only the first few peers and tickets.
         """
@@ -102,11 +103,15 @@ class Snapshot(NamedTuple):
         peers = fields["peers"] = [Peer._make(_PEER_FIELDS(peer)) for peer in fields["peers"]]
         alive = {peer.owner for peer in peers}
         tickets = fields["tickets"] = []
-        for ticket in map(Ticket._make, map(_TICKET_FIELDS, fields.pop("listed"))):
+        listed = list(map(Ticket._make, map(_TICKET_FIELDS, fields.pop("listed"))))
+        for ticket in listed:
             if ticket.owner in alive or ticket.kind in (_core.TICKET_LOST, _core.TICKET_LAST_CONSUMER):
                 tickets.append(ticket)
             elif ticket.kind == _core.TICKET_PRODUCER and not brief:
                 tickets.append(ticket._replace(kind=_core.TICKET_LOST))
+        consumers = [] if brief else [ticket for ticket in listed if ticket.kind == _core.TICKET_CONSUMER]
+        if consumers and not any(ticket.owner in alive for ticket in consumers):
+            tickets.append(consumers[-1]._replace(kind=_core.TICKET_LAST_CONSUMER, flags=0))
         fields["traceback"] = b""
         if lost := next((ticket for ticket in tickets if ticket.kind == _core.TICKET_LOST), None):
             fields["traceback"] = traceback_of(lost, core)
@@ -122,28 +127,103 @@ _PEER_FIELDS, _TICKET_FIELDS, _SNAPSHOT_FIELDS = (itemgetter(*named._fields) for
 
 @dataclasses.dataclass(frozen=True)
 class WaitInfo:
-    side: str  # "producer" or "consumer"
+    """One call that is waiting.
+
+    Attributes:
+        side: "producer" or "consumer".
+        waits_for: In words.
+        seconds: How long it has waited.
+        key: That of a map, if it waits to read one.
+    """
+
+    side: str
     waits_for: str
     seconds: float
+    key: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class LostPeer:
+    """A `producing()` block, or the last `consuming()` block, that has ended badly and has not been replaced.
+
+    Attributes:
+        side: "producer" or "consumer".
+        pid: Of its process.
+        traceback: What it raised, or None if its process died.
+    """
+
+    side: str
+    pid: int
+    traceback: str | None
 
 
 @dataclasses.dataclass(frozen=True)
 class PeerInfo:
+    """One handle that is attached to a container.
+
+    Attributes:
+        pid: Of its process.
+        same_pid_namespace: If false, that pid means nothing here.
+        producing: It is inside a `producing()` block.
+        reservations: How many it has open, counting large puts that are being copied.
+        holds_lock: It had the container's lock at that instant. If it keeps it, the process is stopped.
+        waits: Its calls that are waiting.
+        consuming: It is inside a `consuming()` block.
+        leased: Elements in its open leases.
+        subscriptions: How many it has.
+        unread: Elements that the slowest of its ordinary subscriptions is yet to read.
+        views: Elements whose memory it keeps in use, because it has arrays that point into them.
+    """
+
     pid: int
-    same_pid_namespace: bool  # if not, `pid` means nothing here
+    same_pid_namespace: bool
     producing: bool
     reservations: int
     holds_lock: bool
     waits: tuple[WaitInfo, ...]
     consuming: bool = False
-    leased: int = 0  # elements
+    leased: int = 0
     subscriptions: int = 0
-    unread: int = 0  # elements that the slowest of its ordinary subscriptions is yet to read
+    unread: int = 0
+    views: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class ContainerInfo:
-    """One look at a container. A limit that is not set is None."""
+    """One look at a container. A limit that is not set is None.
+
+    Attributes:
+        container: Its namespace.
+        shared_name: Its name, which is empty if it is private.
+        kind: The name of its class.
+        dtypes: As declared, in the structure of an element.
+        shapes: Likewise, with -1 for a free dimension.
+        size: Elements that can be read.
+        incomplete_size: Keys of a map that still lack components.
+        nbytes: Of all that is staged and reserved. This is what `memory_limit` bounds.
+        capacity: The most elements.
+        memory_limit: The most bytes.
+        closed: It takes no more inserts.
+        temporary: It goes with its last process.
+        ordered: It is a map that was created with `ordered=True`.
+        committed_bytes: The memory that it really takes.
+        total_in: Elements that have ever been put.
+        total_out: Elements that have ever been read and removed, less those that leases have given back.
+        bytes_in: Of `total_in`.
+        bytes_out: Of `total_out`.
+        producer_blocked_seconds: Spent waiting for room, summed over all calls.
+        consumer_blocked_seconds: Spent waiting for elements, likewise.
+        producers: How many `producing()` blocks must end well for it to close.
+        producers_done: How many have.
+        producers_lost: How many have failed or died, and have not been replaced.
+        peers: The handles that are attached.
+        leased: Elements in open leases.
+        redelivered: Elements that leases have ever given back.
+        pending_discards: Keys of a map whose next element will be dropped.
+        subscribers: How many subscriptions a Broadcast's first insert waits for.
+        subscriptions: How many it has now.
+        lost: The producers, and the last consumer, that have failed or died.
+    """
 
     container: str
     shared_name: str
@@ -174,6 +254,7 @@ class ContainerInfo:
     pending_discards: int = 0
     subscribers: int | None = None
     subscriptions: int = 0
+    lost: tuple[LostPeer, ...] = ()
 
 
 def awaited(description: Description, seen: Snapshot, want: Want, flags: int = 0) -> str:
@@ -199,7 +280,10 @@ def _peer_info(description: Description, seen: Snapshot, peer: Peer, is_near: bo
         by_kind[ticket.kind].append(ticket)
         if ticket.kind in (_core.TICKET_WRITER, _core.TICKET_READER, _core.TICKET_WATCHER):
             side = "producer" if ticket.kind == _core.TICKET_WRITER else "consumer"
-            waits.append(WaitInfo(side, awaited(description, seen, ticket.want, ticket.flags), ticket.waited_ns / 1e9))
+            what = awaited(description, seen, ticket.want, ticket.flags)
+            by_key = description.kind.has_keys and ticket.kind == _core.TICKET_WATCHER
+            key = ticket.key_or_position if by_key and not ticket.flags & _core.WANT_ANY else None
+            waits.append(WaitInfo(side, what, ticket.waited_ns / 1e9, key))
     subscriptions = by_kind[_core.TICKET_SUBSCRIPTION]
     behind = [seen.total_in - each.key_or_position for each in subscriptions if not each.flags & _core.WANT_LATEST]
     return PeerInfo(
@@ -213,6 +297,7 @@ def _peer_info(description: Description, seen: Snapshot, peer: Peer, is_near: bo
         leased=sum(lease.elements for lease in by_kind[_core.TICKET_LEASE]),
         subscriptions=len(subscriptions),
         unread=min(max([0, *behind]), seen.size),
+        views=peer.views,
     )
 
 
@@ -225,6 +310,18 @@ def peers_of(description: Description, seen: Snapshot) -> tuple[PeerInfo, ...]:
         _peer_info(description, seen, peer, peer.pid_namespace == own_namespace, by_owner[peer.owner])
         for peer in seen.peers
         if peer.pid and not peer.detached
+    )
+
+
+def _lost_peers(seen: Snapshot, core: _core.Handle) -> tuple[LostPeer, ...]:
+    return tuple(
+        LostPeer(
+            "producer" if ticket.kind == _core.TICKET_LOST else "consumer",
+            ticket.pid,
+            traceback_of(ticket, core).decode(errors="replace") or None,
+        )
+        for ticket in seen.of_kind(_core.TICKET_LOST, _core.TICKET_LAST_CONSUMER)
+        if ticket.kind == _core.TICKET_LOST or not ticket.flags & _core.ENDED_WELL
     )
 
 
@@ -263,4 +360,5 @@ def info_of(description: Description, core: _core.Handle) -> ContainerInfo:
         pending_discards=seen.discards,
         subscribers=description.subscribers or None,
         subscriptions=len(seen.of_kind(_core.TICKET_SUBSCRIPTION)),
+        lost=_lost_peers(seen, core),
     )

@@ -1,6 +1,7 @@
 """Looking at, and removing, containers that this process has not attached to."""
 
 import contextlib
+from collections.abc import Iterable
 
 from shmstage import _core
 from shmstage._broker import abandoned, files, handle, names
@@ -20,6 +21,16 @@ def look(address: Address) -> ContainerInfo | None:
         description = files.read_description(fd, address)
         core = _core.Handle(fd, None)
         return None if core.unlinked else info_of(description, core)
+
+
+def tallies(address: Address, which: Iterable[int]) -> list[int]:
+    """Zeros if the container has gone."""
+    with files.opened(address) as fd:
+        if fd is None:
+            return [0 for _ in which]
+        files.read_description(fd, address)
+        core = _core.Handle(fd, None)
+        return [core.tally(each, 0) for each in which]
 
 
 def check(address: Address) -> str | None:

@@ -84,7 +84,12 @@ class Address(NamedTuple):
 
     @classmethod
     def of(cls, container: Any, shared_name: Any, owner: Any = None) -> Address:
-        container, uid = resolve_container(container), user_id(owner)
+        return cls.exactly(resolve_container(container), shared_name, owner)
+
+    @classmethod
+    def exactly(cls, container: str, shared_name: Any, owner: Any = None) -> Address:
+        """Here an empty `container` is not that of the environment."""
+        uid = user_id(owner)
         if not checked_name("shared_name", shared_name):
             raise InvalidArgumentError("shared_name is empty. A private container is reached by its handle.")
         path = os.path.join(directory(), file_name(uid, container, shared_name))

@@ -27,7 +27,7 @@ def _load(program: str) -> Any:
 @click.command()
 @click.argument("program", required=False)
 @click.option("--devices", default=1, help="How many.")
-@click.option("--container", "-c", default="", help="The namespace of the feeds.")
+@click.option("--container", "-c", default="", help="The namespace of the feeds. [default: $SHMSTAGE_CONTAINER]")
 @click.option("--capacity", default=8, help="Elements per feed.")
 @click.option("--memory-limit", help="Bytes per feed, such as 512MiB.")
 @click.option("--resume", is_flag=True, help="Go on with a killed emulator's feeds.")
@@ -49,7 +49,7 @@ def device(program: str | None, devices: int, **options: Any) -> None:
         signal.signal(number, wind_down)
     click.echo(f"{devices} devices are ready (pid {os.getpid()}). Ctrl-C stops them.")
     while not stop.wait(0.25):
-        server.notice_deaths()
+        server.keep_watch()
     if warning := server.finish(os.getpid(), emulator._shutdown_timeout):
         click.echo(printable_lines(warning), err=True)
     console().print(utilisation(emulator.stats()))

@@ -6,14 +6,14 @@ import contextlib
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, get_origin, overload
 
 from shmstage import _arguments, _core
 from shmstage._broker import handle, messages
 from shmstage._broker.info import ContainerInfo, Snapshot, info_of
 from shmstage._broker.kinds import Kind
 from shmstage._broker.names import Address
-from shmstage._containers.options import is_patient
+from shmstage._containers.options import OnPeerLost, is_patient
 from shmstage._containers.reservation import Reservation
 from shmstage._errors import CancelledError, InvalidArgumentError, OutOfRangeError
 from shmstage._schema import elements
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 T = TypeVar("T")
+C = TypeVar("C", bound="Container")
 TRACEBACK_BYTES = 32 << 10
 CLASSES: dict[Kind, type[Container]] = {}
 
@@ -38,9 +39,37 @@ def until_closed(read: Callable[[], T]) -> Iterator[T]:
 
 
 class Container:
+    """What all containers have in common.
+
+    Options:
+        shared_name: Other programs reach it by this name. Without one it is private, and is reached by fork or pickle.
+        container: The namespace of that name. The default is $SHMSTAGE_CONTAINER.
+        memory_limit: Inserts wait while they would take what is staged above so many bytes, or text such as "2GiB".
+        if_exists: If the name is taken: "attach" if all options match, "error", or "replace".
+        temporary: A named container goes with its last process.
+        producers: It closes once this many `producing()` blocks have ended well.
+        mode: The permissions of its file. The default is 0o600.
+        on_peer_lost: With "wait", this handle goes on waiting when a producer or consumer is lost.
+
+    Lifetime:
+        An object is one handle, which ends with `detach()`, its `with` block or its process. A named container stays,
+        like a file, until `unlink()`, unless it is temporary. A private one goes with its last handle. Arrays that
+        have been read stay valid for as long as they are kept.
+
+    Raises:
+        InvalidArgumentError: An argument is wrong, or does not match the container that has the name.
+        AlreadyExistsError: The name is taken, and `if_exists` is "error".
+        ResourceExhaustedError: Shared memory is full.
+        DeadlineExceededError: From any call with a `timeout`, once so many seconds have passed.
+        CancelledError: From any call, once the handle has detached or the container is unlinked.
+    """
+
     def __init_subclass__(cls, kind: Kind | None = None) -> None:
+        super().__init_subclass__()
         if kind:
             CLASSES[kind] = cls
+            shared = (Container.__doc__ or "").partition("\n")[2]
+            cls.__doc__ = f"{(cls.__doc__ or '').rstrip()}\n{shared}"  # so that help() needs no second look
 
     def _adopt(self, opened: handle.Handle) -> None:
         self._handle = opened
@@ -171,13 +200,34 @@ def _unpickle_passed(reference: handle.Reference, descriptor: Any) -> Any:
     return wrap(handle.restore_passed(reference, descriptor.detach()))
 
 
+@overload
 def attach(
     shared_name: str,
     container: str = "",
     *,
     owner: str | int | None = None,
     timeout: float | None = 0,
-    on_peer_lost: str = "raise",
+    on_peer_lost: OnPeerLost = "raise",
+    kind: None = None,
+) -> Any: ...
+@overload
+def attach(
+    shared_name: str,
+    container: str = "",
+    *,
+    owner: str | int | None = None,
+    timeout: float | None = 0,
+    on_peer_lost: OnPeerLost = "raise",
+    kind: type[C],
+) -> C: ...
+def attach(
+    shared_name: str,
+    container: str = "",
+    *,
+    owner: str | int | None = None,
+    timeout: float | None = 0,
+    on_peer_lost: OnPeerLost = "raise",
+    kind: type[Container] | None = None,
 ) -> Any:
     """Open an existing container as its own class, with no schema needed.
 
@@ -185,16 +235,22 @@ def attach(
         owner: The name or id of another user, whose container this is.
         timeout: How long to wait for its creation. None is for ever.
         on_peer_lost: With "wait", this handle's calls go on waiting when a producer or consumer is lost.
+        kind: The class that it must be of, which also tells a type checker.
 
     Raises:
+        InvalidArgumentError: It is of another kind.
         NotFoundError: It has not been created.
         DataLossError: Its segment is damaged, foreign, or of a newer format.
     """
     seconds = None if timeout is None else _arguments.seconds("timeout", timeout)
     patient = is_patient(on_peer_lost)
+    wanted = get_origin(kind) or kind or Container  # as of Queue[int]
+    if wanted is not Container and wanted not in CLASSES.values():
+        raise _arguments.refuse("kind", kind, "one of shmstage's classes of containers, such as shmstage.StagingArea")
     opened = handle.attach(Address.of(container, shared_name, owner), seconds)
-    if (kind := opened.description.kind).is_a_store:
+    if (found := opened.description.kind).is_a_store or not issubclass(CLASSES[found], wanted):
         opened.detach()
-        raise InvalidArgumentError(f"{opened.description.label} is a {kind.name}. Open it with shmstage.{kind.name}.")
+        remedy = f"Open it with shmstage.{found.name}." if found.is_a_store else f"kind asks for a {wanted.__name__}."
+        raise InvalidArgumentError(f"{opened.description.label} is a {found.name}. {remedy}")
     opened.core.is_patient = patient
     return wrap(opened)

@@ -25,6 +25,7 @@ class Broadcast(Container, kind=kinds.BROADCAST):
         shapes: In the structure of `dtypes`; -1 or None is a free dimension.
         capacity: How far the slowest ordinary subscriber may fall behind before `put` blocks. 0 is no limit.
         subscribers: Inserts wait until this many subscriptions have ever begun.
+        **options: Such as `shared_name` and `memory_limit`. `Container` explains them.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class Broadcast(Container, kind=kinds.BROADCAST):
 
     @property
     def aio(self) -> AioBroadcast:
+        """The asyncio twins of its blocking methods."""
         return AioBroadcast(self)
 
 
@@ -77,7 +79,11 @@ class Subscription:
     """One reader's way through a Broadcast.
 
     It ends with its `with` block or `close`, when it is dropped, when its handle detaches, or when its process dies.
-    It cannot be pickled, and a forked child must subscribe for itself.
+    It cannot be pickled, and a forked child must subscribe for itself. `Broadcast.subscribe` makes one.
+
+    Raises:
+        CancelledError: From a read, once it has ended.
+        InvalidArgumentError: From a read in a forked child.
     """
 
     __module__ = "shmstage"
@@ -131,6 +137,7 @@ class Subscription:
 
     @property
     def aio(self) -> AioSubscription:
+        """The asyncio twins of its blocking methods."""
         return AioSubscription(self)
 
 

@@ -49,6 +49,7 @@ class FIFOQueue(Container, kind=kinds.FIFO_QUEUE):
         capacity: How many elements it holds before inserts block. Negative is no limit.
         dtypes: One dtype, a sequence or a dict of them.
         shapes: Fully known, in the structure of `dtypes`. Without them there are no batch dequeues.
+        **options: Such as `shared_name` and `memory_limit`. `Container` explains them.
     """
 
     def __init__(self, capacity: int | None, dtypes: Any, shapes: Any = None, **options: Unpack[Options]) -> None:
@@ -147,6 +148,7 @@ class FIFOQueue(Container, kind=kinds.FIFO_QUEUE):
 
     @property
     def aio(self) -> AioQueue:
+        """The asyncio twins of its blocking methods."""
         return AioQueue(self)
 
 
@@ -154,8 +156,11 @@ class PaddingFIFOQueue(FIFOQueue, kind=kinds.PADDING_FIFO_QUEUE):
     """A FIFOQueue whose free dimensions are padded, at their end, to the largest in each batch.
 
     Args:
+        capacity: How many elements it holds before inserts block. Negative is no limit.
+        dtypes: One dtype, a sequence or a dict of them.
         shapes: In the structure of `dtypes`; -1 or None is a free dimension.
         padding_values: One scalar for all components, or one each. The default is zero, False or empty.
+        **options: Such as `shared_name` and `memory_limit`. `Container` explains them.
     """
 
     def __init__(

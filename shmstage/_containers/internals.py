@@ -88,6 +88,10 @@ class Internals:
                     return
         yield False
 
+    def set_tally(self, which: int, value: int) -> None:
+        """A number that can be read without attaching. One process at a time may set it."""
+        self._core.tally(which, value - self._core.tally(which, 0))
+
     def snapshot(self) -> Snapshot:
         return Snapshot.of(self._core)
 

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-import types
 from collections.abc import Coroutine, Generator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, Generic, NoReturn
 
 from shmstage import _core
 from shmstage._broker import messages
 from shmstage._cached import cached_property
+from shmstage._containers.item_type import Item
 from shmstage._containers.pickling import unpack
 
 
-class Lease(_core.Lease):
+class Lease(_core.Lease, Generic[Item]):
     """An element, or a batch, that has left its container but can still come back.
 
     `with lease as element:` acknowledges it if the block ends well, and gives it back if the block raises. So does
     `ack()` or `abort()`. It also goes back if its handle detaches or its process dies, and with a warning if it is
     dropped. The element stays valid, and never changes, whatever becomes of the lease.
+
+    Attributes:
+        element: What was leased.
+        attempt: How often it has been leased, counting this time.
 
     Raises:
         InvalidArgumentError: It has been settled already, or is used in a forked child.
@@ -26,9 +30,14 @@ class Lease(_core.Lease):
 
     __module__ = "shmstage"
     __slots__ = ()
-    __class_getitem__: Any = classmethod(types.GenericAlias)
 
-    async def __aenter__(self) -> Any:
+    if TYPE_CHECKING:
+
+        @property
+        def element(self) -> Item: ...
+        def __enter__(self) -> Item: ...
+
+    async def __aenter__(self) -> Item:
         return self.__enter__()
 
     async def __aexit__(self, *exception: object) -> None:

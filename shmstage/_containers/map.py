@@ -23,8 +23,11 @@ class MapStagingArea(Container, kind=kinds.MAP):
     in order cannot deadlock.
 
     Args:
+        dtypes: One dtype, a sequence or a dict of them.
+        shapes: In the structure of `dtypes`; -1 or None is a free dimension.
         ordered: Promise that a get without a key takes the smallest.
         capacity: How many complete keys it holds before `put` blocks. 0 is no limit.
+        **options: Such as `shared_name` and `memory_limit`. `Container` explains them.
     """
 
     def __init__(
@@ -106,6 +109,7 @@ class MapStagingArea(Container, kind=kinds.MAP):
 
     @property
     def aio(self) -> AioMap:
+        """The asyncio twins of its blocking methods."""
         return AioMap(self)
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import os
 import queue
-import types
 from collections.abc import AsyncIterator, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic
 
 from shmstage._arguments import integer
 from shmstage._broker import kinds
 from shmstage._containers.aio import Aio, twin
 from shmstage._containers.base import Container
+from shmstage._containers.item_type import Item
 from shmstage._containers.lease import ComingLease, Lease, ObjectLease
 from shmstage._containers.options import Options, Request, checked
 from shmstage._containers.pickling import pack, unpack
@@ -34,7 +34,7 @@ class Closed(CancelledError, ValueError):
     pass
 
 
-class Queue(Container, kind=kinds.QUEUE):
+class Queue(Container, Generic[Item], kind=kinds.QUEUE):
     """A queue of any picklable objects, whose arrays and tensors travel beside the pickle.
 
     Reading from it trusts everyone who can write to it.
@@ -42,16 +42,16 @@ class Queue(Container, kind=kinds.QUEUE):
     Args:
         maxsize: How many objects it holds before `put` blocks. 0 or less is no limit, or the limit
             of an existing queue.
+        **options: Such as `shared_name` and `memory_limit`. `Container` explains them.
     """
 
     _closed_in = 0
-    __class_getitem__: Any = classmethod(types.GenericAlias)  # for annotations such as Queue[int]
 
     def __init__(self, maxsize: int = 0, **options: Unpack[Options]) -> None:
         capacity = max(integer("maxsize", maxsize, least=-(2**63)), 0) or None
         self._adopt(Request(kinds.QUEUE, capacity=capacity, **checked(options)).open())
 
-    def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
+    def put(self, obj: Item, block: bool = True, timeout: float | None = None) -> None:
         """Pickle an object and put it in, waiting for room.
 
         Raises:
@@ -69,13 +69,14 @@ class Queue(Container, kind=kinds.QUEUE):
         except CancelledError as error:
             raise Closed(*error.args) from None
 
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+    def get(self, block: bool = True, timeout: float | None = None) -> Item:
         """Remove the oldest object, waiting for one.
 
         Raises:
             queue.Empty: None came in time.
         """
-        return unpack(self._take(block, timeout))
+        found: Item = unpack(self._take(block, timeout))
+        return found
 
     def _take(self, block: bool = True, timeout: float | None = None) -> Any:
         if self._closed_in:
@@ -85,7 +86,7 @@ class Queue(Container, kind=kinds.QUEUE):
         except DeadlineExceededError as error:
             raise Empty(*error.args) from None
 
-    def lease(self, copy: bool | None = None, *, timeout: float | None = None) -> Lease:
+    def lease(self, copy: bool | None = None, *, timeout: float | None = None) -> Lease[Item]:
         """Like `get`, but the object comes back unless the lease is acknowledged.
 
         Its arrays are read-only, unless `copy=True` makes them private. Its tensors are copies.
@@ -100,14 +101,16 @@ class Queue(Container, kind=kinds.QUEUE):
         except DeadlineExceededError as error:
             raise Empty(*error.args) from None
 
-    def leases(self, copy: bool | None = None) -> Iterator[Lease]:
+    def leases(self, copy: bool | None = None) -> Iterator[Lease[Item]]:
         """Iterate over leases until it is closed and drained, and every lease is settled."""
         return self._until_closed(functools.partial(self.lease, copy))
 
-    def put_nowait(self, obj: Any) -> None:
+    def put_nowait(self, obj: Item) -> None:
+        """`put`, which raises queue.Full rather than wait."""
         self.put(obj, False)
 
-    def get_nowait(self) -> Any:
+    def get_nowait(self) -> Item:
+        """`get`, which raises queue.Empty rather than wait."""
         return self.get(False)
 
     def qsize(self) -> int:
@@ -115,9 +118,11 @@ class Queue(Container, kind=kinds.QUEUE):
         return self.size()
 
     def empty(self) -> bool:
+        """Whether it holds no object."""
         return not self.size()
 
     def full(self) -> bool:
+        """Whether it holds `maxsize` objects."""
         return 0 < self._handle.description.capacity <= self.size()
 
     def close(self, cancel_pending_enqueues: bool = False, *, timeout: float | None = None) -> None:
@@ -143,11 +148,12 @@ class Queue(Container, kind=kinds.QUEUE):
     def _is_readable(self, patience: Any) -> bool:
         return self._closed_in == os.getpid() or super()._is_readable(patience)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Item]:
         return map(unpack, self._until_closed(self._take))
 
     @property
-    def aio(self) -> AioObjects:
+    def aio(self) -> AioObjects[Item]:
+        """The asyncio twins of its blocking methods."""
         return AioObjects(self)
 
 
@@ -155,23 +161,24 @@ def patience(block: bool, timeout: Any) -> Any:
     return 0.0 if not block or (isinstance(timeout, int | float) and timeout < 0) else timeout
 
 
-class AioObjects(Aio):
+class AioObjects(Aio, Generic[Item]):
     _give = twin(Queue._give)
     _take = twin(Queue._take)
     _lease_as = twin(Queue._lease_as)
     close = twin(Queue.close)
 
-    async def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
+    async def put(self, obj: Item, block: bool = True, timeout: float | None = None) -> None:
         await self._give(pack(obj), timeout=patience(block, timeout))
 
-    async def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        return unpack(await self._take(timeout=patience(block, timeout)))
+    async def get(self, block: bool = True, timeout: float | None = None) -> Item:
+        found: Item = unpack(await self._take(timeout=patience(block, timeout)))
+        return found
 
     def lease(self, copy: bool | None = None, *, timeout: float | None = None) -> ComingLease:
         return ComingLease(self._lease_as(ObjectLease, copy, timeout=patience(True, timeout)))
 
-    def leases(self, copy: bool | None = None) -> AsyncIterator[Lease]:
+    def leases(self, copy: bool | None = None) -> AsyncIterator[Lease[Item]]:
         return self._until_closed(functools.partial(self.lease, copy))
 
-    def __aiter__(self) -> AsyncIterator[Any]:
+    def __aiter__(self) -> AsyncIterator[Item]:
         return self._until_closed(self.get)

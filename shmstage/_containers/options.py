@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from shmstage._arguments import byte_count, flag, integer, refuse
 from shmstage._broker import handle, names
@@ -12,18 +12,20 @@ from shmstage._errors import InvalidArgumentError
 from shmstage._schema import dtypes as dtype_rules
 from shmstage._schema.schema import Schema
 
+OnPeerLost = Literal["raise", "wait"]
+
 
 class Options(TypedDict, total=False):
-    """The keywords that every container takes."""
+    """The keywords that every container takes, which `Container` explains."""
 
     shared_name: str
     container: str
     memory_limit: int | str | None
-    if_exists: str
+    if_exists: Literal["attach", "error", "replace"]
     temporary: bool
     producers: int | None
     mode: int
-    on_peer_lost: str
+    on_peer_lost: OnPeerLost
 
 
 def is_patient(on_peer_lost: Any) -> bool:

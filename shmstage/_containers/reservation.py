@@ -10,7 +10,15 @@ from shmstage._errors import InvalidArgumentError
 
 
 class Reservation:
-    """Entering gives the arrays to fill. Leaving publishes them, unless there was an error or `abort`."""
+    """Room for one element, which a container's `reserve` gives. It counts against the limits until it ends.
+
+    Entering gives the arrays to fill. Leaving publishes them, unless there was an error or `abort`, and they are then
+    read-only. If it is dropped or its process dies, the room goes back and no reader sees anything.
+
+    Raises:
+        InvalidArgumentError: It is entered after it has ended.
+        CancelledError: On leaving, the container has been unlinked, or closed with `cancel_pending_enqueues`.
+    """
 
     def __init__(
         self, handle: Handle, reserved: _core.Reservation, arrays: tuple[NDArray[Any], ...], timeout: float | None

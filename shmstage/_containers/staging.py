@@ -26,6 +26,7 @@ class StagingArea(Container, kind=kinds.STAGING_AREA):
         dtypes: One dtype, a sequence or a dict of them. None accepts any array or tuple of arrays.
         shapes: In the structure of `dtypes`; -1 or None is a free dimension.
         capacity: How many elements it holds before `put` blocks. 0 is no limit.
+        **options: Such as `shared_name` and `memory_limit`. `Container` explains them.
     """
 
     def __init__(
@@ -89,6 +90,7 @@ class StagingArea(Container, kind=kinds.STAGING_AREA):
 
     @property
     def aio(self) -> AioStagingArea:
+        """The asyncio twins of its blocking methods."""
         return AioStagingArea(self)
 
 

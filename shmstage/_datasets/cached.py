@@ -23,12 +23,19 @@ PATIENCE = 2.0  # seconds for a sample that another process is loading, as that 
 
 @dataclasses.dataclass(frozen=True)
 class CacheStats:
-    """Over all the processes that use the cache, since it was created."""
+    """Over all the processes that use the cache, since it was created.
 
-    hits: int  # samples that came from the cache
-    misses: int  # samples that were loaded
-    nbytes: int  # of what it keeps
-    samples: int  # that it keeps
+    Attributes:
+        hits: Samples that came from the cache.
+        misses: Samples that were loaded.
+        nbytes: Of what it keeps.
+        samples: How many it keeps.
+    """
+
+    hits: int
+    misses: int
+    nbytes: int
+    samples: int
 
 
 def _sample_of(dataset: Any, index: int) -> Any:
@@ -56,6 +63,9 @@ class CachedDataset:
         shared_name: Jobs on this host that give the same name share one cache, which goes with the last of them.
         container: The namespace of that name.
         version: Change it when the samples change. A name whose cache has another version or length is refused.
+
+    Raises:
+        InvalidArgumentError: The name has other samples, or on a read, that sample cannot be pickled.
     """
 
     __module__ = "shmstage"

@@ -32,14 +32,15 @@ class Settings:
 
 
 class Device:
-    def __init__(self, settings: Settings, ordinal: int, row: "memoryview[float]") -> None:
+    def __init__(self, settings: Settings, ordinal: int, table: meter.Table) -> None:
         self.settings = settings
         self.ordinal = ordinal
         self.feeds = Feeds.of(*(attach(feed_name(side, ordinal), settings.container) for side in Feeds._fields))
-        self._row = row
+        self._table, self._row = table, table.rows[ordinal]
         self._infeed, self._outfeed = self.feeds
         self._taken = self._sent = self._sent_at_mark = 0
         self._usual_outputs = self.feeds.outputs_per_step() or 1  # of the last step that sent any
+        self._has_taken = False
         self._due = 0.0  # the total of busy time at which this step may end
 
     def run(self) -> None:
@@ -105,6 +106,12 @@ class Device:
             meter.switch(self._row, meter.TRANSFER)
             time.sleep(nbytes / self.settings.bandwidth)
 
+    def _begin_figures(self) -> None:
+        """What the program did before its first input is in neither the figures nor that step's time."""
+        self._has_taken, self._due = True, self._row[meter.BUSY] + self.settings.step_time
+        if not self._row[meter.HAS_BEEN_FED]:
+            self._table.note_first_infeed()
+
     def _echo(self) -> None:
         self.send(self.take(None, None), None)
 
@@ -115,6 +122,8 @@ class Device:
         try:
             arrays = self._infeed.get_expected(expected, timeout)
             self._taken += 1
+            if not self._has_taken:
+                self._begin_figures()
             self._transfer(meter.BYTES_IN, sum([array.nbytes for array in arrays]))
         finally:
             now = meter.switch(self._row, meter.BUSY)

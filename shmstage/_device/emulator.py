@@ -45,12 +45,19 @@ class DeviceEmulator:
 
     Args:
         program: One step. Each device gets its own copy. None echoes infeed to outfeed.
-        capacity: Elements per feed, and `memory_limit` bytes; 0 is no limit.
+        num_devices: Up to 256. Each has an infeed and an outfeed, which `shmstage.ops` reaches.
+        container: The namespace of the feeds. It has one live emulator at most.
+        capacity: Elements per feed; 0 is no limit.
+        memory_limit: Bytes per feed.
         resume: Go on with the feeds of an emulator that was killed.
         processes: Give each device a process, instead of a thread.
         step_time: The least time, in seconds, that a step computes for.
         bandwidth: Bytes per second of each device's link, such as "16GB".
         shutdown_timeout: How long leaving waits for devices and readers.
+
+    Raises:
+        AlreadyExistsError: On entering, another emulator has the namespace, or a killed one has left elements there.
+        PeerLostError: A device has failed at its start.
     """
 
     def __init__(
@@ -149,8 +156,15 @@ class DeviceEmulator:
         return unread
 
     def stats(self) -> list[meter.DeviceStats]:
-        """Per ordinal: steps, bytes, and the time spent busy, starved and blocked. It works after leaving too."""
+        """Per ordinal: steps, bytes, and the time spent busy, starved and blocked. It works after leaving too.
+
+        The times start when any device first takes an input, so that the host's own start does not count.
+        """
         # Not reaped here, so that its id still names its group.
         if self._owner == os.getpid() and os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             self._table.stop()
         return self._table.report()
+
+    def reset_stats(self) -> None:
+        """Start the figures of `stats()` afresh from now, as after a warm-up."""
+        self._table.reset()

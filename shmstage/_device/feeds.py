@@ -9,14 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shmstage._broker import listing
+from shmstage._broker.info import ContainerInfo
+from shmstage._broker.names import Address
 from shmstage._containers.base import find
 from shmstage._containers.internals import Internals, RoleWord
 from shmstage._containers.staging import StagingArea
+from shmstage._device.meter import DeviceStats
 
 CONTROL = "shmstage.emulator"
 INTERRUPTION = np.dtype([("shmstage_interrupted", "i8"), ("outputs", "i8")])
 """The dtype of the outfeed element that stands in for an interrupted step: inputs taken, outputs sent."""
 _WRAP = 1 << 20
+_BUSY_NS, _IDLE_NS = range(2)  # the tallies of an infeed
 
 
 def feed_name(side: str, ordinal: int) -> str:
@@ -49,6 +54,19 @@ class Infeed(Area):
     """Its device has its role."""
 
     mark = RoleWord()  # of the device's current step
+
+    def show(self, device: DeviceStats) -> None:
+        """For `times_shown`."""
+        self.set_tally(_BUSY_NS, int(1e9 * device.busy_seconds))
+        self.set_tally(_IDLE_NS, int(1e9 * (device.starved_seconds + device.blocked_seconds + device.transfer_seconds)))
+
+
+def times_shown(info: ContainerInfo) -> tuple[int, int] | None:
+    """If this is an infeed, for how many nanoseconds its device has been busy, and for how many not."""
+    if not info.shared_name.startswith(feed_name("infeed", 0)[:-1]):
+        return None
+    busy, idle = listing.tallies(Address.exactly(info.container, info.shared_name), (_BUSY_NS, _IDLE_NS))
+    return busy, idle
 
 
 class Outfeed(Area):

@@ -5,14 +5,34 @@ import mmap
 import os
 import time
 
+# The columns of a row. The first six are states, and have the seconds ever spent in each.
 STARTING, BUSY, STARVED, BLOCKED, TRANSFER, STOPPED, STATE, SINCE, STEPS, BYTES_IN, BYTES_OUT, PID = range(12)
+# Others set these two: when the figures start, and whether any device has been fed.
+START, HAS_BEEN_FED = 12, 13
+START_SEEN = 14
+BEFORE_START = 16  # from here, for each state, its seconds before that start
 _STATES = ("starting", "busy", "starved", "blocked", "transfer", "stopped")
-_ROW = 16  # doubles, so that two devices share no cache line
+_ROW = 32  # doubles, so that two devices share no cache line
 
 
 @dataclasses.dataclass(frozen=True)
 class DeviceStats:
-    """One device so far. It is starved while it waits for infeed, and blocked while its outfeed is full."""
+    """One device, since the emulator's first infeed or its last `reset_stats()`.
+
+    Attributes:
+        ordinal: Its number, from 0.
+        pid: Of the process that it runs in.
+        state: What it is doing now: "starting", "busy", "starved", "blocked", "transfer" or "stopped".
+        state_seconds: For how long it has been doing that.
+        steps: Calls of the program that have returned.
+        bytes_in: Taken from its infeed.
+        bytes_out: Sent to its outfeed.
+        busy_seconds: In the program, or in what `step_time` adds.
+        starved_seconds: Waiting for infeed.
+        blocked_seconds: Waiting for room in its outfeed.
+        transfer_seconds: In the delays that `bandwidth` adds.
+        utilisation: The busy share of those four times, from 0 to 1.
+    """
 
     ordinal: int
     pid: int
@@ -34,6 +54,18 @@ class Table:
             os.ftruncate(fd, 8 * _ROW * num_devices)
         cells = memoryview(mmap.mmap(fd, 8 * _ROW * num_devices)).cast("d")
         self.rows = [cells[_ROW * ordinal : _ROW * (ordinal + 1)] for ordinal in range(num_devices)]
+        self._counts_at_reset = [[0.0] * _ROW] * num_devices
+
+    def note_first_infeed(self) -> None:
+        now = time.monotonic()
+        for row in self.rows:
+            row[HAS_BEEN_FED], row[START] = True, now
+
+    def reset(self) -> None:
+        now = time.monotonic()
+        self._counts_at_reset = [list(row) for row in self.rows]
+        for row in self.rows:
+            row[START] = now
 
     def stop(self) -> None:
         """For devices that could not say so themselves."""
@@ -42,19 +74,26 @@ class Table:
                 switch(row, STOPPED)
 
     def report(self) -> list[DeviceStats]:
-        return [_report(ordinal, list(row)) for ordinal, row in enumerate(self.rows)]
+        return [_report(ordinal, list(row), self._counts_at_reset[ordinal]) for ordinal, row in enumerate(self.rows)]
 
 
-def switch(row: "memoryview[float]", state: int) -> float:
-    now = time.monotonic()
-    row[int(row[STATE])] += now - row[SINCE]
+def switch(row: "memoryview[float] | list[float]", state: int) -> float:
+    """A device sets aside by itself what came before a new start, so that each of its times has one writer."""
+    start, now, since, ending = row[START], time.monotonic(), row[SINCE], int(row[STATE])
+    if start != row[START_SEEN]:
+        row[START_SEEN] = start
+        for each in range(STATE):
+            row[BEFORE_START + each] = row[each] + max(start - since, 0) * (each == ending)
+    row[ending] += now - since
     row[STATE], row[SINCE] = state, now
     return now
 
 
-def _report(ordinal: int, row: list[float]) -> DeviceStats:
-    state, lasted = int(row[STATE]), time.monotonic() - row[SINCE] if row[SINCE] else 0.0
-    row[state] += lasted
-    times = row[BUSY], row[STARVED], row[BLOCKED], row[TRANSFER]
-    counts = int(row[STEPS]), int(row[BYTES_IN]), int(row[BYTES_OUT])
-    return DeviceStats(ordinal, int(row[PID]), _STATES[state], lasted, *counts, *times, row[BUSY] / (sum(times) or 1))
+def _report(ordinal: int, row: list[float], at_reset: list[float]) -> DeviceStats:
+    state, since = int(row[STATE]), row[SINCE]
+    now = switch(row, state)
+    busy, starved, blocked, transfer = (row[each] - row[BEFORE_START + each] for each in range(BUSY, STOPPED))
+    steps, bytes_in, bytes_out = (int(row[each] - at_reset[each]) for each in (STEPS, BYTES_IN, BYTES_OUT))
+    lasted, counts = now - since if since else 0.0, (steps, bytes_in, bytes_out)
+    times = busy, starved, blocked, transfer
+    return DeviceStats(ordinal, int(row[PID]), _STATES[state], lasted, *counts, *times, busy / (sum(times) or 1))

@@ -72,10 +72,10 @@ class Server:
         ]
 
     def _start_devices(self) -> None:
-        for ordinal, row in enumerate(self._table.rows):
+        for ordinal in range(self._settings.num_devices):
 
-            def run(ordinal: int = ordinal, row: "memoryview[float]" = row) -> None:
-                Device(self._settings, ordinal, row).run()
+            def run(ordinal: int = ordinal) -> None:
+                Device(self._settings, ordinal, self._table).run()
 
             self._runners.append(
                 multiprocessing.get_context("fork").Process(target=_in_own_process, args=(os.getpid(), run))
@@ -91,10 +91,13 @@ class Server:
                 if not alive:
                     raise host.device_lost(self._settings.container, ordinal, self._feeds[ordinal].outfeed)
 
-    def notice_deaths(self) -> None:
+    def keep_watch(self) -> None:
+        """Notices the devices that have died, and shows the command line how busy each is."""
         for runner, row in zip(self._runners, self._table.rows, strict=True):
             if not runner.is_alive() and row[meter.STATE] != meter.STOPPED:
                 meter.switch(row, meter.STOPPED)
+        for pair, device in zip(self._feeds, self._table.report(), strict=True):
+            pair.infeed.show(device)
 
     def _kill_devices(self) -> None:
         for runner in self._runners if self._settings.processes else ():
@@ -158,7 +161,7 @@ def main(owner: str, channel_fd: str, table_fd: str) -> None:
         channel.send(None)
         # The owner's forked children keep the channel open, so its end proves nothing.
         while not channel.poll(0.25):
-            server.notice_deaths()
+            server.keep_watch()
             if os.getppid() != int(owner):
                 raise EOFError
         timeout = channel.recv()

@@ -141,6 +141,7 @@ class LengthBatches(sampling.Seeded):
 
     @property
     def epoch(self) -> int:
+        """The one that `set_epoch` named last, or 0."""
         return self._epoch
 
     def set_epoch(self, epoch: int) -> None:

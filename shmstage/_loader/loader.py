@@ -47,9 +47,28 @@ def check_shared_arguments(*, collate_fn: Any, worker_init_fn: Any, generator: A
 
 
 class Loader(Generic[T_co]):
-    """Batches of NumPy arrays, with the arguments and behaviour of torch's DataLoader, and these.
+    """Batches of NumPy arrays, with the arguments and behaviour of torch's DataLoader, and some more.
+
+    Each iteration is an epoch. Its workers and shared memory end with it, or if they are persistent, with the loader.
 
     Args:
+        dataset: Anything with `__len__` and `__getitem__`, or an iterable.
+        batch_size: Samples in a batch. None yields them one by one.
+        shuffle: Each epoch has a new order.
+        sampler: Gives the indices, in place of `shuffle`.
+        batch_sampler: Gives the indices of each batch, in place of the last three and `drop_last`.
+        num_workers: Processes that load. With 0 the caller does.
+        collate_fn: Makes a batch of a list of samples. The default stacks them, field by field.
+        pin_memory: Has an effect only on the tensors of `shmstage.torch.DataLoader`.
+        drop_last: Leave out a last batch that is smaller.
+        timeout: The most seconds to wait for a batch; 0 is no limit.
+        worker_init_fn: Is called in each worker with its number.
+        multiprocessing_context: "fork", "spawn", "forkserver" or a context.
+        generator: Of NumPy or torch, from which the order and the workers' seeds are drawn.
+        prefetch_factor: Batches that each worker loads ahead. The default is 2.
+        persistent_workers: Keep the workers between epochs.
+        pin_memory_device: As in torch.
+        in_order: If false, each batch is yielded as soon as it is ready.
         seed: Makes each map-style epoch the same for any number of workers, random augmentations included.
         memory_limit: The most bytes of finished batches that wait to be read.
         pad: Pad ragged arrays and lists of numbers to the largest in the batch.
@@ -60,6 +79,11 @@ class Loader(Generic[T_co]):
         max_errors: How many samples may raise in one epoch. Each is left out of its batch, with a warning. So is one
             that kills or hangs its worker twice.
         worker_timeout: A worker that spends more seconds than this on loading one batch is replaced.
+
+    Raises:
+        InvalidArgumentError: An argument is wrong, or excludes another.
+        PeerLostError: In an epoch, more than `max_restarts` workers have died. What the dataset raises is passed on.
+        DeadlineExceededError: In an epoch, no batch has come within `timeout`.
     """
 
     def __init__(

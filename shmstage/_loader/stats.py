@@ -25,18 +25,31 @@ class SlowBatch(NamedTuple):
 
 @dataclasses.dataclass
 class LoaderStats:
-    """The latest epoch so far. The workers' times are sums over the batches that have been yielded."""
+    """The latest epoch so far. The workers' times are sums over the batches that have been yielded.
+
+    Attributes:
+        batches: How many have been yielded.
+        first_batch_seconds: From the start of the epoch to its first batch.
+        waited_seconds: Inside next(), after the first batch.
+        training_seconds: Between calls of next().
+        restarts: Workers that have been replaced.
+        errors: Samples that have counted towards `max_errors`.
+        loading_seconds: In the dataset.
+        collating_seconds: In `collate_fn`, and writing batches to shared memory.
+        waiting_for_room_seconds: With a finished batch, because of `memory_limit`.
+        slowest: The five slowest batches, slowest first, as (seconds, number in the epoch, sample indices).
+    """
 
     batches: int = 0
     first_batch_seconds: float = 0.0
-    waited_seconds: float = 0.0  # inside next(), after the first batch
-    training_seconds: float = 0.0  # between calls of next()
+    waited_seconds: float = 0.0
+    training_seconds: float = 0.0
     restarts: int = 0
-    errors: int = 0  # samples that have counted towards max_errors
-    loading_seconds: float = 0.0  # in the dataset
-    collating_seconds: float = 0.0  # in collate_fn, and writing batches to shared memory
-    waiting_for_room_seconds: float = 0.0  # because of memory_limit
-    slowest: tuple[SlowBatch, ...] = ()  # the slowest first
+    errors: int = 0
+    loading_seconds: float = 0.0
+    collating_seconds: float = 0.0
+    waiting_for_room_seconds: float = 0.0
+    slowest: tuple[SlowBatch, ...] = ()
 
     @property
     def waited_for_data(self) -> bool:

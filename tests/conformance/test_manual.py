@@ -43,6 +43,28 @@ def test_example(programs, tmp_path):
     assert not segments()
 
 
+@pytest.mark.parametrize("victims", [["producer"], ["consumer"], ["producer", "consumer"]])
+def test_a_kill_of_the_readmes_programs_is_reported_and_they_can_run_again(victims):
+    def start_both():
+        return {name: start(sys.executable, "-c", code) for name, code in reversed(programs.items())}
+
+    producer, consumer, *_ = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "README.md").read_text())
+    programs = {"producer": producer.replace("range(60)", "range(10**9)"), "consumer": consumer}
+    running = start_both()
+    assert running["consumer"].stdout.readline() == "0 (8, 224, 224, 3)\n"
+    killed = [running.pop(name) for name in victims]
+    for process in killed:
+        process.kill()
+    for survivor in running.values():
+        last_line = survivor.communicate(timeout=60)[1].splitlines()[-1]
+        assert survivor.returncode == 1 and re.search(rf"PeerLostError.*\(pid {killed[0].pid}\) died", last_line)
+    for process in killed:
+        process.wait()
+    programs["producer"] = producer.replace("0.05", "0")
+    assert [len(finish(process).splitlines()) for process in start_both().values()] == [60, 0]
+    assert not segments()
+
+
 def test_the_example_of_two_programs_learns():
     trainer, loader = (start(sys.executable, ROOT / "tools/examples/by_name.py", role) for role in ("train", "load"))
     assert (finish(loader), finish(trainer)) == ("", "learnt [2.0, -3.0, 0.5]\n")

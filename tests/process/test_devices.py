@@ -263,6 +263,25 @@ def test_a_host_that_waits_too_long_is_told_what_to_do(monkeypatch, recwarn):
     warned("1 unread outfeed")
 
 
+@both_modes
+def test_the_figures_start_at_the_first_infeed_and_again_at_a_reset(processes):
+    def counted(device):
+        return device.busy_seconds + device.starved_seconds + device.blocked_seconds + device.transfer_seconds
+
+    with DeviceEmulator(num_devices=2, step_time=0.01, processes=processes) as emulator:
+        for begin, steps in ((lambda: None, 1), (emulator.reset_stats, 2)):
+            wait_until(lambda: min(device.state_seconds for device in emulator.stats()) > 0.2)
+            start = time.monotonic()
+            begin()
+            for number in range(steps):
+                feed(number), result()
+            wait_until(lambda: emulator.stats()[0].state == "starved")
+            used, idle = emulator.stats()
+            assert max(counted(used), counted(idle)) <= time.monotonic() - start
+            assert (used.steps, used.bytes_in, idle.steps) == (steps, 8 * steps, 0)
+            assert min(used.busy_seconds, idle.starved_seconds) >= 0.009 * steps
+
+
 def test_the_report_says_where_the_time_went():
     with DeviceEmulator(num_devices=2, capacity=1, step_time=0.02, bandwidth=800) as emulator:
         feed(1), feed(2)

@@ -1,6 +1,6 @@
 """Ray Data computes batches anywhere in the cluster, and two emulated devices on this host sum them.
 
-Needs `pip install 'shmstage[ray]'`.
+Needs `pip install '.[ray]'`, in the shmstage checkout.
 """
 
 import os

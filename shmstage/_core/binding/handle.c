@@ -159,11 +159,13 @@ static METHOD(close) { return call_simply(self, args[1], close_stream, args[0]);
 /* (patience) */
 static METHOD(clear) { return call_simply(self, args[0], clear_stream, NULL); }
 
-/* (which, amount) -> that tally, after adding the amount */
+/* (which, amount) -> that tally, after adding the amount. Format 1 has none, and gives 0. */
 static METHOD(tally) {
     if (!self->s.h)
         return raise_status(self, self->state, NULL);
-    u64 amount = PyLong_AsUnsignedLongLong(args[1]);
+    if (!self->s.extension)
+        return PyLong_FromLong(0);
+    u64 amount = PyLong_AsUnsignedLongLongMask(args[1]); /* so a negative one subtracts */
     return PyLong_FromUnsignedLongLong(atomic_fetch_add(&self->s.extension->tallies[PyLong_AsLong(args[0])], amount) +
                                        amount);
 }

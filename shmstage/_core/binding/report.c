@@ -39,6 +39,7 @@ static void append(PyObject **list, PyObject *item) {
 typedef struct {
     Ticket *listed; /* leases, and those of the kinds that have a list */
     u64 count, room, views;
+    uint32_t views_by_slot[PEER_LIMIT];
     bool is_out_of_memory;
 } Tickets;
 
@@ -46,6 +47,8 @@ static void note_ticket(const Segment *s, Tickets *seen, const Ticket *t) {
     u64 kind = t->kind;
     seen->views += kind_is_view(kind);
     bool is_given_up = !kind_outlasts_owner(kind) && LOAD(t->fate) & (FATE_ABANDONED | FATE_ABORTED | FATE_ACKED);
+    if (kind_is_view(kind) && !is_given_up && t->owner == LOAD(peer_of(s, t->owner)->owner))
+        seen->views_by_slot[t->owner % PEER_LIMIT]++;
     if (kind == TICKET_FREE || !(ticket_list(s, kind) || kind == TICKET_LEASE) || is_given_up || seen->is_out_of_memory)
         return;
     Ticket *grown =
@@ -84,15 +87,16 @@ static Tickets first_tickets(const Segment *s) {
 }
 
 /* Past `limit` it only counts the slots that are taken, without asking the kernel about each. */
-static PyObject *live_peers(const Segment *s, Py_ssize_t limit, u64 *unlisted) {
+static PyObject *live_peers(const Segment *s, const Tickets *seen, Py_ssize_t limit, u64 *unlisted) {
     PyObject *peers = PyList_New(0);
     for (Peer *peer = s->h->peers; peers && peer < s->h->peers + MIN(LOAD(s->h->peers_used), PEER_LIMIT); peer++) {
         u64 owner = LOAD(peer->owner);
         if (owner & PEER_LIVE && PyList_GET_SIZE(peers) == limit)
             *unlisted += !peer->detached;
         else if (owner & PEER_LIVE && peer_is_alive(s, owner))
-            append(&peers, Py_BuildValue("{sKsIsIsI}", "owner", owner, "pid", peer->pid, "pid_namespace",
-                                         peer->pid_namespace, "detached", peer->detached));
+            append(&peers,
+                   Py_BuildValue("{sKsIsIsIsI}", "owner", owner, "pid", peer->pid, "pid_namespace", peer->pid_namespace,
+                                 "detached", peer->detached, "views", seen->views_by_slot[owner % PEER_LIMIT]));
     }
     return peers;
 }
@@ -133,7 +137,7 @@ METHOD(snapshot) {
     bool brief = args[0] == Py_True;
     Tickets seen = brief ? first_tickets(s) : all_tickets(s);
     u64 unlisted_peers = 0;
-    PyObject *peers = live_peers(s, brief ? BRIEF_LIMIT : PEER_LIMIT, &unlisted_peers);
+    PyObject *peers = live_peers(s, &seen, brief ? BRIEF_LIMIT : PEER_LIMIT, &unlisted_peers);
     Counts counts = counts_now(s);
     /* clang-format off */
     PyObject *snapshot = Py_BuildValue("{sK sK sK sK sK sK sK sK sK sK sK sK sK sK "
