@@ -69,6 +69,19 @@ def test_an_empty_or_a_full_container_keeps_its_lane_and_its_exact_capacity(kind
     assert (puts > 150, gets, u.container.size()) == (True, 200, depth)
 
 
+def test_memory_limit_is_exact_in_the_lane(kind):
+    probe = Uniform(kind)
+    probe.put(0, 2)
+    open_lane(u := Uniform(kind, memory_limit=3 * probe.container.stats().nbytes), spares=3, size=1)
+    for _ in range(20):
+        u.put(0, 2), u.put(0, 3)
+        with pytest.raises(DeadlineExceededError):
+            u.put(0, 2, timeout=0)
+        u.put(0, 1, timeout=0)
+        assert u.drain() == [0] * 3
+    assert lane_calls(u.container)[0] > 40
+
+
 def test_a_waiters_share_is_set_aside_from_the_lane(kind):
     open_lane(u := Uniform(kind, 3), 3)
     reader = Child(u.get)
