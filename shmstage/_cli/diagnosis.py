@@ -26,7 +26,7 @@ def missing_keys(info: ContainerInfo) -> list[int]:
 
 def _fate(lost: LostPeer) -> str:
     who = "a producer" if lost.side == "producer" else "its last consumer"
-    what = f"failed with {lost.traceback.strip().splitlines()[-1]}" if lost.traceback else "died"
+    what = "failed with " + lost.traceback.strip().rpartition("\n")[2] if lost.traceback else "died"
     return f"{who} (pid {lost.pid}) {what}"
 
 
