@@ -40,13 +40,20 @@ def _adopt_orphans():
     multiprocessing.forkserver._forkserver._stop()
 
 
+def _is_a_live_child(pid):
+    """It runs for every process around every test, and psutil would take a hundred times as long."""
+    try:
+        return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+    except ChildProcessError:
+        return False
+
+
 def _strays():
     helpers_of_python = (
         multiprocessing.forkserver._forkserver._forkserver_pid,
         multiprocessing.resource_tracker._resource_tracker._pid,
     )
-    children = psutil.Process().children()
-    return {child.pid for child in children if child.pid not in helpers_of_python and not helpers.is_gone(child.pid)}
+    return {pid for pid in psutil.pids() if pid not in helpers_of_python and _is_a_live_child(pid)}
 
 
 def _kill_family(pid):
