@@ -28,7 +28,7 @@ def tallies(address: Address, which: Iterable[int]) -> list[int]:
     with files.opened(address) as fd:
         if fd is None:
             return [0 for _ in which]
-        files.read_description(fd, address)
+        files.read_description(fd, address)  # which refuses a file that is not safe to map
         core = _core.Handle(fd, None)
         return [core.tally(each, 0) for each in which]
 

@@ -38,7 +38,7 @@ _by_call: dict[Hashable, Internals] = {}
 
 
 def call_key(kind: kinds.Kind, expected: elements.Expected | None, where: Where) -> Hashable:
-    """Calls with one key find the same container. It has the options' text, since True == 1 and only one is valid."""
+    """Calls with one key find the same container. Options go by their repr, as a bad 2.0 would equal a good 2."""
     return kind.name, expected, repr(where), os.environ.get("SHMSTAGE_CONTAINER")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from shmstage import _core
 from shmstage._broker import files, kinds
+from shmstage._broker.info import Snapshot
 from shmstage._containers.base import Container
 from shmstage._containers.internals import Arrays
 from shmstage._containers.options import Request
@@ -15,7 +16,8 @@ from shmstage._errors import CancelledError, DeadlineExceededError, InvalidArgum
 
 HITS, MISSES = range(2)
 SPARED_SHARE, MOST_SPARED = 1 / 8, 1 << 30  # of /dev/shm, for all else that needs it, such as torch's workers
-STUCK_SECONDS, SHUNNING_SECONDS = 0.09, 2  # while a stopped process has the lock, each call would wait in vain
+# While a stopped process has the lock, each call waits 100 ms in vain. So after one such wait we stay away for a while.
+STUCK_SECONDS, SHUNNING_SECONDS = 0.09, 2
 _NOT_NOW = (DeadlineExceededError, ResourceExhaustedError, CancelledError)  # the last if someone has unlinked it
 
 
@@ -48,7 +50,7 @@ class SampleStore(Container, kind=kinds.CACHE):
         try:
             arrays: Arrays = self._core.peek_key(key, None, True, 0.0)
         except _NOT_NOW:
-            if time.monotonic() - start > STUCK_SECONDS and self._core.snapshot(True)["lock_holder"]:
+            if time.monotonic() - start > STUCK_SECONDS and Snapshot.of(self._core, brief=True).lock_holder:
                 self._shunned_until = time.monotonic() + SHUNNING_SECONDS
             return None
         return arrays

@@ -9,7 +9,7 @@ import time
 STARTING, BUSY, STARVED, BLOCKED, TRANSFER, STOPPED, STATE, SINCE, STEPS, BYTES_IN, BYTES_OUT, PID = range(12)
 # Others set these two: when the figures start, and whether any device has been fed.
 START, HAS_BEEN_FED = 12, 13
-START_SEEN = 14
+START_SEEN = 14  # the START for which the next columns hold
 BEFORE_START = 16  # from here, for each state, its seconds before that start
 _STATES = ("starting", "busy", "starved", "blocked", "transfer", "stopped")
 _ROW = 32  # doubles, so that two devices share no cache line

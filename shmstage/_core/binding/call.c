@@ -7,7 +7,7 @@
 #define LONGEST_SPIN (100 * MICROSECOND)
 #define SHORTEST_SPIN (2 * MICROSECOND)
 #define OWN_LEASES_WARNING (1000 * MILLISECOND)
-enum { QUICK_LOOKS = 32, LONGEST_REST = 128 };
+enum { QUICK_LOOKS = 32, LONGEST_REST = 128 }; /* in pauses of the CPU; see comes_at_once */
 enum { POLLERS = 32 }; /* an event loop's waiters together look no more often than so many would */
 
 PyObject *WouldBlock;
@@ -146,8 +146,7 @@ bool call_in_lane(Handle *self, Wait *w, Shortcut *shortcut, void *argument) {
     return false;
 }
 
-/* Whether finding a dead peer could end this wait. It looks without the lock, as the tickets of the dead stand still.
- */
+/* Whether finding a dead peer could end this wait. It needs no lock, as the tickets of the dead do not change. */
 static bool may_wait_for_the_dead(const Segment *s, const Wait *w) {
     return w->want.kind != TICKET_READER || EXTENDED(s, leased) || ticket_exists(s, TICKET_READER) ||
            ticket_exists(s, TICKET_WRITER) || ticket_exists(s, TICKET_RESERVATION) || ticket_exists(s, TICKET_PRODUCER);

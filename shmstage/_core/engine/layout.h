@@ -278,7 +278,7 @@ typedef struct {
         _Atomic u64 total_in, total_out, closed;
     } shown;
 
-    /* The ledger. Every insert and read writes this line. */
+    /* The ledger. Every insert and read outside the lane writes this line. */
     _Alignas(2 * LINE) u64 count; /* complete elements, claimed ones included */
     u64 nbytes;                   /* the cost of all that is staged and reserved */
     u64 total_in;                 /* elements that have ever become complete */

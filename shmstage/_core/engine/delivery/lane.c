@@ -71,10 +71,6 @@ static inline Status commit(Segment *s, Side *own, Progress made, u64 cost) {
     return leave(own, ST_OK);
 }
 
-static inline u64 *cell_of(const Segment *s, u64 serial) {
-    return (u64 *)AT(s, s->h->ring + LINE) + (serial & (s->h->ring_size - 1));
-}
-
 static inline bool knows_of_next(const Side *own, Progress made) {
     return judge(own, (Progress){.elements = made.elements + 1}, 0) == ST_OK;
 }
@@ -94,7 +90,7 @@ Status lane_put(Segment *s, void *insert) {
     r->cost = in->arrival.cost;
     r->serial = own->first_serial + made.elements;
     in->fill(r, in->source);
-    *cell_of(s, r->serial) = OFFSET(s, r);
+    *ring_cell_of_serial(s, r->serial) = OFFSET(s, r);
     if (knows_of_next(own, made))
         prefetch_block(AT(s, *stock_cell(s, place + 1)), in->size);
     return commit(s, own, made, r->cost);
@@ -110,7 +106,7 @@ Status lane_get(Segment *s, void *argument) {
     if (status)
         return leave(own, status);
     u64 serial = own->first_serial + made.elements, size = lane_size(s);
-    Record *r = read->selection.first = AT(s, *cell_of(s, serial));
+    Record *r = read->selection.first = AT(s, *ring_cell_of_serial(s, serial));
     if (r->size != size || r->holders != ONE_HOLDER || !read->accept(s, read))
         return leave(own, ST_DETOUR);
     read->record = memcpy(read->buffer, r, size);
@@ -122,6 +118,6 @@ Status lane_get(Segment *s, void *argument) {
     *stock_cell(s, own->first_spare + made.elements) = OFFSET(s, r);
     if (knows_of_next(own, made))
         for (u64 line = 0; line < MIN(size, 4 * LINE); line += LINE)
-            __builtin_prefetch(AT(s, *cell_of(s, serial + 1) + line));
+            __builtin_prefetch(AT(s, *ring_cell_of_serial(s, serial + 1) + line));
     return commit(s, own, made, r->cost);
 }

@@ -56,11 +56,12 @@ extern const Storage RING_STORAGE;      /* ring.c: oldest first */
 extern const Storage KEYED_STORAGE;     /* keyed.c: smallest key first */
 extern const Storage BROADCAST_STORAGE; /* broadcast.c: what subscriptions are yet to read, and the newest */
 
-/* For batches, which only a ring has. A position counts from the oldest element. */
+/* For batches and the lane, which only a ring has. A position counts from the oldest element. */
+static inline u64 *ring_cell_of_serial(const Segment *s, u64 serial) {
+    return (u64 *)AT(s, s->h->ring + LINE) + (serial & (s->h->ring_size - 1));
+}
 static inline u64 *ring_cell(const Segment *s, u64 position) {
-    const Header *h = s->h;
-    u64 *cells = AT(s, h->ring + LINE);
-    return &cells[(h->total_in - h->count + position) & (h->ring_size - 1)];
+    return ring_cell_of_serial(s, s->h->total_in - s->h->count + position);
 }
 static inline Record *ring_at(const Segment *s, u64 position) { return AT(s, *ring_cell(s, position)); }
 static inline u64 ring_cells_needed(const Segment *s) { return s->h->count + s->h->reserved + EXTENDED(s, leased); }
