@@ -75,7 +75,8 @@ def draw(path: Path, measured: dict[str, Results]) -> None:
 
     bars = {}
     for key, results in measured.items():
-        peers = {name: ratio for name, ratio in ratios(CASES[key], results).items() if not name.startswith("(")}
+        compared = ratios(CASES[key], results)
+        peers = {name: ratio for name, ratio in compared.items() if not name.startswith(("(", "shmstage"))}
         if peers and next(iter(results)).startswith("shmstage") and key not in nodes.CASES:
             best = min(peers, key=peers.__getitem__)
             bars[CASES[key].title] = peers[best], f"{number(peers[best])}x {best}"
@@ -124,8 +125,8 @@ def main(
                 case = dataclasses.replace(case, contenders=case.contenders | both)
             measured[key] = measure(case, repeats)
             console.print(table(case, measured[key]), "")
-    if json_path:
-        json_path.write_text(json.dumps(measured, indent=1))
+            if json_path:  # after each case, so that a run that is cut short keeps what it has
+                json_path.write_text(json.dumps(measured, indent=1))
     if chart:
         draw(chart, measured)
 

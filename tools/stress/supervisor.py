@@ -6,7 +6,7 @@ import os
 import random
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import ledger as books
@@ -57,6 +57,7 @@ class Run:
         self.ledger = books.Ledger(settings.processes * settings.threads + 1, largest, settings.seed)
         self.pids: dict[int, int] = {}
         self.stopped: dict[int, float] = {}
+        self.dying: set[int] = set()
         self.usage: list[Usage] = []
         self.kills = self.crashes = 0
         self.longest_stall = 0.0
@@ -103,16 +104,38 @@ class Run:
         workers.run([self._strand(number, container) for number in self._strands(place)], step)
 
     def _kill(self, place: int) -> None:
-        os.kill(pid := self.pids.pop(place), signal.SIGKILL)
-        self.crashes += os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) != -signal.SIGKILL
+        os.kill(self.pids[place], signal.SIGKILL)
         self.stopped.pop(place, None)
+        self.dying.add(place)
+
+    def _reap(self, place: int, options: int = 0) -> bool:
+        pid, status = os.waitpid(self.pids[place], options)
+        if not pid:
+            return False
+        del self.pids[place]
+        self.dying.remove(place)
+        self.crashes += os.waitstatus_to_exitcode(status) != -signal.SIGKILL
         for strand in self._strands(place):
             self.ledger.excuse(strand)
+        return True
+
+    def _end(self, places: Iterable[int]) -> None:
+        for place in places:
+            self._kill(place)
+            self._reap(place)
+
+    def _replace_the_dead(self) -> None:
+        """It waits for none, so that deaths overlap and a slow exit holds no other signal up."""
+        for place in list(self.dying):
+            if self._reap(place, os.WNOHANG):
+                self._start(place)
+                if self.kind == "Broadcast" and self.random.random() < 0.99:
+                    self.container.size()  # finds a dead subscriber at once, or nearly all kills meet an idle stream
 
     def _harass(self) -> None:
         place, choice = self.random.randrange(self.settings.processes), self.random.random()
         spared = self.settings.spare_readers and place % 2
-        if not self.ledger.counters[self._strands(place)[0], books.READY]:
+        if place in self.dying or not self.ledger.counters[self._strands(place)[0], books.READY]:
             return
         if choice < 0.1:
             os.kill(self.pids[place], signal.SIGSTOP)
@@ -122,10 +145,7 @@ class Run:
         elif place >= 2 and not spared:
             self.kills_of_release += place in self.places_of_release
             self._kill(place)
-            self._start(place)
             self.kills += 1
-            if self.kind == "Broadcast" and self.random.random() < 0.99:
-                self.container.size()  # finds a dead subscriber at once, or nearly all kills would meet an idle stream
 
     def _resume(self, now: float) -> None:
         for place in [place for place, due in self.stopped.items() if due <= now]:
@@ -144,6 +164,7 @@ class Run:
         while (now - start < self.settings.seconds or self.kills < self.settings.kills) and now - moved < 30:
             time.sleep(self.random.uniform(0, 2 * self.settings.interval))
             self._harass()
+            self._replace_the_dead()
             self._resume(now := time.monotonic())
             if delivered != (delivered := self.ledger.total(books.DELIVERED)):
                 moved = now
@@ -197,12 +218,10 @@ class Run:
             for place in range(self.settings.processes):
                 self._start(place)
             self._supervise()
-            for place in range(0, self.settings.processes, 2):
-                self._kill(place)
+            self._end(self.dying | set(range(0, self.settings.processes, 2)))
             self._stop_readers_while_idle()
         finally:
-            for place in list(self.pids):
-                self._kill(place)
+            self._end(list(self.pids))
         last = self._strand(self.ledger.strands - 1, self.container)
         for _ in range(100 * self.container.stats().size):  # some leases are aborted
             if self.container.size():
