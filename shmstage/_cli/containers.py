@@ -98,6 +98,8 @@ def _rates(before: ContainerInfo, now: ContainerInfo, seconds: float) -> list[st
     """The side that waits less is the bottleneck."""
     producers = now.producer_blocked_seconds - before.producer_blocked_seconds
     consumers = now.consumer_blocked_seconds - before.consumer_blocked_seconds
+    if now.subscriptions:  # only the slowest counts, and the others may wait for as long as it holds the producers up
+        consumers = (consumers - (now.subscriptions - 1) * producers) / now.subscriptions
     slower = "consumers" if producers > consumers else "producers"
     if max(producers, consumers) < NOTICEABLE_SHARE * seconds:
         slower = "consumers" if now.size > before.size else "-"
@@ -116,7 +118,9 @@ def _rates(before: ContainerInfo, now: ContainerInfo, seconds: float) -> list[st
 @click.command()
 @filter_option
 @all_option
-@click.option("--interval", default=1.0, type=click.FloatRange(0.01, 3600), help="Seconds between looks.")
+@click.option(
+    "--interval", default=1.0, show_default=True, type=click.FloatRange(0.01, 3600), help="Seconds between looks."
+)
 @click.option("--count", "-n", type=click.IntRange(1), help="Stop after this many.")
 def top(container: str | None, every: bool, interval: float, count: int | None) -> None:
     """Watch depth, rates, and which side is the bottleneck."""

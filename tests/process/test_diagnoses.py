@@ -96,6 +96,20 @@ def test_the_slowest_subscriber_is_named():
     assert all(f"the slowest subscriber is pid {slow.pid}, with 3 unread." in text for text in outputs("frames"))
 
 
+@pytest.mark.parametrize("stuck", ["consumers", "producers"])
+def test_quick_subscribers_do_not_hide_the_side_that_holds_a_broadcast_up(stuck):
+    stream = shmstage.Broadcast("int64", capacity=2, subscribers=4, shared_name="frames")
+    for _ in range(3):
+        Child(lambda: list(stream.subscribe()))
+    with stream.subscribe():
+        stream.put(0)
+        if stuck == "consumers":
+            stream.put(1)
+            Child(stream.put, 2)
+        wait_for_waiters(stream, 3 + (stuck == "consumers"))
+        assert output(*TOP).splitlines()[1].split()[-1] == stuck
+
+
 def test_a_key_that_a_full_map_waits_for_is_blamed_on_neither_side_also_in_a_terminal():
     table = shmstage.MapStagingArea("int64", capacity=1, shared_name="results")
     table.put(1, 1)
