@@ -1,7 +1,8 @@
 """One function per TensorFlow op. Values are lists of arrays.
 
-Inserting ops create their container, and reading ops wait for it. An empty `shared_name` means one
-temporary default staging area or map.
+Inserting ops create their container, and reading ops wait for it. `**where` stands for the keywords that pick it:
+`shared_name`, `container`, `capacity` and `memory_limit`. An empty `shared_name` means one temporary default staging
+area or map.
 """
 
 from __future__ import annotations
@@ -48,7 +49,7 @@ __all__ = [
 
 
 def stage(values: Any, *, timeout: float | None = None, **where: Unpack[Where]) -> None:
-    """Put an element into a staging area. One that this op creates has no schema."""
+    """Put an element into the staging area that `shared_name` names. One that this op creates has no schema."""
     elements.require_list(values)
     call = call_key(kinds.STAGING_AREA, None, where)
     if (area := found_before(call)) is None:
@@ -74,7 +75,7 @@ def _read_area(dtypes: Any, position: int | None, timeout: float | None, where: 
 
 
 def unstage(dtypes: Any, *, timeout: float | None = None, **where: Unpack[Where]) -> Arrays:
-    """Remove the oldest element. If its dtypes differ, that is an error, and it stays."""
+    """Remove the oldest element of the area that `shared_name` names. Other dtypes are an error, and it stays."""
     return _read_area(dtypes, None, timeout, where)
 
 

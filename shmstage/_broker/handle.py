@@ -131,7 +131,8 @@ def attach(address: Address, timeout: float | None) -> Handle:
     abandoned.remove_some(address)
     waited = f" after {timeout:g} s" if timeout else ""
     raise NotFoundError(
-        f"{address.label} does not exist{waited}. `shmstage ls` shows what does; timeout= waits for its creator."
+        f"{address.label} does not exist{waited}. `shmstage ls` shows what does; timeout= waits for its creator. "
+        "A temporary container goes with its last process, whatever it holds."
     )
 
 

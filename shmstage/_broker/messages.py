@@ -181,8 +181,9 @@ def explain(
                 f"{label} {closing(seen)}, and has no more for this subscription.{start_afresh(description)}"
             )
         case _core.ST_END:
+            left = f"holds only {some_elements(seen.size)}" if seen.size else "is empty"
             return _errors.OutOfRangeError(
-                f"{label} {closing(seen)}, and its {seen.size} elements do not include "
+                f"{label} {closing(seen)}, and {left}, so it cannot give "
                 f"{awaited(description, seen, want)}.{start_afresh(description)}"
             )
         case _core.ST_CLOSED:

@@ -37,7 +37,7 @@ class Broadcast(Container, kind=kinds.BROADCAST):
         subscribers: int | None = None,
         **options: Unpack[Options],
     ) -> None:
-        request = Request(kinds.BROADCAST, dtypes, shapes, capacity, subscribers=subscribers, **checked(options))
+        request = Request(kinds.BROADCAST, dtypes, shapes, capacity, subscribers=subscribers, **checked(self, options))
         self._adopt(request.open())
 
     def put(self, values: Any, *, timeout: float | None = None) -> None:

@@ -53,7 +53,9 @@ class FIFOQueue(Container, kind=kinds.FIFO_QUEUE):
     """
 
     def __init__(self, capacity: int | None, dtypes: Any, shapes: Any = None, **options: Unpack[Options]) -> None:
-        self._adopt(Request(kinds.FIFO_QUEUE, dtypes, shapes, _queue_capacity(capacity), **checked(options)).open())
+        self._adopt(
+            Request(kinds.FIFO_QUEUE, dtypes, shapes, _queue_capacity(capacity), **checked(self, options)).open()
+        )
 
     @direct_put
     def enqueue(self, values: Any, *, timeout: float | None = None) -> None:
@@ -174,7 +176,7 @@ class PaddingFIFOQueue(FIFOQueue, kind=kinds.PADDING_FIFO_QUEUE):
     ) -> None:
         capacity = _queue_capacity(capacity)
         self._adopt(
-            Request(kinds.PADDING_FIFO_QUEUE, dtypes, shapes, capacity, padding_values, **checked(options)).open()
+            Request(kinds.PADDING_FIFO_QUEUE, dtypes, shapes, capacity, padding_values, **checked(self, options)).open()
         )
 
 

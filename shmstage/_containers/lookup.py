@@ -66,12 +66,19 @@ class Lookup:
         kind: kinds.Kind,
         ordered: bool,
         dtypes: Any,
+        /,
         *,
         capacity: int | None = None,
         memory_limit: int | str | None = None,
         container: str = "",
         shared_name: str = "",
+        **unknown: object,
     ) -> None:
+        if unknown:
+            raise TypeError(
+                f"this op has no option {next(iter(unknown))!r}. It takes {', '.join(Where.__annotations__)}, "
+                "and if it can wait, a timeout in seconds."
+            )
         self._kind = kind
         takes_any = (dtypes is None and not kind.needs_dtypes) or dtypes is ANY_DTYPES
         self._dtypes = None if takes_any else dtypes

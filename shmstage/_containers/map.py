@@ -39,7 +39,7 @@ class MapStagingArea(Container, kind=kinds.MAP):
         capacity: int | None = None,
         **options: Unpack[Options],
     ) -> None:
-        self._adopt(Request(kinds.MAP, dtypes, shapes, capacity, ordered=ordered, **checked(options)).open())
+        self._adopt(Request(kinds.MAP, dtypes, shapes, capacity, ordered=ordered, **checked(self, options)).open())
 
     def put(self, key: int, values: Any, indices: Any = None, *, timeout: float | None = None) -> None:
         """Copy in an element, or just the components in `indices`, waiting for room.

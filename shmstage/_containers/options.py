@@ -1,6 +1,7 @@
 """A constructor's options: checking them, and then creating the container or matching the existing one."""
 
 import dataclasses
+import inspect
 import os
 from typing import Any, Literal, TypedDict
 
@@ -34,10 +35,16 @@ def is_patient(on_peer_lost: Any) -> bool:
     return on_peer_lost == "wait"
 
 
-def checked(options: Options) -> Options:
+def checked(container: object, options: Options) -> Options:
     """A Request takes more keywords than any one container does."""
     if unknown := [name for name in options if name not in Options.__annotations__]:
-        raise TypeError(f"this container has no option {unknown[0]!r}. It takes {', '.join(Options.__annotations__)}.")
+        own = [
+            name
+            for name, each in inspect.signature(type(container)).parameters.items()
+            if each.kind != each.VAR_KEYWORD
+        ]
+        known = ", ".join(own + list(Options.__annotations__))
+        raise TypeError(f"a {type(container).__name__} has no option {unknown[0]!r}. It takes {known}.")
     return options
 
 
@@ -124,7 +131,7 @@ class Request:
         ]:
             raise InvalidArgumentError(
                 f"{stored.label} exists with {', '.join(differences)}. "
-                'Match it, use shmstage.attach, or pass if_exists="replace".'
+                'Match it, use shmstage.attach, or discard it with `shmstage rm` or its class\'s if_exists="replace".'
             )
 
     def _require_same_store(self, stored: Description) -> None:

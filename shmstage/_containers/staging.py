@@ -37,7 +37,7 @@ class StagingArea(Container, kind=kinds.STAGING_AREA):
         capacity: int | None = None,
         **options: Unpack[Options],
     ) -> None:
-        self._adopt(Request(kinds.STAGING_AREA, dtypes, shapes, capacity, **checked(options)).open())
+        self._adopt(Request(kinds.STAGING_AREA, dtypes, shapes, capacity, **checked(self, options)).open())
 
     @direct_put
     def put(self, values: Any, *, timeout: float | None = None) -> None:

@@ -78,3 +78,18 @@ def test_a_sequence_or_string_that_misstates_its_length_is_not_believed():
     strings[0] = Misstated(b"ab")
     area.put((1, strings))
     assert area.get()[1].tolist() == [b"ab"]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: shmstage.StagingArea(capcity=3), "StagingArea has no option 'capcity'.* capacity, shared_name"),
+        (lambda: shmstage.MapStagingArea("int8", orderd=True), "no option 'orderd'.* ordered, "),
+        (lambda: shmstage.ops.unstage(["int8"], timeout_ms=10), "no option 'timeout_ms'.* timeout in seconds"),
+        (lambda: shmstage.ops.stage([1], dtypes=["int8"]), "no option 'dtypes'.* shared_name"),
+        (lambda: shmstage.ops.map_size(["int8"], name="a"), "no option 'name'.* shared_name"),
+    ],
+)
+def test_an_unknown_option_is_answered_with_the_known_ones(call, message):
+    with pytest.raises(TypeError, match=message):
+        call()

@@ -209,3 +209,14 @@ def test_a_bad_max_wait_is_refused_at_once():
     for read in (queue.batches, queue.dequeue_up_to, queue.lease_up_to):
         with pytest.raises(InvalidArgumentError, match="max_wait is -1"):
             read(2, max_wait=-1)
+
+
+def test_the_end_of_a_stream_says_what_is_left():
+    queue = shmstage.FIFOQueue(4, "int64", ())
+    queue.enqueue(1)
+    queue.close()
+    with pytest.raises(shmstage.OutOfRangeError, match="holds only an element, so it cannot give 2 elements"):
+        queue.dequeue_many(2)
+    queue.dequeue()
+    with pytest.raises(shmstage.OutOfRangeError, match="is empty, so it cannot give an element"):
+        queue.dequeue()
