@@ -11,7 +11,7 @@ from shmstage._errors import InvalidArgumentError
 
 DEFAULT_DIRECTORY = "/dev/shm"
 NAME_BYTES = 1024
-_SCRATCH = "shmstage-new"  # no release takes a file with this prefix for a container
+_SCRATCH = "shmstage-new"
 
 
 def directory() -> str:

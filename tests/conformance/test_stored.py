@@ -1,9 +1,10 @@
 """What earlier releases stored must open whole.
 
 Run as a module, this stores those of the current format's samples that are missing. samples.py stores those
-with an open transaction.
+with an open transaction, and samples_in_use.py those of a job in mid-run.
 """
 
+import fcntl
 import gzip
 import json
 import os
@@ -15,9 +16,9 @@ import pytest
 
 import shmstage
 from shmstage import _core
-from shmstage._broker import creation
+from shmstage._broker import creation, files
 from shmstage._broker.names import Address
-from tests.conformance import samples
+from tests.conformance import samples, samples_in_use
 from tests.helpers import DATA, KINDS, Child, assert_same, die, path_of, snapshot
 
 FOLDERS = sorted(DATA.glob("format-*"))
@@ -125,10 +126,10 @@ def test_a_container_of_the_first_release_names_what_it_is_too_old_for_and_serve
     container = shmstage.attach(kind, "stored", on_peer_lost="wait")
     calls = {"consuming": lambda: container.consuming().__enter__()}
     if kind == "MapStagingArea":
-        calls |= {"discard": lambda: container.discard(0), "wait": lambda: shmstage.wait([container])}
+        calls["discard"] = lambda: container.discard(0)
     else:
         calls["lease"] = container.lease
-        assert shmstage.wait([container]) == [container]
+    assert shmstage.wait([container]) == [container]
     if kind == "PaddingFIFOQueue":
         calls["lease_up_to"] = lambda: container.lease_up_to(2)
     for name, call in calls.items():
@@ -176,6 +177,39 @@ def test_stored_leases_subscriptions_and_discards_are_those_of_the_dead(folder):
     assert table.get() == (5, 50) and [ticket.kind for ticket in snapshot(table).tickets] == [
         _core.TICKET_LAST_CONSUMER
     ]
+
+
+def test_a_stored_lane_gives_what_it_had_not_yet_counted():
+    path = restore(DATA / "format-2", "lane")
+    with path.open("r+b") as file:
+        stored = _core.Handle(file.fileno(), None).snapshot(False)
+    assert stored["lane_puts"] and stored["lane_gets"] and stored["lock_holder"]
+    area = shmstage.attach("lane", "stored")
+    area.put(-1)
+    area.close()
+    assert list(area) == [*samples_in_use.IN_THE_LANE, -1]
+
+
+def test_stored_leases_that_were_open_come_back_in_order():
+    restore(DATA / "format-2", "open-leases")
+    queue = shmstage.attach("open-leases", "stored")
+    for number, attempt in enumerate([2, 2, 2, 1]):
+        with (lease := queue.lease(timeout=0)) as found:
+            assert_same(found[1], samples.element(20 * number)[1])
+            assert (found[0], lease.attempt) == (20 * number, attempt)
+
+
+def test_a_stored_cache_and_list_give_their_items_and_load_none():
+    pytest.importorskip("torch")
+    items, kept = samples_in_use.items(), []
+    for name in ("cache", "list"):  # both are temporary, so they need a process
+        kept.append(restore(DATA / "format-2", name).open("r+b"))
+        files.try_lock(kept[-1].fileno(), _core.BYTE_ATTACHED, fcntl.F_RDLCK)
+    cache = shmstage.CachedDataset([None] * len(items), "1MiB", shared_name="cache", container="stored")
+    assert_same([cache[index] for index in range(len(items))], items)
+    assert_same(list(shmstage.SharedList([], shared_name="list", container="stored")), items)
+    for file in kept:
+        file.close()
 
 
 @every_format

@@ -4,7 +4,6 @@ import sys
 from typing import Any
 
 import click
-from release import Release
 from rich.console import Console
 from rich.table import Table
 from supervisor import SAMPLE_SECONDS, Run, Settings
@@ -31,20 +30,16 @@ from workers import KINDS
 @click.option("--seed", type=click.IntRange(0), default=0)
 @click.option("--spare-readers", is_flag=True, help="Kill and interrupt only producers, so that no loss is excused.")
 @click.option("--max-stall", type=float, default=1.0, help="Seconds without a delivery that count as a failure.")
-@click.option("--release", "revision", metavar="COMMIT", help="It creates the container, and runs half of the workers.")
-def main(kinds: tuple[str, ...], max_stall: float, revision: str | None, **settings: Any) -> None:
-    if revision and settings["leases"]:
-        raise click.UsageError("the first release has no leases")
-    if settings["lane"] and (revision or settings["leases"]):
-        raise click.UsageError("neither leases nor the first release use the lane")
-    needs_ring = settings["leases"] or settings["lane"]
-    left_out = ["MapStagingArea", "Broadcast"] if needs_ring else ["Broadcast"] if revision else []
+def main(kinds: tuple[str, ...], max_stall: float, **settings: Any) -> None:
+    if settings["lane"] and settings["leases"]:
+        raise click.UsageError("leases do not use the lane")
+    left_out = ["MapStagingArea", "Broadcast"] if settings["leases"] or settings["lane"] else []
     if unfit := [kind for kind in kinds if kind in left_out]:
         raise click.BadParameter(f"{unfit[0]} does not go with these options", param_hint="--kind")
     kinds = kinds or tuple(kind for kind in KINDS if kind not in left_out)
-    columns, failed, release = [], False, Release(revision) if revision else None
+    columns, failed = [], False
     for kind in kinds:
-        run = Run(kind, Settings(**settings), release)
+        run = Run(kind, Settings(**settings))
         facts, faults = run.report()
         failed |= any(faults.values()) or run.longest_stall > max_stall
         columns.append(facts | faults)

@@ -6,13 +6,12 @@ import os
 import random
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import ledger as books
 import psutil
 import workers
-from release import Release
 from workers import LeasingStrand, Strand, SubscribingStrand
 
 import shmstage
@@ -47,13 +46,13 @@ class Usage(NamedTuple):
 class Run:
     """Even places produce, and odd ones consume. The first two are never killed, so that leaks in them add up."""
 
-    def __init__(self, kind: str, settings: Settings, release: Release | None) -> None:
+    def __init__(self, kind: str, settings: Settings) -> None:
         self.kind, self.settings, self.random = kind, settings, random.Random(settings.seed)
         self.name = f"stress-{os.getpid()}"
         largest = max(*settings.sizes, *workers.ALIKE)
         self.memory_limit = 8 * largest + 1024
-        self.release, self.places_of_release, self.kills_of_release = release, set(), 0
-        self.container = self._create()
+        options = {"memory_limit": self.memory_limit, "shared_name": self.name, "temporary": True}
+        self.container = workers.create(kind, CAPACITY, **options)
         self.ledger = books.Ledger(settings.processes * settings.threads + 1, largest, settings.seed)
         self.pids: dict[int, int] = {}
         self.stopped: dict[int, float] = {}
@@ -61,15 +60,6 @@ class Run:
         self.usage: list[Usage] = []
         self.kills = self.crashes = 0
         self.longest_stall = 0.0
-
-    def _create(self) -> object:
-        options = {"memory_limit": self.memory_limit, "shared_name": self.name, "temporary": True}
-        if not self.release:
-            return workers.create(shmstage, self.kind, CAPACITY, **options)
-        with self.release.in_force():
-            created = workers.create(self.release.shmstage, self.kind, CAPACITY, **options)
-        with created:
-            return shmstage.attach(self.name)
 
     def _strands(self, place: int) -> range:
         return range(place * self.settings.threads, (place + 1) * self.settings.threads)
@@ -82,9 +72,6 @@ class Run:
     def _start(self, place: int) -> None:
         by_name, supervisor = self.random.random() < 0.5, os.getpid()
         self.ledger.counters[self._strands(place), books.READY] = 0
-        self.places_of_release.discard(place)
-        if self.release and self.random.random() < 0.5:
-            self.places_of_release.add(place)
         if pid := os.fork():
             self.pids[place] = pid
             return
@@ -92,16 +79,10 @@ class Run:
             die_with(supervisor)
             os.nice(10)  # or the supervisor hardly gets to run
             step = Strand.consume if place % 2 else Strand.produce
-            if self.release and place in self.places_of_release:
-                with self.release.in_force():
-                    self._work(place, self.release.shmstage.attach(self.name), step)
-            else:
-                self._work(place, shmstage.attach(self.name) if by_name else self.container, step)
+            container = shmstage.attach(self.name) if by_name else self.container
+            workers.run([self._strand(number, container) for number in self._strands(place)], step)
         finally:
             os._exit(1)
-
-    def _work(self, place: int, container: object, step: Callable[[Strand], None]) -> None:
-        workers.run([self._strand(number, container) for number in self._strands(place)], step)
 
     def _kill(self, place: int) -> None:
         os.kill(self.pids[place], signal.SIGKILL)
@@ -143,7 +124,6 @@ class Run:
         elif choice < 0.25 and not spared:
             os.kill(self.pids[place], signal.SIGINT)
         elif place >= 2 and not spared:
-            self.kills_of_release += place in self.places_of_release
             self._kill(place)
             self.kills += 1
 
@@ -254,7 +234,4 @@ class Run:
             shares = seen.lane_puts / seen.total_in, seen.lane_gets / seen.total_out
             facts["puts and gets in the lane"] = "{:.0%}, {:.0%}".format(*shares)
             faults["mostly missed the lane"] = int(min(shares) < 0.5)
-        if self.release:
-            facts["kills of the release"] = self.kills_of_release
-            faults["mistreats a newer format"] = int(self.release.mistreats_a_newer_format())
         return facts, faults

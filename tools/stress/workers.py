@@ -11,27 +11,27 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import ledger as books
 import numpy as np
 from ledger import Ledger
 
+import shmstage
+
 DTYPES, SHAPES = ["int64", "uint8"], [(2,), (-1,)]
 ALIKE = range(4033, 4097)  # payloads whose records have one size
 KINDS = ["StagingArea", "FIFOQueue", "PaddingFIFOQueue", "MapStagingArea", "Queue", "Broadcast"]
 
 
-def create(package: ModuleType, kind: str, capacity: int, **options: Any) -> Any:
-    """`package` is shmstage, of this commit or of another."""
+def create(kind: str, capacity: int, **options: Any) -> Any:
     return {
-        "StagingArea": lambda: package.StagingArea(DTYPES, capacity=capacity, **options),
-        "FIFOQueue": lambda: package.FIFOQueue(capacity, DTYPES, **options),
-        "PaddingFIFOQueue": lambda: package.PaddingFIFOQueue(capacity, DTYPES, SHAPES, **options),
-        "MapStagingArea": lambda: package.MapStagingArea(DTYPES, ordered=True, capacity=capacity, **options),
-        "Queue": lambda: package.Queue(capacity, **options),
-        "Broadcast": lambda: package.Broadcast(DTYPES, capacity=capacity, **options),
+        "StagingArea": lambda: shmstage.StagingArea(DTYPES, capacity=capacity, **options),
+        "FIFOQueue": lambda: shmstage.FIFOQueue(capacity, DTYPES, **options),
+        "PaddingFIFOQueue": lambda: shmstage.PaddingFIFOQueue(capacity, DTYPES, SHAPES, **options),
+        "MapStagingArea": lambda: shmstage.MapStagingArea(DTYPES, ordered=True, capacity=capacity, **options),
+        "Queue": lambda: shmstage.Queue(capacity, **options),
+        "Broadcast": lambda: shmstage.Broadcast(DTYPES, capacity=capacity, **options),
     }[kind]()
 
 

@@ -14,9 +14,6 @@ static Status ask(Segment *s, Call *call, void *subscription) {
 
 /* (subscription or None, patience). A read that would raise would not block. */
 METHOD(is_readable) {
-    /* The first release wakes a map's watcher only for the one key that it names. */
-    if (self->s.storage->has_keys && !require_format_2(self, "wait()"))
-        return NULL;
     Wait own, *w = call_begin(self, &own, args[1]);
     if (!w)
         return NULL;

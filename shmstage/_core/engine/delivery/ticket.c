@@ -66,9 +66,8 @@ bool ticket_is_orphan(const Segment *s, const Ticket *t) {
            (t->kind == TICKET_DISCARD && peer->detached);
 }
 
-/* A waiter of the first release never says that it has looked, and one in another time namespace says so by a clock
- * that we cannot read. Both are taken to be there. */
+/* A waiter in another time namespace goes by a clock that we cannot read, so it is taken to be there. */
 bool ticket_is_absent(const Segment *s, const Ticket *t, u64 now) {
     const Ticket *bell = AT(s, t->bell);
-    return bell->looked_at + LAPSE < now && bell->looked_at >= t->since && bell->clock == s->clock;
+    return bell->looked_at + LAPSE < now && bell->clock == s->clock;
 }
