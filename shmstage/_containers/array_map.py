@@ -18,13 +18,13 @@ class ArrayMap(Container, kind=kinds.ARRAY_MAP):
         self._adopt(Request(kinds.ARRAY_MAP, ordered=True, memory_limit=memory_limit).open())
 
     def reserve_like(self, key: int, models: Iterable[Any]) -> Reservation:
-        """Waits for room for arrays with the `dtype` and `shape` of each model.
+        """Waits for room for arrays with the `dtype` and `shape` of each model. The caller must fill all of them.
 
         Raises:
             InvalidArgumentError: With a KeyInUse as its reason, if the key is there or is being written.
         """
         sources = [elements.source_like(model.dtype, model.shape) for model in models]
-        return Reservation(self._handle, *self._core.reserve(key, sources, None), timeout=None)
+        return Reservation(self._handle, *self._core.reserve_unguarded(key, sources, None), timeout=None)
 
     def get(self, key: int | None, timeout: float) -> tuple[int, Arrays]:
         """Removes that key, or the smallest."""

@@ -100,7 +100,7 @@ class Subscription:
     def get(self, copy: bool | None = None, *, timeout: float | None = None) -> Any:
         """The next element, or the newest that it has not seen, waiting for one.
 
-        Its arrays are read-only, unless `copy=True` makes them private. They stay valid for as long as they are kept.
+        The arrays are this reader's own: no other subscriber sees what it writes to them.
 
         Raises:
             OutOfRangeError: The stream is closed, and has no more for this subscription.

@@ -118,10 +118,7 @@ class FIFOQueue(Container, kind=kinds.FIFO_QUEUE):
         return self._until_closed(batch_reader(self, self._batch_size(n, 1), drop_remainder, max_wait, return_shapes))
 
     def lease(self, copy: bool | None = None, *, timeout: float | None = None) -> Lease:
-        """Like `dequeue`, but the element comes back unless the lease is acknowledged.
-
-        Its arrays are read-only, unless `copy=True` makes them private.
-        """
+        """Like `dequeue`, but the element comes back unless the lease is acknowledged."""
         return self._core.lease(copy, timeout, Lease, self._handle)
 
     def leases(self, copy: bool | None = None) -> Iterator[Lease]:

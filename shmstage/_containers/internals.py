@@ -11,10 +11,13 @@ from numpy.typing import NDArray
 
 from shmstage import _core
 from shmstage._broker import files, messages
+from shmstage._broker.description import Description
 from shmstage._broker.info import Snapshot
 from shmstage._containers.base import Container
+from shmstage._containers.staging import StagingArea
 from shmstage._errors import PeerLostError
 from shmstage._schema import elements
+from shmstage._schema.schema import Schema
 
 Arrays = tuple[NDArray[Any], ...]
 
@@ -102,6 +105,12 @@ class Internals:
     def check(self) -> str | None:
         """What is damaged, or None."""
         return self._core.check()
+
+
+def area_like(description: Description) -> StagingArea:
+    """A new private StagingArea for the same elements, with no limits."""
+    schema = Schema.from_json(description.schema)
+    return StagingArea(schema.join(schema.dtypes), schema.declared_shapes())
 
 
 class RoleWord:

@@ -17,7 +17,7 @@ class Lease(_core.Lease, Generic[Item]):
 
     `with lease as element:` acknowledges it if the block ends well, and gives it back if the block raises. So does
     `ack()` or `abort()`. It also goes back if its handle detaches or its process dies, and with a warning if it is
-    dropped. The element stays valid, and never changes, whatever becomes of the lease.
+    dropped. The element stays valid whatever becomes of the lease, and no later attempt sees a write to it.
 
     Attributes:
         element: What was leased.

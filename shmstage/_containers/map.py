@@ -80,7 +80,7 @@ class MapStagingArea(Container, kind=kinds.MAP):
     def peek(self, key: int, indices: Any = None, copy: bool | None = True, *, timeout: float | None = None) -> Any:
         """Copy a key's values without removing them, waiting until it is complete.
 
-        `copy=False` gives read-only views, which never change, whatever becomes of the key.
+        `copy=False` reads them in place. A write to those arrays does not change the element.
         """
         if indices is None:
             return self._core.peek_key(key, None, copy, timeout)

@@ -87,10 +87,7 @@ class Queue(Container, Generic[Item], kind=kinds.QUEUE):
             raise Empty(*error.args) from None
 
     def lease(self, copy: bool | None = None, *, timeout: float | None = None) -> Lease[Item]:
-        """Like `get`, but the object comes back unless the lease is acknowledged.
-
-        Its arrays are read-only, unless `copy=True` makes them private. Its tensors are copies.
-        """
+        """Like `get`, but the object comes back unless the lease is acknowledged."""
         return self._lease_as(ObjectLease, copy, timeout=timeout)
 
     def _lease_as(self, kind: type[Lease], copy: bool | None, *, timeout: float | None) -> Lease:

@@ -54,7 +54,7 @@ class StagingArea(Container, kind=kinds.STAGING_AREA):
     def get(self, copy: bool | None = None, *, timeout: float | None = None) -> Any:
         """Remove the oldest element, waiting for one.
 
-        `copy=False` gives views of shared memory, True gives private arrays, and None picks.
+        The arrays are this reader's own. `copy=False` reads them in place, True copies them, and None picks.
 
         Raises:
             OutOfRangeError: The area is closed and empty.
@@ -63,10 +63,7 @@ class StagingArea(Container, kind=kinds.STAGING_AREA):
         return self._core.get(copy, timeout)
 
     def lease(self, copy: bool | None = None, *, timeout: float | None = None) -> Lease:
-        """Like `get`, but the element comes back unless the lease is acknowledged.
-
-        Its arrays are read-only, unless `copy=True` makes them private.
-        """
+        """Like `get`, but the element comes back unless the lease is acknowledged."""
         return self._core.lease(copy, timeout, Lease, self._handle)
 
     def leases(self, copy: bool | None = None) -> Iterator[Lease]:
@@ -76,7 +73,7 @@ class StagingArea(Container, kind=kinds.STAGING_AREA):
     def peek(self, index: int, copy: bool | None = True, *, timeout: float | None = None) -> Any:
         """Copy the element `index` places from the oldest, waiting until there is one.
 
-        `copy=False` gives read-only views, which never change, whatever becomes of the element.
+        `copy=False` reads it in place. A write to those arrays does not change the element.
         """
         position = self._callbacks.labelled(integer, "index", index)
         return self._core.peek(position, copy, timeout)

@@ -9,16 +9,15 @@ from shmstage._cached import cached_property
 from shmstage._containers.lease import element_or_abort
 from shmstage._containers.pickling import unpack
 from shmstage._errors import InvalidArgumentError
-from shmstage._ray.link import Link, with_access
+from shmstage._ray.link import Link
 
 
 class RemoteLease:
     """As shmstage.Lease, except that settling it waits for a round trip."""
 
-    def __init__(self, link: Link, answer: tuple[int, Any, int], *, is_writable: bool, is_object: bool) -> None:
+    def __init__(self, link: Link, answer: tuple[int, Any, int], *, is_object: bool) -> None:
         self._link, self._pid, self._is_object, self._is_open = link, os.getpid(), is_object, True
-        self._number, arrays, self.attempt = answer
-        self._arrays = with_access(arrays, is_writable)
+        self._number, self._arrays, self.attempt = answer
 
     @cached_property
     def element(self) -> Any:

@@ -29,15 +29,13 @@ class Actors(NamedTuple):
     express: Any
 
 
-def with_access(value: Any, is_writable: bool) -> Any:
-    """Ray hands out read-only views of its object store."""
+def made_writable(value: Any) -> Any:
+    """Ray hands out read-only views of its object store, which are copied."""
     if isinstance(value, np.ndarray):
-        array = value.copy() if is_writable and not value.flags.writeable else value
-        array.flags.writeable = is_writable
-        return array
+        return value if value.flags.writeable else value.copy()
     if type(value) is dict:
-        return {key: with_access(item, is_writable) for key, item in value.items()}
-    return type(value)(with_access(item, is_writable) for item in value) if type(value) in (list, tuple) else value
+        return {key: made_writable(item) for key, item in value.items()}
+    return type(value)(map(made_writable, value)) if type(value) in (list, tuple) else value
 
 
 def _send(method: Any, *arguments: Any) -> Any:
@@ -111,19 +109,19 @@ class Link:
                 seconds("timeout", kwargs["timeout"])
             with self._sent(self._actors.express, method, args, kwargs) as reply:
                 value, error = ray.get(reply) or (None, None)
-                value = with_access(value, True)
+                value = made_writable(value)
             if not isinstance(error, DeadlineExceededError):  # which changed nothing, so it may be sent again
                 return _result(value, error)
             self._skip_express = CALLS_AFTER_A_WAIT
         with self._sent(self._actors.gateway, method, args, kwargs) as reply:
             value, error = ray.get(reply)
-            value = with_access(value, True)
+            value = made_writable(value)
         return _result(value, error)
 
     async def acall(self, method: str, *args: Any, **kwargs: Any) -> Any:
         with self._sent(self._actors.gateway, method, args, kwargs) as reply:
             value, error = await reply
-            value = with_access(value, True)
+            value = made_writable(value)
         return _result(value, error)
 
 

@@ -9,51 +9,50 @@ import itertools
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
-import numpy as np
-
 from shmstage._arguments import integer
 from shmstage._broker.description import Description
 from shmstage._containers import aio
 from shmstage._containers.base import CLASSES, failure_text, until_closed
 from shmstage._containers.fifo import batch_reader
+from shmstage._containers.internals import area_like
 from shmstage._containers.lease import ComingLease, Lease
 from shmstage._containers.objects import patience
 from shmstage._containers.pickling import pack, unpack
 from shmstage._errors import Error
 from shmstage._ray.lease import RemoteLease
 from shmstage._ray.link import Link
-from shmstage._schema import elements
-from shmstage._schema.schema import Schema
 
 _producers = itertools.count()
 
 
 class _LocalReservation:
-    """Filled here and sent on exit, so it waits for room then."""
+    """A reservation in a private container on this node. Its element is sent on exit, so it waits for room then."""
 
     def __init__(self, description: Description, shapes: Any, insert: Callable[[Any], Any]) -> None:
-        schema = Schema.from_json(description.schema)
-        self._element = schema.join(
-            [np.empty(dims, dtype) for dtype, dims, _ in elements.reserved_sources(schema, shapes)]
-        )
-        self._send: Any = functools.partial(insert, self._element)
+        self._area, self._insert = area_like(description), insert
+        self._reservation = self._area.reserve(shapes)
 
     def abort(self) -> None:
-        self._send = None
+        self._reservation.abort()
 
     def __enter__(self) -> Any:
-        return self._element
+        return self._reservation.__enter__()
+
+    def _published(self, failure: object) -> list[Any]:
+        """The element, unless the reservation has been aborted."""
+        self._reservation.__exit__(failure)
+        return [self._area.get() for _ in range(self._area.size())]
 
     def __exit__(self, failure: object, *details: object) -> None:
-        if failure is None and self._send:
-            self._send()
+        for element in self._published(failure):
+            self._insert(element)
 
     async def __aenter__(self) -> Any:
-        return self._element
+        return self.__enter__()
 
     async def __aexit__(self, failure: object, *details: object) -> None:
-        if failure is None and self._send:
-            await self._send()
+        for element in self._published(failure):
+            await self._insert(element)
 
 
 class _Methods:
@@ -95,13 +94,13 @@ class _Methods:
 
     def _lease(self, copy: bool | None = None, *, timeout: float | None = None) -> Any:
         is_object = self._description.kind.holds_objects
-        finish = functools.partial(RemoteLease, self._link, is_writable=bool(copy), is_object=is_object)
+        finish = functools.partial(RemoteLease, self._link, is_object=is_object)
         if is_object:
             return self._leasing(finish, "_lease_as", Lease, copy, timeout=patience(True, timeout))
         return self._leasing(finish, "lease", copy, timeout=timeout)
 
     def _lease_up_to(self, n: int, **options: Any) -> Any:
-        finish = functools.partial(RemoteLease, self._link, is_writable=True, is_object=False)
+        finish = functools.partial(RemoteLease, self._link, is_object=False)
         return self._leasing(finish, "lease_up_to", n, **options)
 
     def _leases(self, copy: bool | None = None) -> Any:

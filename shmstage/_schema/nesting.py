@@ -14,11 +14,11 @@ Tree = dict[str, "Tree"] | list["Tree"] | tuple["Tree", ...] | None
 DEPTH_LIMIT = 32
 
 
-def _items(branch: Any) -> list[tuple[Any, Any]]:
+def items(branch: Any) -> list[tuple[Any, Any]]:
     return list(branch.items() if isinstance(branch, Mapping) else enumerate(branch))
 
 
-def _like(branch: Any, children: list[Any]) -> Any:
+def like(branch: Any, children: list[Any]) -> Any:
     if isinstance(branch, Mapping):
         return dict(zip(branch, children, strict=True))
     return children if isinstance(branch, list) else tuple(children)
@@ -33,7 +33,7 @@ def parse(spec: Any, leaves: list[Any], most_leaves: int, depth: int = 0) -> Tre
         raise refuse("a part of dtypes", spec, f"at least one dtype, nested at most {DEPTH_LIMIT} deep")
     if isinstance(spec, Mapping) and not all(isinstance(name, str) for name in spec):
         raise refuse("the list of component names", tuple(spec), "strings")
-    tree: Tree = _like(spec, [parse(child, leaves, most_leaves, depth + 1) for _, child in _items(spec)])
+    tree: Tree = like(spec, [parse(child, leaves, most_leaves, depth + 1) for _, child in items(spec)])
     return tree
 
 
@@ -41,7 +41,7 @@ def paths(tree: Tree, path: str) -> Iterator[str]:
     """That of each leaf, such as `'obs'[0]`."""
     if tree is None:
         yield path
-    for key, child in _items(tree or ()):
+    for key, child in items(tree or ()):
         yield from paths(child, f"{path}[{key!r}]")
 
 
@@ -66,14 +66,14 @@ def flatten(tree: Tree, given: Any, what: str, leaves: list[Any], *, is_sparse: 
         leaves.append(given)
         return leaves
     if is_sparse and not isinstance(given, Mapping | list | tuple):
-        given = _like(tree, [given] * len(tree))
+        given = like(tree, [given] * len(tree))
     elif is_sparse and isinstance(tree, dict) and isinstance(given, Mapping):
         given = dict.fromkeys(tree) | dict(given)
     children = _children(tree, given, what)
     if not any(tree.values() if isinstance(tree, dict) else tree):
         leaves += children
         return leaves
-    for (key, branch), child in zip(_items(tree), children, strict=True):
+    for (key, branch), child in zip(items(tree), children, strict=True):
         flatten(branch, child, f"{what}[{key!r}]", leaves, is_sparse=is_sparse)
     return leaves
 

@@ -2,6 +2,7 @@
 #include "binding.h"
 
 #define VIEW_BYTES (16 * KIB) /* a smaller component is copied, so that keeping a label does not keep its image */
+#define PRIVATE_VIEW_BYTES (64 * KIB) /* the same for a record that others may read, whose views cost more */
 
 static PyArray_Descr *dtype_of(Handle *self, const Field *f) {
     if (self->components)
@@ -42,10 +43,21 @@ PyObject *field_copy(Handle *self, const Record *r, const Field *f) {
     return array;
 }
 
-PyObject *field_view(Hold *hold, const Record *r, const Field *f) {
-    PyObject *array = new_array(hold->handle, f, field_payload(r, f));
-    if (array && PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef(hold)))
+PyObject *field_at(Handle *self, const Field *f, char *data, PyObject *base) {
+    PyObject *array = new_array(self, f, data);
+    if (array && PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef(base)))
         Py_CLEAR(array);
+    return array;
+}
+
+/* It is a copy if the record cannot be mapped again. */
+static PyObject *field_view(Hold *view, const Record *r, const Field *f) {
+    char *data;
+    PyObject *region = region_new(view, field_payload(r, f), f->nbytes, &data);
+    if (!region)
+        return NULL;
+    PyObject *array = region == Py_None ? field_copy(view->handle, r, f) : field_at(view->handle, f, data, region);
+    Py_DECREF(region);
     return array;
 }
 
@@ -82,8 +94,17 @@ static Py_ssize_t count_before(const u64 *mask, u64 index) {
     return before;
 }
 
+static bool is_cheaper_to_copy(Handle *self, const Hold *view, const Field *f) {
+    if (f->nbytes < (view->is_shared ? PRIVATE_VIEW_BYTES : VIEW_BYTES))
+        return true;
+    if (!view->is_shared || !self->copies_due)
+        return false;
+    self->copies_due--;
+    return true;
+}
+
 static PyObject *field_out(Handle *self, Hold *view, const Record *r, const Field *f, Copying copying) {
-    if (!view || f->variable || copying == COPY_ALWAYS || (copying == COPY_SMALL && f->nbytes < VIEW_BYTES))
+    if (!view || f->variable || copying == COPY_ALWAYS || (copying == COPY_SMALL && is_cheaper_to_copy(self, view, f)))
         return field_copy(self, r, f);
     return field_view(view, r, f);
 }
@@ -92,8 +113,7 @@ static PyObject *field_out(Handle *self, Hold *view, const Record *r, const Fiel
 PyObject *arrays_of(Handle *self, const Read *read, Hold *view, Copying copying) {
     const Segment *s = &self->s;
     const u64 *mask = read->selection.mask;
-    if (view && ((read->is_shared && view->is_writable) ||
-                 (copying == COPY_SMALL && memory_is_short(self, block_size(read->record)))))
+    if (view && copying == COPY_SMALL && memory_is_short(self, block_size(read->record)))
         copying = COPY_ALWAYS;
     PyObject *arrays =
         PyTuple_New(mask_words(s) ? count_before(mask, s->h->identity.key_components) : read->record->fields);
@@ -104,7 +124,7 @@ PyObject *arrays_of(Handle *self, const Read *read, Hold *view, Copying copying)
                 continue;
             PyObject *array = field_out(self, view, part, f, copying);
             /* If there is no memory to copy it, a view will do. */
-            if (!array && view && !read->is_shared && !f->variable && PyErr_ExceptionMatches(PyExc_MemoryError)) {
+            if (!array && view && !f->variable && PyErr_ExceptionMatches(PyExc_MemoryError)) {
                 PyErr_Clear();
                 array = field_view(view, part, f);
             }

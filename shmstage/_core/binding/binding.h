@@ -54,6 +54,17 @@ typedef struct {
     u64 handles;
 } Mapping;
 
+/* A further mapping of the segment's file, from its start. Readers' arrays point into these, and never into the
+ * handle's own mapping, because that could not be made private. */
+typedef struct {
+    char *start;
+    u64 length;
+    u64 users;       /* its regions, and the handle until it retires this */
+    bool is_retired; /* it is private from then on, and takes no new regions */
+    u64 *taken;      /* of one that was made private: a bit for each page that a region has */
+} Alias;
+enum { PRIVATE_ALIASES = 8 }; /* so many regions can have one page at a time, before they need mappings of their own */
+
 /* `_core.Handle`: one attachment to a segment, with a slot and a descriptor of its own. */
 typedef struct Handle {
     PyObject_HEAD
@@ -81,6 +92,11 @@ typedef struct Handle {
     PyObject *receipts; /* if it is a list, each read that removes something adds a Receipt to it */
     u64 leased;         /* elements, over its open leases */
 
+    Alias *shared_alias;                     /* for records that their reader has to itself */
+    Alias *private_aliases[PRIVATE_ALIASES]; /* for records that others may read too */
+    int alias_fd;                            /* which they map, or -1. It carries no lock. */
+    u64 copies_due; /* so many more shared components are copied, because this reader writes to them */
+
     struct Hold *holds;         /* all that are alive, for a fork */
     struct Handle *next, *prev; /* among this process's handles, for a fork */
     int child_fd;               /* during a fork: the child's descriptor... */
@@ -97,8 +113,8 @@ typedef struct Hold {
     Handle *handle;
     Ticket *ticket;       /* NULL if it has none yet, or no longer */
     Ticket *child_ticket; /* during a fork */
-    Record *record;       /* a View's or Reservation's, whose arrays have this object as their base */
-    bool is_writable;     /* those arrays may be made writable */
+    Record *record;       /* a View's or Reservation's, which its arrays show */
+    bool is_shared;       /* others may read that record too, so no write to those arrays may reach it */
     bool is_open;         /* a Reservation that is neither published nor aborted, or the View of an open lease */
     bool is_borrowed;     /* its record is kept by an ancestor's pinned ticket */
     union {
@@ -175,13 +191,35 @@ bool require_format_2(Handle *self, const char *call);
 
 /* hold.c */
 extern PyTypeObject ViewType;
-extern PyBufferProcs hold_buffer;
+extern PyBufferProcs writable_buffer; /* for the base of an array */
 Hold *hold_new(Handle *self, PyTypeObject *type);
 Hold *hold_view(Handle *self, Ticket *t); /* on success it takes over the ticket */
 void hold_dealloc(PyObject *hold);
 #define HOLD_TYPE(name)                                                                                                \
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shmstage._core." name, .tp_basicsize = sizeof(Hold),                     \
                                 .tp_dealloc = hold_dealloc
+
+/* alias.c. These raise nothing, and return NULL where there is no descriptor or address space for a mapping. */
+char *alias_take_shared(Handle *self, u64 offset, u64 length, Alias **alias);
+/* Whole pages, which show the file until they are written to. `alias` is set to NULL if they are a mapping by
+ * themselves. */
+char *alias_take_private(Handle *self, u64 offset, u64 length, Alias **alias);
+/* Drops what has been written there. Returns whether that was more than a few of the pages. */
+bool alias_give_back(Handle *self, Alias *alias, char *start, u64 length);
+/* The rest of these take whole pages. A mapping that is alone belongs to one array, or to one reservation. */
+char *alias_map_private_alone(Handle *self, u64 offset, u64 length);
+char *alias_map_shared_alone(Handle *self, u64 offset, u64 length, bool *is_moved);
+void alias_move_back(Handle *self, char *start, u64 offset, u64 length); /* the page tables of one that `is_moved` */
+void alias_unmap_alone(char *start, u64 length);
+bool alias_make_private(Handle *self, char *start, u64 offset, u64 length); /* in place */
+void aliases_before_fork(Handle *self);
+void aliases_after_fork(void); /* in the child */
+void aliases_close(Handle *self);
+
+/* region.c */
+extern PyTypeObject RegionType;
+/* The base of one array that shows these bytes of a View's record, at `data`. Returns None if they must be copied. */
+PyObject *region_new(Hold *view, const char *payload, u64 nbytes, char **data);
 
 /* party.c and bell.c */
 extern PyTypeObject PartyType, BellType;
@@ -253,7 +291,7 @@ PyObject *learn_tensor_type(PyObject *module, PyObject *type);
 /* arrays.c: records as arrays */
 typedef enum { COPY_NEVER, COPY_ALWAYS, COPY_SMALL } Copying;
 PyObject *field_copy(Handle *self, const Record *r, const Field *f);
-PyObject *field_view(Hold *hold, const Record *r, const Field *f);
+PyObject *field_at(Handle *self, const Field *f, char *data, PyObject *base);     /* an array that `base` keeps valid */
 PyObject *arrays_of(Handle *self, const Read *read, Hold *view, Copying copying); /* a tuple */
 PyObject *structured(const Handle *self, PyObject *arrays, bool single);          /* it takes over `arrays` */
 
@@ -267,7 +305,9 @@ Operation publish_own;
 
 /* reservation.c */
 extern PyTypeObject ReservationType;
+void reservations_disconnect(Handle *self); /* from now on no write to their arrays reaches a record */
 METHOD(reserve);
+METHOD(reserve_unguarded);
 METHOD(reserve_filled);
 
 /* get.c */

@@ -1,7 +1,8 @@
 /* Forks. Before one, the parent takes a slot for the child, and a ticket for each of its own views. It does so through
  * a new descriptor, which only the child keeps open. So the child's views are safe from its first instruction, and are
  * released when it dies. A view that cannot be given a ticket is pinned, and lent: its record stays until every
- * descendant that has borrowed it has closed a second descriptor. Without a descriptor for that, it stays for good. */
+ * descendant that has borrowed it has closed a second descriptor. Without a descriptor for that, it stays for good.
+ * The arrays of those views are made private, so neither side sees what the other writes to them. */
 #include "binding.h"
 
 #include <fcntl.h>
@@ -22,6 +23,7 @@ static void share_views(Handle *self) {
     bool asked = false, locked = false, lending = false;
     for (Hold *hold = self->holds; hold; hold = hold->next) {
         hold->child_ticket = NULL;
+        hold->is_shared = true; /* for the arrays that a call in progress is yet to make */
         if (!hold->record || !hold->ticket)
             continue;
         locked = asked ? locked : self->child && visit_soon(self, 100 * MILLISECOND);
@@ -31,8 +33,7 @@ static void share_views(Handle *self) {
             ticket_pin(hold->ticket, lending);
             continue;
         }
-        bool is_read_only = Py_IS_TYPE(hold, &ViewType) && !hold->is_writable; /* so it must never change */
-        hold->child_ticket = ticket_new(s, is_read_only ? TICKET_PEEK : TICKET_VIEW, OFFSET(s, hold->record));
+        hold->child_ticket = ticket_new(s, TICKET_PEEK, OFFSET(s, hold->record));
         SET(s, hold->child_ticket->owner, self->child);
         ADD(s, hold->record->holders, ticket_holders(hold->child_ticket));
         journal_commit(s);
@@ -41,9 +42,14 @@ static void share_views(Handle *self) {
         lock_release(s);
 }
 
+/* PyGILState_Check would do, but it always says yes once a subinterpreter has been made. */
+static bool has_gil(void) {
+    const PyThreadState *own = Py_IsInitialized() ? PyGILState_GetThisThreadState() : NULL;
+    return own && own == _PyThreadState_UncheckedGet();
+}
+
 static void before_fork(void) {
-    /* A fork without the GIL is made by some C library, and its child runs no Python. */
-    prepared = Py_IsInitialized() && PyGILState_Check();
+    prepared = has_gil(); /* a fork without the GIL is made by some C library, and its child runs no Python */
     for (Handle *self = prepared ? joined_handles : NULL; self; self = self->next) {
         /* Otherwise a parent that does nothing but fork would pile up its dead children's tickets. */
         if (self->s.me && sweep(self, true) && usable(self))
@@ -54,6 +60,7 @@ static void before_fork(void) {
         if (self->child && !self->state)
             os_lock_byte(self->child_fd, BYTE_ATTACHED, F_RDLCK);
         share_views(self);
+        aliases_before_fork(self);
     }
 }
 
@@ -68,6 +75,8 @@ static void in_parent(void) {
 static void become_child(Handle *self) {
     Segment *s = &self->s;
     bool has_slot = prepared && self->child;
+    if (prepared)
+        reservations_disconnect(self);
     for (Hold *hold = prepared ? self->holds : NULL; hold; hold = hold->next) {
         if (hold->record && hold->ticket && !hold->child_ticket) {
             hold->is_borrowed = true;
@@ -93,6 +102,7 @@ static void become_child(Handle *self) {
 
 static void in_child(void) {
     byte_locks_disown();
+    aliases_after_fork();
     for (Handle *self = joined_handles; self; self = self->next)
         become_child(self);
 }

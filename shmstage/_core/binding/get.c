@@ -104,12 +104,6 @@ static Status read_subscribed(Segment *s, Call *call, void *argument) {
     return status;
 }
 
-/* Small components are copied even where large ones are views. A program must not come to rely on writing to those. */
-static void make_read_only(PyObject *arrays) {
-    for (Py_ssize_t i = 0; arrays && i < PyTuple_GET_SIZE(arrays); i++)
-        PyArray_CLEARFLAGS((PyArrayObject *)PyTuple_GET_ITEM(arrays, i), NPY_ARRAY_WRITEABLE);
-}
-
 /* Takes over the element of a read that was no peek. If it is NULL, what was taken is put back. */
 static PyObject *conclude(Handle *self, const Request *request, Read *read, Hold *view, PyObject *element) {
     if (request->terms) /* without a view, releasing the ticket puts it back */
@@ -135,13 +129,10 @@ static PyObject *deliver(Handle *self, const Request *request, Read *read, Copyi
     const Wait *w = request->wait;
     if (is_one_copied_array(self, request, read)) /* the commonest case needs no tuple */
         return conclude(self, request, read, NULL, field_copy(self, read->record, field_first(&self->s, read->record)));
-    bool is_read_only = request->operation != read_take || request->terms;
     Hold *view = read->hold ? hold_view(self, read->hold) : NULL;
-    if (view && is_read_only)
-        view->is_writable = false;
+    if (view)
+        view->is_shared = read->is_shared;
     PyObject *result = view || !read->hold ? arrays_of(self, read, view, copying) : NULL;
-    if (is_read_only && copying != COPY_ALWAYS)
-        make_read_only(result);
     if (!read->refused)
         result = shaped(self, request, read->record, result);
     if (!read->refused && request->operation != read_peek)

@@ -5,6 +5,7 @@
 #include <structmember.h>
 
 static void handle_dealloc(Handle *self) {
+    aliases_close(self);
     mapping_close(self);
     PyMem_Free(self->components);
     Py_XDECREF(self->callbacks);
@@ -66,7 +67,7 @@ static PyObject *handle_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     Handle *self = PyArg_ParseTuple(args, "iO", &fd, &callbacks) ? (Handle *)type->tp_alloc(type, 0) : NULL;
     if (!self)
         return NULL;
-    self->s.fd = self->lending_fd = -1;
+    self->s.fd = self->lending_fd = self->alias_fd = -1;
     self->callbacks = Py_NewRef(callbacks);
     bool joining = callbacks != Py_None;
     self->spin = 16 * MICROSECOND;
@@ -105,6 +106,8 @@ static METHOD(detach) {
             unlink_if_only_viewed(self);
     }
     self->state = ST_DETACHED;
+    reservations_disconnect(self);
+    aliases_close(self);
     if (s->me && (args[0] != Py_True || LOAD(s->h->unlinked)))
         reclaim_if_deserted(self, self->users);
     self->users++;
@@ -193,12 +196,37 @@ PyTypeObject HandleType = {
     .tp_dealloc = (destructor)handle_dealloc,
     .tp_methods =
         (PyMethodDef[]){
-            FAST(put),           FAST(put_key),     FAST(put_many),        FAST(reserve),       FAST(reserve_filled),
-            FAST(get),           FAST(peek),        FAST(get_expected),    FAST(peek_expected), FAST(get_key),
-            FAST(peek_key),      FAST(get_batch),   FAST(close),           FAST(clear),         FAST(begin_producing),
-            FAST(bell),          FAST(shown),       FAST(snapshot),        FAST(check),         FAST(detach),
-            FAST(mark_unlinked), FAST(lease),       FAST(lease_batch),     FAST(subscribe),     FAST(get_next),
-            FAST(discard),       FAST(is_readable), FAST(begin_consuming), FAST(tally),         {0},
+            FAST(put),
+            FAST(put_key),
+            FAST(put_many),
+            FAST(reserve),
+            FAST(reserve_filled),
+            FAST(get),
+            FAST(peek),
+            FAST(get_expected),
+            FAST(peek_expected),
+            FAST(get_key),
+            FAST(peek_key),
+            FAST(get_batch),
+            FAST(close),
+            FAST(clear),
+            FAST(begin_producing),
+            FAST(bell),
+            FAST(shown),
+            FAST(snapshot),
+            FAST(check),
+            FAST(detach),
+            FAST(mark_unlinked),
+            FAST(lease),
+            FAST(lease_batch),
+            FAST(subscribe),
+            FAST(get_next),
+            FAST(discard),
+            FAST(is_readable),
+            FAST(begin_consuming),
+            FAST(tally),
+            FAST(reserve_unguarded),
+            {0},
         },
     .tp_members = (PyMemberDef[]){{"fd", T_INT, offsetof(Handle, s.fd), READONLY, NULL},
                                   {"is_patient", T_BOOL, offsetof(Handle, s.is_patient), 0, NULL},

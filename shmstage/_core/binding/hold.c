@@ -9,7 +9,7 @@ Hold *hold_new(Handle *self, PyTypeObject *type) {
     Hold *hold = PyObject_New(Hold, type);
     if (!hold)
         return NULL;
-    BLANK Hold blank = {.is_writable = true};
+    BLANK Hold blank;
     PyObject head = hold->ob_base;
     *hold = blank;
     hold->ob_base = head;
@@ -55,11 +55,10 @@ void hold_dealloc(PyObject *object) {
 }
 
 /* NumPy asks an array's base for a writable buffer before it lets the array be made writable again. */
-static int get_buffer(Hold *hold, Py_buffer *view, int flags) {
-    Py_ssize_t size = hold->record ? (Py_ssize_t)block_size(hold->record) : 0;
-    return PyBuffer_FillInfo(view, (PyObject *)hold, hold->record, size, !hold->is_writable, flags);
+static int get_buffer(PyObject *base, Py_buffer *view, int flags) {
+    return PyBuffer_FillInfo(view, base, base, 0, 0, flags);
 }
 
-PyBufferProcs hold_buffer = {.bf_getbuffer = (getbufferproc)get_buffer};
+PyBufferProcs writable_buffer = {.bf_getbuffer = get_buffer};
 
-PyTypeObject ViewType = {HOLD_TYPE("View"), .tp_as_buffer = &hold_buffer};
+PyTypeObject ViewType = {HOLD_TYPE("View")};

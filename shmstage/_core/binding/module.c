@@ -67,8 +67,8 @@ PyMODINIT_FUNC PyInit__core(void) {
     PyObject *module = PyModule_Create(&definition);
     bool ready = module && (WouldBlock = PyErr_NewException("shmstage._core.WouldBlock", NULL, NULL)) &&
                  !PyModule_AddObjectRef(module, "WouldBlock", WouldBlock) && fork_watch();
-    PyTypeObject *types[] = {&HandleType,       &DirectType,  &ViewType, &ReservationType, &PartyType,   &LeaseType,
-                             &SubscriptionType, &ReceiptType, &BellType, &WaiterType,      &ByteLockType};
+    PyTypeObject *types[] = {&HandleType,       &DirectType,  &ViewType, &ReservationType, &PartyType,    &LeaseType,
+                             &SubscriptionType, &ReceiptType, &BellType, &WaiterType,      &ByteLockType, &RegionType};
     for (size_t i = 0; ready && i < sizeof types / sizeof *types; i++)
         ready = !PyModule_AddType(module, types[i]);
     for (size_t i = 0; ready && i < sizeof constants / sizeof *constants; i++)

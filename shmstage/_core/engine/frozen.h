@@ -88,6 +88,7 @@ FROZEN(sizeof(Side) == 256 && IS_AT(Side, lock, 0) && IS_AT(Side, seen, 8) && IS
        SIDE_GET == 1 && SIDE_SHUT == 0 && SIDE_PAUSED == 1 && SIDE_FREE == 2);
 
 /* In any format */
+FROZEN(IS_AT(Header, canary, 7368));
 FROZEN(IS_AT(Ticket, looked_at, 128) && IS_AT(Ticket, clock, 136) && FATE_LENT == 8 && WANT_ANY == 16 &&
        WANT_PATIENT == 32 && LENDING_BYTE(1) == 0x4000000000000001);
 

@@ -120,7 +120,7 @@ typedef enum {
     TICKET_LOST = 6,        /* a producer that has failed or died; it outlasts its owner */
     /* These are on no list. */
     TICKET_VIEW = 7,  /* holds a record that its owner reads or has arrays of */
-    TICKET_PEEK = 8,  /* holds a record that its owner is copying, so no reader may write to it */
+    TICKET_PEEK = 8,  /* likewise, but its owner shares the record, so no reader may write to it */
     TICKET_BATCH = 9, /* holds a chain of records that its owner is stacking */
     TICKET_BELL = 10, /* has the one semaphore that wakes all the waiters of an event loop */
     /* From format 2. */
@@ -319,6 +319,7 @@ typedef struct {
     /* The rest is outside the journal. */
     _Alignas(LINE) _Atomic u64 next_sweep; /* when someone should next look for dead peers */
     _Alignas(LINE) _Atomic u64 role_word;  /* from the handle with the role to the others; the engine ignores it */
+    _Atomic u64 canary;                    /* readers raise it, to see that a private mapping still shows new stores */
     _Alignas(LINE) Journal journals[JOURNALS];
     Peer peers[PEER_LIMIT];
 } Header;

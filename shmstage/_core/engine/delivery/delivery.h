@@ -170,7 +170,7 @@ typedef struct {
     void (*fill)(Record *, void *); /* for insert_small: writes fields and payloads, outside the journal */
     void *source;                   /* its second argument */
     Ticket *reservation;            /* from insert_reserve, for insert_publish */
-    bool keeps_view;                /* the writer's arrays outlast insert_publish */
+    TicketKind keeps;               /* TICKET_VIEW or TICKET_PEEK, if the writer's arrays outlast insert_publish */
 } Insert;
 Operation insert_small;   /* in one visit */
 Operation insert_reserve; /* the caller then fills the record without the lock */
@@ -188,7 +188,7 @@ typedef struct Read {
 
     Record *record; /* the result: the first record, or its copy in `buffer` */
     Ticket *hold;   /* keeps it, until the caller releases this; NULL for a copy */
-    bool is_shared; /* others may read it too, now or later, so nobody may be given writable views */
+    bool is_shared; /* others may read it too, now or later, so the reader must not write to it */
     bool refused;   /* by `accept` */
     bool removed;   /* the records have left the storage, and not just some of a key's components */
     u64 clears;     /* how many the stream had had when they left */

@@ -110,11 +110,11 @@ Status insert_publish(Segment *s, Call *call, void *insert) {
     if (r->size & BLOCK_COLD) /* its writer has allocated its pages since */
         SET(s, r->size, block_size(r));
     reservation_refund(s, t);
-    if (in->keeps_view || ticket_is_pinned(t))
-        ADD(s, r->holders, ONE_HOLDER);
-    else
-        ticket_become(s, t, TICKET_FREE);
-    if (!in->keeps_view && t->kind == TICKET_VIEW) /* it is kept only for a forked child */
+    if (in->keeps != TICKET_VIEW)
+        ticket_become(s, t, in->keeps || ticket_is_pinned(t) ? TICKET_PEEK : TICKET_FREE);
+    if (t->kind != TICKET_FREE)
+        ADD(s, r->holders, ticket_holders(t));
+    if (!in->keeps && t->kind != TICKET_FREE) /* it is kept only for a forked child */
         ticket_decide(s, t, FATE_ABANDONED);
     add(s, r, effect);
     if (in->elements_left <= 1)

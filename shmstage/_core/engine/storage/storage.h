@@ -79,7 +79,9 @@ void ring_shrink(Segment *);
 void ring_sort(Segment *s);
 
 /* stock.c: the records that the lane's gets have emptied, for its puts to fill */
-static inline u64 lane_size(const Segment *s) { return EXTENDED(s, lane_size); }
+static inline u64 lane_size(const Segment *s) { /* needs no lock */
+    return s->extension ? __atomic_load_n(&s->extension->lane_size, __ATOMIC_RELAXED) : 0;
+}
 static inline u64 *stock_cell(const Segment *s, u64 place) {
     return (u64 *)AT(s, s->extension->stock + LINE) + place % STOCK_CELLS;
 }
