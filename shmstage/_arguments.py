@@ -39,10 +39,18 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def copy_choice(value: Any) -> bool:
+    """A read's `copy`, other than None. It comes first, where other libraries take a timeout."""
+    if not isinstance(value, bool | np.bool_):
+        hint = ". To wait for at most so many seconds, pass timeout=." * isinstance(value, numbers.Number)
+        raise refuse("copy", value, f"True, False or None{hint}")
+    return bool(value)
+
+
 def seconds(name: str, value: Any) -> float:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool | np.timedelta64)
     if not is_number or not value >= 0:
-        raise refuse(name, value, "0 or more seconds")
+        raise refuse(name, value, "0 or more seconds, as an int or a float")
     return float(min(value, 1e18))
 
 

@@ -100,6 +100,11 @@ def reduce_subclass(tensor: Any, reduce_plain: Callable[[Any], tuple[Any, ...]])
     return recipe[0], (function, kind, arguments, state)
 
 
+def wraps_other_tensors(tensor: Any) -> bool:
+    """Whether it is of a subclass that implements torch's operations itself, as DTensor does."""
+    return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+
+
 def change_count(tensor: Any) -> int:
     """It grows with each change in place."""
     return 0 if tensor.is_inference() else int(tensor._version)

@@ -6,6 +6,8 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
+import cloudpickle
+
 try:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -81,7 +83,7 @@ def expose(container: Any) -> Any:
         return container
     if not isinstance(container, Container):
         raise refuse("container", container, "a shmstage container")
-    pickled, description = pickle.dumps(container), Internals(container).description
+    pickled, description = cloudpickle.dumps(container), Internals(container).description
     if not ray.is_initialized():
         ray.init()
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)

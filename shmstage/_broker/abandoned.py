@@ -1,10 +1,12 @@
-"""Removing the files that killed processes have left."""
+"""When a named container goes with its last process, and removing the files that killed processes have left."""
 
 import contextlib
 
 from shmstage import _core
 from shmstage._broker import files, names, shm
+from shmstage._broker.callbacks import Callbacks
 from shmstage._broker.description import Description
+from shmstage._broker.info import Snapshot
 from shmstage._broker.names import Address
 from shmstage._errors import Error, InvalidArgumentError
 
@@ -12,21 +14,53 @@ LOOKS_PER_CALL = 8
 _unseen: dict[str, list[str]] = {}  # by directory: the files that this process will look at next
 
 
+def tidy(fd: int, description: Description) -> None:
+    """Joins and leaves. That repairs what a killed process left half done, and gives back pages that nobody can use."""
+    with contextlib.suppress(Error, OSError):
+        _core.Handle(fd, Callbacks(description, None)).detach(False)
+
+
+def _is_over(description: Description, core: _core.Handle) -> bool:
+    """Whether a container with no process left is to go. It is temporary, or a reader has been told of its end."""
+    if core.unlinked:
+        return True
+    seen = Snapshot.of(core)
+    if description.temporary:
+        return not seen.awaits_first_reader(description.kind)
+    return not seen.unread(description.kind) and not seen.lock_holder
+
+
 def remove_if_abandoned(address: Address, namespace: str | None = None) -> bool:
-    """Removes a temporary container that has no process left, or one whose unlinking was cut short.
+    """Removes a temporary or finished container that has no process left, or one whose unlinking was cut short.
 
     With a namespace, it leaves those of any other.
     """
     with contextlib.suppress(Error), files.opened(address) as fd:
         if fd is None or files.is_locked(fd, _core.BYTE_ATTACHED):
             return False
-        description = Description.read(fd, address.label)
-        if namespace in (None, description.container) and (description.temporary or _core.Handle(fd, None).unlinked):
-            with files.exclusively(fd, _core.BYTE_ATTACHED) as last:
-                # It is not marked as unlinked, which would make the blocked daemon threads of an exiting process raise.
-                if last:
-                    files.remove_name(fd, address, patience=0)
-                return last
+        description, core = Description.read(fd, address.label), _core.Handle(fd, None)
+        if namespace not in (None, description.container):
+            return False
+        glance = core.snapshot(True)
+        may_be_finished = description.until_finished and glance["marks"] & _core.MARK_END_TOLD
+        if not (core.unlinked or description.temporary or may_be_finished):
+            return False
+        if glance["lock_holder"]:
+            tidy(fd, description)  # or its counts may be those of a transaction that is yet to be undone
+        if not _is_over(description, core):
+            return False
+        with files.exclusively(fd, _core.BYTE_ATTACHED) as last:
+            if not last or not _is_over(description, core):  # another process may have come and gone meanwhile
+                return False
+            files.remove_name(fd, address, patience=0)
+            # Arrays that outlive it would keep all its pages, unless it is marked as unlinked. But that mark would make
+            # the blocked daemon threads of an exiting process raise.
+            peers = Snapshot.of(core).peers
+            if is_only_viewed := bool(peers) and all(peer.detached for peer in peers):
+                core.mark_unlinked()
+        if is_only_viewed:
+            tidy(fd, description)
+        return True
     return False
 
 

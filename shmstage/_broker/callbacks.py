@@ -64,7 +64,7 @@ class Callbacks:
         return self.labelled(_arguments.integer, "key", key, -(2**63))
 
     def copy(self, copy: Any) -> bool:
-        return self.labelled(_arguments.flag, "copy", copy)
+        return self.labelled(_arguments.copy_choice, copy)
 
     def decode(self, empty: NDArray[Any], payload: bytes) -> NDArray[Any]:
         return strings.decode(empty, payload)

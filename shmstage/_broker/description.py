@@ -22,6 +22,7 @@ _STORED_TYPES = {
     "schema": dict,
     "subscribers": int,
     "contents": str,
+    "until_finished": bool,
 }
 
 
@@ -47,6 +48,7 @@ class Description(NamedTuple):
     schema: dict[str, Any]
     subscribers: int = 0  # whom the inserts of a broadcast wait for
     contents: str = ""  # what a cache is of
+    until_finished: bool = False  # it was created with temporary=None
 
     @property
     def label(self) -> str:
@@ -73,7 +75,7 @@ class Description(NamedTuple):
             if (
                 all(type(value) is _STORED_TYPES[name] for name, value in known.items())
                 and self.key_components == verified.identity.key_components
-                and verified.features in (self.kind.features, self.kind.features_when_new)
+                and self.kind.allows(verified.features)
                 and (schema.dtypes or not self.kind.needs_dtypes)
             ):
                 return self

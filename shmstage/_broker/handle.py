@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import os
 import sys
 import threading
@@ -14,8 +15,16 @@ from shmstage import _core, _process
 from shmstage._broker import abandoned, creation, files
 from shmstage._broker.callbacks import Callbacks
 from shmstage._broker.description import Description
+from shmstage._broker.info import Snapshot
 from shmstage._broker.names import Address
-from shmstage._errors import AlreadyExistsError, DeadlineExceededError, Error, NotFoundError, ResourceExhaustedError
+from shmstage._errors import (
+    AlreadyExistsError,
+    CancelledError,
+    DeadlineExceededError,
+    Error,
+    NotFoundError,
+    ResourceExhaustedError,
+)
 
 
 class Reference(NamedTuple):
@@ -26,14 +35,14 @@ class Reference(NamedTuple):
     private: bool
 
 
-def _leave(core: _core.Handle, is_temporary: bool, address: Address | None) -> None:
-    core.detach(is_temporary)
-    if is_temporary and address:
-        abandoned.remove_if_abandoned(address)
+def _leave(core: _core.Handle, is_private: bool, mortal_name: Address | None) -> None:
+    core.detach(is_private)
+    if mortal_name:
+        abandoned.remove_if_abandoned(mortal_name)
 
 
 class _Temporaries(weakref.WeakSet["Handle"]):
-    """Gives up temporary names at exit. multiprocessing's hook serves, because it runs after children
+    """Gives up temporary and finished names at exit. multiprocessing's hook serves, because it runs after children
     are joined, and also in its forked children, which skip atexit."""
 
     armed_in = 0
@@ -80,12 +89,26 @@ class Handle:
         self.address = address
         self.callbacks = Callbacks(description, address and address.path)
         self.core = _core.Handle(fd, self.callbacks)
-        weakref.finalize(self, _leave, self.core, description.temporary, address).atexit = False
-        if description.temporary and address:
+        self.found_broken_run = False  # so its producing() blocks must not go on behind that run's elements
+        may_go = description.temporary or description.until_finished
+        self._leave = functools.partial(_leave, self.core, not description.shared_name, address if may_go else None)
+        weakref.finalize(self, self._leave).atexit = False
+        if may_go and address:
             _temporaries.watch(self)
 
     def detach(self) -> None:
-        _leave(self.core, self.description.temporary, self.address)
+        self._leave()
+
+    def holds_broken_run(self) -> bool:
+        """Whether a producer was lost, and there are unread elements."""
+        self.core.shown(True)
+        seen = Snapshot.of(self.core)
+        return bool(seen.of_kind(_core.TICKET_LOST) and seen.unread(self.description.kind) + seen.incomplete)
+
+    def look_for_broken_run(self) -> None:
+        """A run has broken off only if none of its handles is left. Those that found it so are not among them."""
+        with contextlib.suppress(CancelledError):
+            self.found_broken_run = not files.is_locked(self.core.fd, _core.BYTE_IN_RUN) and self.holds_broken_run()
 
     def unlink(self) -> None:
         if self.address:
@@ -132,7 +155,7 @@ def attach(address: Address, timeout: float | None) -> Handle:
     waited = f" after {timeout:g} s" if timeout else ""
     raise NotFoundError(
         f"{address.label} does not exist{waited}. `shmstage ls` shows what does; timeout= waits for its creator. "
-        "A temporary container goes with its last process, whatever it holds."
+        "A container that is temporary, or has been read to its end, goes with its last process."
     )
 
 
@@ -145,7 +168,7 @@ def unlink(address: Address) -> bool:
         with contextlib.suppress(Error, OSError):
             description = Description.read(fd, address.label)
             if _core.Handle(fd, None).snapshot(True)["peers"]:
-                Handle(fd, description, None).detach()
+                abandoned.tidy(fd, description)
         return True
 
 
@@ -167,7 +190,7 @@ def _create(description: Description, address: Address | None, mode: int) -> Han
     return None
 
 
-def create(description: Description, address: Address | None, mode: int, if_exists: str) -> Handle:
+def create(description: Description, address: Address | None, mode: int, if_exists: str | None) -> Handle:
     """A handle of the new container, or of the one that has the name, if that is allowed."""
     if address:
         abandoned.remove_some(address)
@@ -175,7 +198,9 @@ def create(description: Description, address: Address | None, mode: int, if_exis
         if address and if_exists == "replace":
             unlink(address)
         elif address and (existing := _find_once_settled(address)):
-            if if_exists == "attach":
+            if if_exists is None:
+                existing.look_for_broken_run()
+            if if_exists != "error":
                 return existing
             existing.detach()
             raise AlreadyExistsError(f'{address.label} already exists. Use if_exists="attach" or "replace".')
@@ -238,6 +263,6 @@ def restore(reference: Reference) -> Handle:
     cause = (
         "its sender has detached, or is out of this process's sight. Keep the sender attached, or give it a name."
         if reference.private
-        else "it has been unlinked since it was pickled. Attach by name to reach a successor."
+        else "it has gone since it was pickled. Attach by name to reach a successor."
     )
     raise NotFoundError(f"{reference.address.label} cannot be unpickled: {cause}")

@@ -86,7 +86,8 @@ class Snapshot(NamedTuple):
     leased: int
     returned: int
     discards: int
-    subscriptions_begun: int
+    subscriptions_met: int
+    marks: int
     views: int
     unlisted_peers: int  # which a brief one leaves out
     peers: list[Peer]  # that are alive
@@ -119,6 +120,15 @@ class Snapshot(NamedTuple):
 
     def of_kind(self, *kinds: int) -> list[Ticket]:
         return [ticket for ticket in self.tickets if ticket.kind in kinds]
+
+    def unread(self, kind: kinds.Kind) -> int:
+        """Elements that a later reader could get. A Broadcast keeps none for a later subscription."""
+        return 0 if kind is kinds.BROADCAST else self.size + self.leased
+
+    def awaits_first_reader(self, kind: kinds.Kind) -> bool:
+        """Whether it was closed well, and nobody has read from it. A lease counts once it is acknowledged."""
+        was_read = self.marks & _core.MARK_READ or (kind is not kinds.BROADCAST and self.total_out > self.leased)
+        return self.closed == _core.CLOSED and not was_read and not self.of_kind(_core.TICKET_LOST)
 
 
 # Each turns a dict from the core into the fields of its class. Keywords would do, but slow every timeout down.
@@ -204,7 +214,7 @@ class ContainerInfo:
         capacity: The most elements.
         memory_limit: The most bytes.
         closed: It takes no more inserts.
-        temporary: It goes with its last process.
+        temporary: As it was created. With None, it goes with its last process once it is finished.
         ordered: It is a map that was created with `ordered=True`.
         committed_bytes: The memory that it really takes.
         total_in: Elements that have ever been put.
@@ -220,9 +230,10 @@ class ContainerInfo:
         leased: Elements in open leases.
         redelivered: Elements that leases have ever given back.
         pending_discards: Keys of a map whose next element will be dropped.
-        subscribers: How many subscriptions a Broadcast's first insert waits for.
+        subscribers: How many subscriptions at once a Broadcast's first insert waits for.
         subscriptions: How many it has now.
         lost: The producers, and the last consumer, that have failed or died.
+        awaits_reader: It is temporary, but stays for its first reader, because it was closed before any had read.
     """
 
     container: str
@@ -236,7 +247,7 @@ class ContainerInfo:
     capacity: int | None
     memory_limit: int | None
     closed: bool
-    temporary: bool
+    temporary: bool | None
     ordered: bool
     committed_bytes: int
     total_in: int
@@ -255,11 +266,12 @@ class ContainerInfo:
     subscribers: int | None = None
     subscriptions: int = 0
     lost: tuple[LostPeer, ...] = ()
+    awaits_reader: bool = False
 
 
 def awaited(description: Description, seen: Snapshot, want: Want, flags: int = 0) -> str:
-    if want.kind == _core.TICKET_WRITER and seen.subscriptions_begun < description.subscribers:
-        return f"{description.subscribers} subscribers, of which {seen.subscriptions_begun} have come"
+    if want.kind == _core.TICKET_WRITER and seen.subscriptions_met < description.subscribers:
+        return f"{description.subscribers} subscribers, of which {seen.subscriptions_met} have come at one time"
     if want.kind == _core.TICKET_WRITER:
         return f"room for {show_bytes(want.next_bytes)}"
     if description.kind is kinds.BROADCAST or (want.kind == _core.TICKET_WATCHER and flags & _core.WANT_ANY):
@@ -330,6 +342,7 @@ def info_of(description: Description, core: _core.Handle) -> ContainerInfo:
     schema = Schema.from_json(description.schema, opaque_ml_dtypes=True)
     writing = sum(ticket.waited_ns for ticket in seen.of_kind(_core.TICKET_WRITER))
     reading = sum(ticket.waited_ns for ticket in seen.of_kind(_core.TICKET_READER, _core.TICKET_WATCHER))
+    is_temporary_name = description.temporary and bool(description.shared_name)
     return ContainerInfo(
         container=description.container,
         shared_name=description.shared_name,
@@ -342,7 +355,7 @@ def info_of(description: Description, core: _core.Handle) -> ContainerInfo:
         capacity=description.capacity or None,
         memory_limit=description.memory_limit or None,
         closed=bool(seen.closed),
-        temporary=description.temporary,
+        temporary=None if description.until_finished else description.temporary,
         ordered=description.ordered,
         committed_bytes=seen.committed_bytes,
         total_in=seen.total_in,
@@ -361,4 +374,5 @@ def info_of(description: Description, core: _core.Handle) -> ContainerInfo:
         subscribers=description.subscribers or None,
         subscriptions=len(seen.of_kind(_core.TICKET_SUBSCRIPTION)),
         lost=_lost_peers(seen, core),
+        awaits_reader=is_temporary_name and seen.awaits_first_reader(description.kind),
     )

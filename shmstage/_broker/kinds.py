@@ -19,8 +19,11 @@ class Kind(NamedTuple):
 
     @property
     def features_when_new(self) -> int:
-        """A plain ring may have a lane, which an older one does without."""
-        return self.features if self.features or self.has_keys else _core.FEATURE_LANE
+        """With those that stored segments may lack: a plain ring's lane, and the marks."""
+        return _core.FEATURE_MARKS | (self.features if self.features or self.has_keys else _core.FEATURE_LANE)
+
+    def allows(self, features: int) -> bool:
+        return features & self.features == self.features and not features & ~self.features_when_new
 
 
 STAGING_AREA = Kind("StagingArea", needs_dtypes=False)

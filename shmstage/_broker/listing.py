@@ -86,5 +86,5 @@ def reset(container: str) -> None:
 
 
 def gc() -> int:
-    """Remove the temporary containers whose processes have all died, and return how many."""
+    """Remove the temporary and the finished containers whose processes have all died, and return how many."""
     return abandoned.remove_all()

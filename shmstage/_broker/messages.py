@@ -49,6 +49,13 @@ def start_afresh(description: Description) -> str:
     return ' To start afresh, create it with if_exists="replace".' if description.shared_name else ""
 
 
+def broken_run(label: str) -> _errors.AlreadyExistsError:
+    return _errors.AlreadyExistsError(
+        f"{label} holds unread elements of a run that broke off: its producer failed or died. "
+        'To go on behind them, create it with if_exists="attach". To drop them and start afresh, use "replace".'
+    )
+
+
 def _show_peer(peer: PeerInfo) -> str:
     notes = [f"waits {wait.seconds:.1f} s for {wait.waits_for}" for wait in peer.waits[:2]]
     notes += ["producing"] * peer.producing + ["has a reservation open"] * bool(peer.reservations)
@@ -66,10 +73,11 @@ def _timed_out(description: Description, seen: Snapshot, want: Want) -> _errors.
     attached += f" and {seen.unlisted_peers} more" * bool(seen.unlisted_peers)
     size = f"{seen.size} of {description.capacity}" if description.capacity else str(seen.size)
     limit = f" of {show_bytes(description.memory_limit)}" if description.memory_limit else ""
+    incomplete = f"{seen.incomplete} incomplete keys count too. If their writers have gone, complete or discard them. "
     return _errors.DeadlineExceededError(
         f"{description.label}: timed out waiting for {awaited(description, seen, want)}. "
         f"It holds {size} elements and {show_bytes(seen.nbytes)}{limit}{_and_leased(seen.leased)}. "
-        f"Attached: {attached}."
+        f"{incomplete * bool(seen.incomplete)}Attached: {attached}."
     )
 
 

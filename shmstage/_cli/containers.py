@@ -219,6 +219,6 @@ def rm(chosen: tuple[str, ...], container: str) -> None:
 @filter_option
 @all_option
 def gc(container: str | None, every: bool) -> None:
-    """Remove the temporary containers whose processes have all died."""
+    """Remove the temporary and the finished containers whose processes have all died."""
     namespace = None if every or container is None else names.resolve_container(container)
     click.echo(f"Removed {abandoned.remove_all(namespace)} abandoned containers.")

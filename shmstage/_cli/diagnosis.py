@@ -7,7 +7,7 @@ from shmstage._broker.info import ContainerInfo, LostPeer, PeerInfo
 
 def state(info: ContainerInfo) -> str:
     words = ["lost"] * bool(info.lost) + ["closed"] * info.closed or ["open"]
-    return ", ".join(words + ["temporary"] * info.temporary)
+    return ", ".join(words + ["temporary"] * bool(info.temporary) + ["waits for its first reader"] * info.awaits_reader)
 
 
 def _waits(info: ContainerInfo, side: str) -> list[PeerInfo]:

@@ -25,11 +25,14 @@ T = TypeVar("T")
 C = TypeVar("C", bound="Container")
 TRACEBACK_BYTES = 32 << 10
 CLASSES: dict[Kind, type[Container]] = {}
+_OF_ONE_HANDLE = frozenset(("_handle", "_core", "_callbacks", "_fixed_sources", "_arrived_late", "_closed_in"))
 
 
-def failure_text() -> bytes:
-    """What readers are told of the exception that is being handled."""
-    return traceback.format_exc().encode(errors="backslashreplace")[-TRACEBACK_BYTES:]
+def failure_text(error: BaseException) -> bytes | None:
+    """What peers are told of the exception that has ended a block, or None if that was `sys.exit(0)`."""
+    if isinstance(error, SystemExit) and error.code in (None, 0):
+        return None
+    return "".join(traceback.format_exception(error)).encode(errors="backslashreplace")[-TRACEBACK_BYTES:]
 
 
 def until_closed(read: Callable[[], T]) -> Iterator[T]:
@@ -45,16 +48,18 @@ class Container:
         shared_name: Other programs reach it by this name. Without one it is private, and is reached by fork or pickle.
         container: The namespace of that name. The default is $SHMSTAGE_CONTAINER.
         memory_limit: Inserts wait while they would take what is staged above so many bytes, or text such as "2GiB".
-        if_exists: If the name is taken: "attach" if all options match, "error", or "replace".
-        temporary: A named container goes with its last process.
+        if_exists: If the name is taken: "attach" if all options match, "error", or "replace". The default attaches
+            too, but its `producing()` refuses to go on behind the unread elements of a run that broke off.
+        temporary: When a named container goes. See below.
         producers: It closes once this many `producing()` blocks have ended well.
         mode: The permissions of its file. The default is 0o600.
         on_peer_lost: With "wait", this handle goes on waiting when a producer or consumer is lost.
 
     Lifetime:
-        An object is one handle, which ends with `detach()`, its `with` block or its process. A named container stays,
-        like a file, until `unlink()`, unless it is temporary. A private one goes with its last handle. Arrays that
-        have been read stay valid for as long as they are kept.
+        An object is one handle, which ends with `detach()`, its `with` block or its process. A private container goes
+        with its last handle. So does a named one, once it is closed and empty and a reader has been told of the end.
+        With `temporary=False` it stays until `unlink()`. With `temporary=True` it goes with its last handle whatever it
+        holds, unless it was closed well and waits for its first reader. Arrays stay valid for as long as they are kept.
 
     Raises:
         InvalidArgumentError: An argument is wrong, or does not match the container that has the name.
@@ -77,6 +82,8 @@ class Container:
         self._callbacks = opened.callbacks
         self._fixed_sources: list[Any] | None = None
         self._arrived_late = False
+        if opened.address and not opened.found_broken_run:
+            self._core.join_run()
         with contextlib.suppress(CancelledError):
             size, _, closed = self._core.shown(False)
             self._arrived_late = closed and not size
@@ -105,14 +112,26 @@ class Container:
         """
         self._core.close(_arguments.flag("cancel_pending_enqueues", cancel_pending_enqueues), timeout)
 
-    def producing(self) -> contextlib.AbstractContextManager[Self]:
-        """Count as one of the `producers`. If the block fails or its process dies, readers learn of it."""
-        return self._taking_part(self._core.begin_producing)
+    def producing(self, *, timeout: float | None = None) -> contextlib.AbstractContextManager[Self]:
+        """Count as one of the `producers`. If the block fails or its process dies, readers learn of it.
 
-    def consuming(self) -> contextlib.AbstractContextManager[Self]:
+        Raises:
+            AlreadyExistsError: It holds unread elements of a run that broke off, and `if_exists` was not given.
+        """
+        return self._taking_part(lambda: self._begin_producing(timeout))
+
+    def _begin_producing(self, timeout: float | None) -> _core.Party:
+        if self._handle.found_broken_run:
+            if self._handle.holds_broken_run():
+                raise messages.broken_run(self._handle.description.label)
+            self._handle.found_broken_run = False
+            self._core.join_run()
+        return self._core.begin_producing(timeout)
+
+    def consuming(self, *, timeout: float | None = None) -> contextlib.AbstractContextManager[Self]:
         """Count as a consumer. Once the last such block has ended, and until another begins, an insert that would wait
         raises: PeerLostError if that block failed or its process died, and CancelledError if it ended well."""
-        return self._taking_part(self._core.begin_consuming, GeneratorExit)
+        return self._taking_part(lambda: self._core.begin_consuming(timeout), GeneratorExit)
 
     @contextlib.contextmanager
     def _taking_part(self, begin: Callable[[], _core.Party], *clean_endings: type[BaseException]) -> Iterator[Self]:
@@ -120,8 +139,7 @@ class Container:
         try:
             yield self
         except BaseException as error:
-            is_clean_exit = isinstance(error, SystemExit) and error.code in (None, 0)
-            party.finish(None if is_clean_exit or isinstance(error, clean_endings) else failure_text())
+            party.finish(None if isinstance(error, clean_endings) else failure_text(error))
             raise
         party.finish(None)
 
@@ -141,11 +159,23 @@ class Container:
 
     def __reduce__(self) -> tuple[Any, ...]:
         reference, passed = self._handle.reference(), handle.pass_to_new_process(self._handle)
-        recipe = (_unpickle_passed, (reference, passed)) if passed else (_unpickle, (reference,))
-        return (*recipe, {"on_peer_lost": "wait"}) if self._core.is_patient else recipe
+        subclass = None if type(self) in CLASSES.values() else type(self)
+        arguments = reference, subclass, self._core.is_patient, self._handle.found_broken_run
+        recipe = (_unpickle_passed, (passed, *arguments)) if passed else (_unpickle, arguments)
+        state = self.__getstate__() if subclass else None
+        if isinstance(state, dict):
+            state = {name: value for name, value in state.items() if name not in _OF_ONE_HANDLE}
+        return *recipe, state
 
-    def __setstate__(self, options: dict[str, Any]) -> None:
-        self._core.is_patient = is_patient(options["on_peer_lost"])
+    def __getstate__(self) -> Any:
+        """What a subclass adds to the handle."""
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if type(self) in CLASSES.values():  # only a stored pickle gives these classes a state
+            self._core.is_patient = is_patient(state["on_peer_lost"])
+        else:
+            vars(self).update(state)
 
     def __repr__(self) -> str:
         description = self._handle.description
@@ -179,8 +209,8 @@ class Container:
         yield from until_closed(read)
 
 
-def wrap(opened: handle.Handle) -> Any:
-    container = object.__new__(CLASSES[opened.description.kind])
+def wrap(opened: handle.Handle, subclass: type[Container] | None = None) -> Any:
+    container = object.__new__(subclass or CLASSES[opened.description.kind])
     container._adopt(opened)
     return container
 
@@ -191,13 +221,22 @@ def find(container: str, shared_name: str) -> Any:
     return opened and wrap(opened)
 
 
-def _unpickle(reference: handle.Reference) -> Any:
+def _unpickle(
+    reference: handle.Reference,
+    subclass: type[Container] | None = None,
+    patient: bool = False,
+    found_broken_run: bool = False,
+    *,
+    restore: Callable[[handle.Reference], handle.Handle] = handle.restore,
+) -> Any:
     """Stored pickles name this function, so it can be neither renamed nor moved."""
-    return wrap(handle.restore(reference))
+    opened = restore(reference)
+    opened.core.is_patient, opened.found_broken_run = patient, found_broken_run
+    return wrap(opened, subclass)
 
 
-def _unpickle_passed(reference: handle.Reference, descriptor: Any) -> Any:
-    return wrap(handle.restore_passed(reference, descriptor.detach()))
+def _unpickle_passed(descriptor: Any, *arguments: Any) -> Any:
+    return _unpickle(*arguments, restore=lambda reference: handle.restore_passed(reference, descriptor.detach()))
 
 
 @overload

@@ -16,6 +16,8 @@ from shmstage._errors import InvalidArgumentError
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
+_READS_OF_OTHER_KINDS = ("get", "get_nowait", "dequeue", "peek", "lease", "leases")
+
 
 class Broadcast(Container, kind=kinds.BROADCAST):
     """A stream that every subscriber reads, from the same memory.
@@ -24,7 +26,7 @@ class Broadcast(Container, kind=kinds.BROADCAST):
         dtypes: One dtype, a sequence or a dict of them. None accepts any array or tuple of arrays.
         shapes: In the structure of `dtypes`; -1 or None is a free dimension.
         capacity: How far the slowest ordinary subscriber may fall behind before `put` blocks. 0 is no limit.
-        subscribers: Inserts wait until this many subscriptions have ever begun.
+        subscribers: Inserts wait until there are this many subscriptions at once, and then never for that again.
         **options: Such as `shared_name` and `memory_limit`. `Container` explains them.
     """
 
@@ -54,12 +56,18 @@ class Broadcast(Container, kind=kinds.BROADCAST):
         """Wait for room, to fill in place: `with stream.reserve() as x: decode_into(x)`."""
         return self._reserve(0, shapes, timeout)
 
-    def subscribe(self, latest: bool = False) -> Subscription:
+    def subscribe(self, latest: bool = False, *, timeout: float | None = None) -> Subscription:
         """Begin to read, from now: every element in order, or with `latest=True` always the newest."""
-        return Subscription(self, self._callbacks.labelled(flag, "latest", latest))
+        return Subscription(self, self._callbacks.labelled(flag, "latest", latest), timeout)
 
     def _is_readable(self, patience: Any) -> NoReturn:
         raise InvalidArgumentError(f"{self!r} is read through subscriptions. Wait for what its subscribe() returns.")
+
+    if not TYPE_CHECKING:  # a checker that saw __getattr__ would take any misspelt name
+
+        def __getattr__(self, name):
+            hint = " It is read through subscriptions: call get() on what its subscribe() returns."
+            raise AttributeError(f"a Broadcast has no {name!r}.{hint * (name in _READS_OF_OTHER_KINDS)}")
 
     def __iter__(self) -> NoReturn:
         raise TypeError(f"{self!r} is read through subscriptions. Iterate over what its subscribe() returns.")
@@ -88,9 +96,9 @@ class Subscription:
 
     __module__ = "shmstage"
 
-    def __init__(self, stream: Broadcast, latest: bool) -> None:
+    def __init__(self, stream: Broadcast, latest: bool, timeout: float | None) -> None:
         self._stream, self._core, self._latest = stream, stream._core, latest
-        self._position = self._core.subscribe(latest)
+        self._position = self._core.subscribe(latest, timeout)
 
     @property
     def missed(self) -> int:

@@ -47,9 +47,9 @@ class Internals:
         """Waits for room in a ring, and copies an element in. Nobody sees it until it is published."""
         return self._core.reserve_filled(values, timeout)
 
-    def begin_producing(self) -> _core.Party:
+    def begin_producing(self, timeout: float | None) -> _core.Party:
         """A producing() block that is ended by a call, on behalf of another process."""
-        return self._core.begin_producing()
+        return self._core.begin_producing(timeout)
 
     def collect_receipts(self) -> list[_core.Receipt]:
         """From now on, each read of this handle that removes something adds a receipt to this list. Keep it empty."""
@@ -91,9 +91,12 @@ class Internals:
                     return
         yield False
 
+    def tally(self, which: int) -> int:
+        return self._core.tally(which, 0)
+
     def set_tally(self, which: int, value: int) -> None:
         """A number that can be read without attaching. One process at a time may set it."""
-        self._core.tally(which, value - self._core.tally(which, 0))
+        self._core.tally(which, value - self.tally(which))
 
     def snapshot(self) -> Snapshot:
         return Snapshot.of(self._core)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn
 from shmstage import _core
 from shmstage._broker import messages
 from shmstage._cached import cached_property
+from shmstage._containers.codec import unpack
 from shmstage._containers.item_type import Item
-from shmstage._containers.pickling import unpack
 
 
 class Lease(_core.Lease, Generic[Item]):

@@ -10,6 +10,7 @@ import itertools
 import os
 import sys
 import threading
+import time
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from typing import Any, TypeVar
 from shmstage import _core
 
 R = TypeVar("R")
+LONGEST_TURN = 0.002  # seconds
 
 
 def _resolve(future: asyncio.Future[None]) -> None:
@@ -97,6 +99,31 @@ class _Listener:
 _listeners: weakref.WeakValueDictionary[tuple[int, int, int], _Listener] = weakref.WeakValueDictionary()
 
 
+class _Turn(threading.local):
+    """The iteration that this thread's event loop is in."""
+
+    began: float | None = None  # when it made its first call
+
+    def end(self) -> None:
+        self.began = None
+
+
+_turn = _Turn()
+
+
+async def share_the_loop() -> None:
+    """Lets other tasks and timers run now and then, which calls that need not wait would otherwise never do.
+
+    A call does this before it takes effect, so that cancelling it loses nothing.
+    """
+    if _turn.began is None:
+        _turn.began = time.monotonic()
+        asyncio.get_running_loop().call_soon(_turn.end)
+    elif time.monotonic() - _turn.began > LONGEST_TURN:
+        await asyncio.sleep(0)
+        _turn.end()
+
+
 async def retry(core: _core.Handle, attempt: Callable[[Any], R], timeout: float | None) -> R:
     """Calls `attempt`, with a Waiter, until it no longer would block."""
     loop = asyncio.get_running_loop()
@@ -105,6 +132,7 @@ async def retry(core: _core.Handle, attempt: Callable[[Any], R], timeout: float 
         listener = _listeners[key] = _Listener(core, loop)
     waiter = listener.bell.new_waiter(timeout)
     try:
+        await share_the_loop()
         while True:
             with contextlib.suppress(_core.WouldBlock):
                 return attempt(waiter)

@@ -55,7 +55,10 @@ def remember(call: Hashable, container: Any) -> Internals:
 
 def _name_or_default(kind_name: str, shared_name: str) -> dict[str, Any]:
     named = bool(names.checked_name("shared_name", shared_name))
-    return {"shared_name": shared_name if named else f"shmstage.default.{kind_name}", "temporary": not named}
+    return {
+        "shared_name": shared_name if named else f"shmstage.default.{kind_name}",
+        "temporary": None if named else True,
+    }
 
 
 class Lookup:

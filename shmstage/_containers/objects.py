@@ -12,10 +12,10 @@ from shmstage._arguments import integer
 from shmstage._broker import kinds
 from shmstage._containers.aio import Aio, twin
 from shmstage._containers.base import Container
+from shmstage._containers.codec import pack, unpack_taken
 from shmstage._containers.item_type import Item
 from shmstage._containers.lease import ComingLease, Lease, ObjectLease
 from shmstage._containers.options import Options, Request, checked
-from shmstage._containers.pickling import pack, unpack
 from shmstage._errors import CancelledError, DeadlineExceededError
 
 if TYPE_CHECKING:
@@ -56,6 +56,7 @@ class Queue(Container, Generic[Item], kind=kinds.QUEUE):
 
         Raises:
             queue.Full: There was no room in time.
+            InvalidArgumentError: It holds a tensor that is inside an autograd graph.
         """
         self._give(pack(obj), block, timeout)
 
@@ -72,10 +73,12 @@ class Queue(Container, Generic[Item], kind=kinds.QUEUE):
     def get(self, block: bool = True, timeout: float | None = None) -> Item:
         """Remove the oldest object, waiting for one.
 
+        If unpickling it raises, the object is not gone: that error has a `retry()`, which tries again.
+
         Raises:
             queue.Empty: None came in time.
         """
-        found: Item = unpack(self._take(block, timeout))
+        found: Item = unpack_taken(self._take(block, timeout))
         return found
 
     def _take(self, block: bool = True, timeout: float | None = None) -> Any:
@@ -146,7 +149,7 @@ class Queue(Container, Generic[Item], kind=kinds.QUEUE):
         return self._closed_in == os.getpid() or super()._is_readable(patience)
 
     def __iter__(self) -> Iterator[Item]:
-        return map(unpack, self._until_closed(self._take))
+        return map(unpack_taken, self._until_closed(self._take))
 
     @property
     def aio(self) -> AioObjects[Item]:
@@ -168,7 +171,7 @@ class AioObjects(Aio, Generic[Item]):
         await self._give(pack(obj), timeout=patience(block, timeout))
 
     async def get(self, block: bool = True, timeout: float | None = None) -> Item:
-        found: Item = unpack(await self._take(timeout=patience(block, timeout)))
+        found: Item = unpack_taken(await self._take(timeout=patience(block, timeout)))
         return found
 
     def lease(self, copy: bool | None = None, *, timeout: float | None = None) -> ComingLease:

@@ -22,8 +22,8 @@ class Options(TypedDict, total=False):
     shared_name: str
     container: str
     memory_limit: int | str | None
-    if_exists: Literal["attach", "error", "replace"]
-    temporary: bool
+    if_exists: Literal["attach", "error", "replace"] | None
+    temporary: bool | None
     producers: int | None
     mode: int
     on_peer_lost: OnPeerLost
@@ -61,8 +61,8 @@ class Request:
     shared_name: str = ""
     container: str = ""
     memory_limit: int | str | None = None
-    if_exists: str = "attach"
-    temporary: bool = False
+    if_exists: str | None = None
+    temporary: bool | None = None
     producers: int | None = None
     mode: int = 0o600
     on_peer_lost: str = "raise"
@@ -81,8 +81,8 @@ class Request:
         schema = Schema.parse(self.dtypes, self.shapes, self.padding_values)
         limits = {name: value or 0 for name, value in self.limits().items()}
         patient = is_patient(self.on_peer_lost)
-        if self.if_exists not in ("attach", "error", "replace"):
-            raise refuse("if_exists", self.if_exists, '"attach", "error" or "replace"')
+        if self.if_exists not in (None, "attach", "error", "replace"):
+            raise refuse("if_exists", self.if_exists, '"attach", "error", "replace" or None')
         if integer("mode", self.mode, most=0o777) & 0o600 != 0o600:
             raise refuse("mode", oct(self.mode), "one that lets the owner read and write, such as 0o600")
         if not schema.dtypes and self.kind.needs_dtypes:
@@ -97,14 +97,15 @@ class Request:
             kind=self.kind,
             container=names.resolve_container(self.container),
             shared_name=name,
-            temporary=flag("temporary", self.temporary) or not name,
+            temporary=(self.temporary is not None and flag("temporary", self.temporary)) or not name,
+            until_finished=self.temporary is None and bool(name),
             ordered=flag("ordered", self.ordered),
             schema=schema.to_json(),
             contents=self.contents,
             **limits,
         )
         address = names.Address.of(self.container, name) if name else None
-        opened = handle.create(description, address, self.mode, self.if_exists)
+        opened = handle.create(description, address, self.mode, self.if_exists or ("attach" if patient else None))
         try:
             self.require_match(opened, schema)
         except InvalidArgumentError:

@@ -130,6 +130,9 @@ async def wait_on_loop(readables: Iterable[R], timeout: float | None = None) -> 
     """`shmstage.wait` as a coroutine."""
     import asyncio  # it is slow to import
 
+    from shmstage._containers.listener import share_the_loop
+
+    await share_the_loop()
     loop, woken = asyncio.get_running_loop(), asyncio.Event()
 
     def wake() -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from shmstage import _torch_internals as torch_internals
 from shmstage._arguments import byte_count, refuse, show_bytes
-from shmstage._containers import pickling
+from shmstage._containers import codec
 from shmstage._containers.internals import Arrays, Internals
 from shmstage._containers.stores import HITS, MISSES, SampleStore
 from shmstage._errors import add_note
@@ -146,7 +146,7 @@ class CachedDataset:
                     for later, key in enumerate(keys[place + 1 :], place + 1):
                         ahead[later] = self._unless_being_loaded(key)
                     key = keys[place]
-                sample = pickling.unpack(arrays or self._once_loaded(key))
+                sample = codec.unpack(arrays or self._once_loaded(key))
                 samples.append(sample if self.transform is None else self.transform(sample))
             except Exception as error:
                 add_note(error, f"The cache was loading sample {key}.")
@@ -176,6 +176,6 @@ class CachedDataset:
         """It returns copies, so that a sample is the same whether or not it is kept, and is never the dataset's."""
         sample = _sample_of(self._dataset, key)
         self._store.tally(MISSES, 1)
-        arrays = [array.copy() for array in pickling.pack_item(sample, "sample", key)]
+        arrays = [array.copy() for array in codec.pack_item(sample, "sample", key)]
         self._is_full = not self._store.keep(key, arrays)
         return tuple(arrays)

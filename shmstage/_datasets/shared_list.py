@@ -12,15 +12,11 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 from shmstage._arguments import refuse
-from shmstage._containers import pickling
+from shmstage._containers import codec
 from shmstage._containers.internals import Arrays, Internals
 from shmstage._containers.stores import ListStore
 
 T = TypeVar("T")
-
-
-class _WholePickler(pickling.Pickler):
-    most_arrays = 1  # the pickle itself, so that `loads` alone gives the item
 
 
 def _packed(items: Any) -> Arrays:
@@ -28,7 +24,7 @@ def _packed(items: Any) -> Arrays:
         items = map(items.__getitem__, range(len(items)))
     pickles, borders = bytearray(), array.array("q", [0])
     for index, item in enumerate(items):
-        pickles += pickling.pack_item(item, "item", index, _WholePickler)[0].data
+        pickles += codec.pack_item(item, "item", index, codec.WholePickler)[0].data
         borders.append(len(pickles))
     return np.frombuffer(pickles, np.uint8), np.frombuffer(borders, np.int64)
 

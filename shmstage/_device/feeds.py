@@ -108,7 +108,7 @@ def left_behind(container: str) -> Iterator[Feeds]:
 def take_control(container: str) -> Control | None:
     """None if an emulator is running."""
     while True:
-        control = Control(StagingArea(shared_name=CONTROL, container=container))
+        control = Control(StagingArea(shared_name=CONTROL, container=container, temporary=False))
         if not control.take_role():
             return None
         if not control.is_unlinked():

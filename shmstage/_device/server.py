@@ -66,7 +66,10 @@ class Server:
         }
         return [
             feeds.Feeds.of(
-                *(StagingArea(shared_name=feeds.feed_name(side, n), **options) for side in feeds.Feeds._fields)
+                *(
+                    StagingArea(shared_name=feeds.feed_name(side, n), temporary=False, **options)
+                    for side in feeds.Feeds._fields
+                )
             )
             for n in range(settings.num_devices)
         ]

@@ -15,6 +15,8 @@ from shmstage._schema import elements
 from shmstage._schema.schema import Schema, Shape
 from shmstage._schema.values import to_array
 
+_CUT_SHORT = 2  # the tally of device 0's feed that is set while the feeds are out of step
+
 
 def _axes(axis: Any, shapes: list[Shape]) -> list[int]:
     given = axis if isinstance(axis, list | tuple) else [axis] * len(shapes)
@@ -49,7 +51,20 @@ def _turn(feeds: list[host.Feed], deadline: Deadline) -> Iterator[None]:
     with feeds[0].internals.turn(deadline.left()) as is_ours:
         if not is_ours:
             raise DeadlineExceededError("timed out behind another sharded op, which is waiting for a device")
+        if feeds[0].internals.tally(_CUT_SHORT):
+            raise PeerLostError(
+                "an earlier sharded op was killed or interrupted when it had served only some of the devices, so their "
+                "batches would mix. Read what is left with plain ops if you need it, and start a new emulator."
+            )
         yield
+
+
+@contextlib.contextmanager
+def _all_devices(feeds: list[host.Feed]) -> Iterator[None]:
+    """Surrounds the step that changes one feed after another. If it does not finish, the next op learns so."""
+    feeds[0].internals.set_tally(_CUT_SHORT, len(feeds) > 1)
+    yield
+    feeds[0].internals.set_tally(_CUT_SHORT, 0)
 
 
 def infeed_enqueue_sharded(values: Any, axis: Any = 0, *, container: str = "", timeout: float | None = None) -> None:
@@ -71,8 +86,9 @@ def infeed_enqueue_sharded(values: Any, axis: Any = 0, *, container: str = "", t
         for feed, shard in zip(feeds, shards, strict=True):
             reservations.append(feed.reserve_filled(shard, deadline.left()))
             unpublished.callback(reservations[-1].abort)
-        for feed, reservation in zip(feeds, reservations, strict=True):
-            feed.publish(reservation)
+        with _all_devices(feeds):
+            for feed, reservation in zip(feeds, reservations, strict=True):
+                feed.publish(reservation)
 
 
 def outfeed_dequeue_sharded(
@@ -101,8 +117,9 @@ def _gather(feeds: list[host.Feed], expected: elements.Expected, axes: list[int]
         joined = [] if lost else [np.concatenate([shard[i] for shard in shards], axes[i]) for i in range(len(axes))]
     except ValueError as error:
         raise InvalidArgumentError(f"the devices' results differ in shape, and stay in place: {error}") from None
-    for feed in feeds:
-        feed.read(expected, deadline.left())  # it need not wait, unless a plain read has come in between
+    with _all_devices(feeds):
+        for feed in feeds:
+            feed.read(expected, deadline.left())  # it need not wait, unless a plain read has come in between
     if lost:
         raise lost[0]
     return joined

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from shmstage import _torch_internals as torch_internals
-from shmstage._containers.pickling import is_plain_tensor
+from shmstage._errors import InvalidArgumentError
 from shmstage._loader.options import Options
 from shmstage._loader.stack import AsTensor, Stack, UnequalSamples, name_of
+from shmstage._schema.tensors import is_plain_tensor
 from shmstage._schema.values import to_array
 
 _NUMBERS = (int, float, np.number, np.bool_)
@@ -86,7 +87,7 @@ class Collator:
             return _like(sample, {key: self.convert(sample[key]) for key in sample})
         if _is_sequence(sample):
             return _like(sample, [self.convert(item) for item in sample])
-        return to_array(sample, None) if _is_tensor(sample) else sample
+        return _as_arrays([sample], "the sample")[0] if _is_tensor(sample) else sample
 
     def _collate(self, column: Sequence[Any], where: str, fills: Any) -> tuple[Any, Any]:
         first = column[0]
@@ -162,7 +163,7 @@ class Collator:
         if not plain or len({row.dtype for row in rows}) > 1:
             if self.tensors and not self.pad:
                 return self._other(rows, where), self._shapes([tuple(row.shape) for row in rows])
-            rows = [to_array(row, None) for row in rows]
+            rows = _as_arrays(rows, where)
             common = np.result_type(*{row.dtype for row in rows})
             rows = [row.astype(common, copy=False) for row in rows]
         if isinstance(rows[0], np.ndarray) and not _is_ordinary(rows[0].dtype):
@@ -173,6 +174,13 @@ class Collator:
         # Outside a worker, torch stacks rows whose channels are last in memory into a batch that is so too.
         strided = self.tensors and not self.pad and type(rows[0]) is np.ndarray and _is_permuted(rows[0])
         return self._other(rows, where) if strided else stack.built(), self._shapes(stack.row_shapes)
+
+
+def _as_arrays(rows: Sequence[Any], where: str) -> list[Any]:
+    try:
+        return [to_array(row, None) for row in rows]
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{where} {error}") from error.__cause__
 
 
 def _is_ordinary(dtype: np.dtype[Any]) -> bool:

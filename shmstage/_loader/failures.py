@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from shmstage._containers import codec
 from shmstage._errors import DeadlineExceededError, PeerLostError
 
 
@@ -43,9 +44,9 @@ def _descendants(kind: type[BaseException]) -> Iterator[type[BaseException]]:
 
 
 def _pickled(value: Any) -> bytes:
-    """Empty if it cannot be pickled."""
+    """The value as a pickle, or b"" if it cannot be pickled."""
     with contextlib.suppress(Exception):
-        return pickle.dumps(value)
+        return codec.dumps(value)
     return b""
 
 

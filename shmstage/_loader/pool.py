@@ -7,7 +7,7 @@ import threading
 import time
 from typing import Any, NamedTuple
 
-from shmstage._containers import pickling
+from shmstage._containers import codec
 from shmstage._containers.array_map import ArrayMap
 from shmstage._containers.map import MapStagingArea
 from shmstage._containers.objects import Queue
@@ -29,7 +29,7 @@ def _with_own_indices(task: Task) -> Task:
     """A sampler may change what it has yielded, and a task may have to be sent again."""
     if task.checksum is None or task.indices is None or type(task.indices) is int:
         return task
-    return task._replace(indices=pickling.unpack([array.copy() for array in pickling.pack(task.indices)]))
+    return task._replace(indices=codec.unpack([array.copy() for array in codec.pack(task.indices)]))
 
 
 def _stop(children: list[Child], cleanup: contextlib.ExitStack, results: ArrayMap) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shmstage._containers import pickling
+from shmstage._containers import codec
 from shmstage._containers.internals import Arrays
 from shmstage._containers.reservation import Reservation
 from shmstage._loader.failures import Failure
@@ -41,34 +41,15 @@ class Note(NamedTuple):
 NOTHING_TO_NOTE = Note()
 
 
-def _strided(memory: NDArray[Any], dtype: str, shape: Any, strides: Any, requires_grad: bool) -> Any:
-    return pickling.tensor_of(memory, dtype, False).as_strided(shape, strides).detach().requires_grad_(requires_grad)
-
-
-class _Pickler(pickling.Pickler):
-    most_arrays = pickling.Pickler.most_arrays - 1  # the trailer is one too
+class _Pickler(codec.Pickler):
+    most_arrays = codec.Pickler.most_arrays - 1  # the trailer is one too
 
     def reducer_override(self, value: Any) -> Any:
         return self.set_aside(value) if type(value) is Stack else super().reducer_override(value)
 
-    def set_aside(self, array: Any) -> Any:
-        """One that is past an element's limits goes into the pickle, as a copy so that it arrives writable."""
-        if (recipe := super().set_aside(array)) is not NotImplemented:
-            return recipe
-        copy = np.empty(array.shape, array.dtype)
-        _fill(copy, array)
-        return copy.__reduce_ex__(5)
-
-    def reduce_tensor(self, tensor: Any) -> tuple[Any, ...]:
-        """Keeps the order of the axes in memory, such as channels_last, on which a model's arithmetic depends."""
-        bits, strides = pickling.tensor_bits(tensor), tensor.stride()
-        if (bits.flags.c_contiguous and 1 not in bits.shape) or 0 in strides or not bits.size:
-            return super().reduce_tensor(tensor)
-        order = sorted(range(bits.ndim), key=lambda axis: -strides[axis])
-        in_memory_order = bits.transpose(order)
-        if not in_memory_order.flags.c_contiguous:  # a slice, whose gaps are left out
-            strides = [math.prod(in_memory_order.shape[order.index(axis) + 1 :]) for axis in range(bits.ndim)]
-        return _strided, (in_memory_order, pickling.dtype_name(tensor), bits.shape, strides, tensor.requires_grad)
+    def copy_of(self, array: Any) -> Any:
+        _fill(copy := np.empty(array.shape, array.dtype), array)
+        return copy
 
 
 def _fill(target: NDArray[Any], source: NDArray[Any] | Stack) -> None:
@@ -90,7 +71,7 @@ def _write(reserve: Reserve, sources: list[Any], note_key: int, times: Times, be
 
 def write(reserve: Reserve, note_key: int, batch: Any, times: Times) -> None:
     began = time.monotonic()
-    _write(reserve, pickling.pack(batch, _Pickler), note_key, times, began)
+    _write(reserve, codec.pack(batch, _Pickler), note_key, times, began)
 
 
 def write_without_batch(reserve: Reserve, note_key: int, times: Times) -> None:
@@ -108,4 +89,4 @@ def read_trailer(element: Arrays) -> tuple[int, Times]:
 
 
 def read_batch(element: Arrays) -> Any:
-    return pickling.unpack(element[:-1])
+    return codec.unpack(element[:-1])

@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmstage import _core
-from shmstage._containers.pickling import dtype_name, tensor_bits, tensor_of
+from shmstage._containers.pickling import tensor_of
 from shmstage._errors import InvalidArgumentError
+from shmstage._schema import tensors
+from shmstage._schema.tensors import tensor_bits
 from shmstage._schema.values import to_array
 
 
@@ -37,7 +39,8 @@ class Stack:
         first = rows[0]
         self._of_tensors = not isinstance(first, np.ndarray)
         self.dtype: np.dtype[Any] = (tensor_bits(first) if self._of_tensors else first).dtype.newbyteorder("=")
-        self.tensor_dtype = None if not as_tensor else dtype_name(first) if self._of_tensors else name_of(self.dtype)
+        name = tensors.name_of(first.dtype) if self._of_tensors else name_of(self.dtype)
+        self.tensor_dtype = name if as_tensor else None
         self.row_shapes = [row.shape for row in rows]
         self._rows, self._fill = rows, None
         shape = tuple(first.shape)
@@ -56,7 +59,7 @@ class Stack:
 
     def _checked_fill(self, fill: Any, where: str) -> NDArray[Any]:
         try:
-            if self._of_tensors and dtype_name(self._rows[0]) != self.dtype.name:  # NumPy has only its bits
+            if self._of_tensors and tensors.name_of(self._rows[0].dtype) != self.dtype.name:  # NumPy has only its bits
                 return tensor_bits(self._rows[0].new_full((), fill))
             return to_array(fill.item() if isinstance(fill, np.generic) else fill, self.dtype).reshape(())
         except ValueError as error:
@@ -67,7 +70,7 @@ class Stack:
             rows = map(tensor_bits, self._rows) if self._of_tensors else self._rows
             _core.pad_rows_into(out, tuple(rows), self._fill.astype(self.dtype).tobytes())
         elif self._of_tensors:
-            sys.modules["torch"].stack(self._rows, out=tensor_of(out, dtype_name(self._rows[0]), False))
+            sys.modules["torch"].stack(self._rows, out=tensor_of(out, tensors.name_of(self._rows[0].dtype), False))
         elif self.ndim > 1:
             np.concatenate(self._rows, out=out.reshape(self.shape[0] * self.shape[1], *self.shape[2:]))
         else:

@@ -9,10 +9,13 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from shmstage._containers import pickling
+import numpy as np
+
+from shmstage._containers import codec, pickling
 from shmstage._loader import frameworks, randomness
 from shmstage._loader.fetch import Exhausted, Fetcher
 from shmstage._loader.sampling import batched
+from shmstage._schema import tensors
 
 STATE_BYTES_PER_BATCH = 64 << 10  # a larger state of a dataset is taken less often
 OTHER_SAMPLES = (
@@ -49,10 +52,25 @@ def _is_stateful(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
+class _FingerprintPickler(codec.Pickler):
+    """Stored states hold checksums of its output, so that cannot change. It ignores how tensors share memory."""
+
+    def reduce_array(self, array: Any) -> Any:
+        if array.flags.fnc:
+            return np.transpose, (array.T,)
+        return self.set_aside(array) if codec.is_ordinary(array.dtype) else NotImplemented
+
+    def reduce_tensor(self, tensor: Any) -> tuple[Any, ...]:
+        return pickling.tensor_of, (tensors.tensor_bits(tensor), tensors.name_of(tensor.dtype), tensor.requires_grad)
+
+    def copy_of(self, array: Any) -> Any:
+        return array
+
+
 def _fingerprint(samples: Any) -> int | None:
     with contextlib.suppress(Exception):  # samples need not be picklable
         checksum = 0
-        for array in pickling.pack(samples):
+        for array in codec.pack(samples, _FingerprintPickler):
             checksum = zlib.crc32(array.tobytes(), checksum)
         return checksum
     return None

@@ -7,6 +7,7 @@ import pickle
 import warnings
 from typing import Any
 
+import cloudpickle
 import ray
 
 from shmstage import _core
@@ -103,7 +104,7 @@ class Gateway:
         self._container = pickle.loads(pickled)
         self._receipts = _Receipts(self._container)
         warnings.filterwarnings("ignore", ".*its own handle has leased")  # this one handle serves many readers
-        return pickle.dumps(self._container)
+        return bytes(cloudpickle.dumps(self._container))
 
     async def lifeline(self, session: str) -> None:
         await self._sessions[session].over.wait()
@@ -155,7 +156,7 @@ class Gateway:
     async def _serve(self, state: _Session, request: Request) -> Any:
         *_, method, args, kwargs = request
         if method == "producing":
-            state.producers[args[0]] = Internals(self._container).begin_producing()
+            state.producers[args[0]] = Internals(self._container).begin_producing(args[1])
             return None
         if method == "produced":
             if (producer := state.producers.pop(args[0], None)) is None:

@@ -13,11 +13,11 @@ from shmstage._arguments import integer
 from shmstage._broker.description import Description
 from shmstage._containers import aio
 from shmstage._containers.base import CLASSES, failure_text, until_closed
+from shmstage._containers.codec import pack, unpack_taken
 from shmstage._containers.fifo import batch_reader
 from shmstage._containers.internals import area_like
 from shmstage._containers.lease import ComingLease, Lease
 from shmstage._containers.objects import patience
-from shmstage._containers.pickling import pack, unpack
 from shmstage._errors import Error
 from shmstage._ray.lease import RemoteLease
 from shmstage._ray.link import Link
@@ -116,7 +116,7 @@ class Remote(_Methods):
         return self._link.call(method, *args, **kwargs)
 
     def _get(self, block: bool = True, timeout: float | None = None) -> Any:
-        return unpack(self._call("_take", timeout=patience(block, timeout)))
+        return unpack_taken(self._call("_take", timeout=patience(block, timeout)))
 
     _put_nowait = functools.partialmethod(_Methods._put, block=False)
     _get_nowait = functools.partialmethod(_get, block=False)
@@ -131,13 +131,13 @@ class Remote(_Methods):
         return self._until_closed(getattr(self, self._read))
 
     @contextlib.contextmanager
-    def producing(self) -> Iterator[Remote]:
-        self._call("producing", number := next(_producers))
+    def producing(self, *, timeout: float | None = None) -> Iterator[Remote]:
+        self._call("producing", number := next(_producers), timeout)
         try:
             yield self
-        except BaseException:
+        except BaseException as error:
             with contextlib.suppress(Error):
-                self._call("produced", number, failure_text())
+                self._call("produced", number, failure_text(error))
             raise
         self._call("produced", number, None)
 
@@ -154,7 +154,7 @@ class AioRemote(_Methods):
         return self._link.acall(method, *args, **kwargs)
 
     async def _get(self, block: bool = True, timeout: float | None = None) -> Any:
-        return unpack(await self._call("_take", timeout=patience(block, timeout)))
+        return unpack_taken(await self._call("_take", timeout=patience(block, timeout)))
 
     def _until_closed(self, read: Any) -> AsyncIterator[Any]:
         return aio.until_closed(read)

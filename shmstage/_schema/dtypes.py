@@ -75,6 +75,18 @@ def is_one_dtype(spec: Any) -> bool:
     return not isinstance(fields, list) or not all(len(field) == 2 and _is_a_dtypes_name(field[0]) for field in fields)
 
 
+def is_one_outermost_dtype(spec: list[Any] | tuple[Any, ...]) -> bool:
+    """`is_one_dtype` for the whole of `dtypes`. It refuses a list that could be either fields or pairs of dtypes."""
+    if not is_one_dtype(spec):
+        return False
+    if isinstance(spec, list) and all(len(field) == 2 and _numpy_takes(field[0]) for field in spec):
+        raise InvalidArgumentError(
+            f"dtypes {spec!r} could be the fields of one structured dtype, or pairs of dtypes. For the first, wrap it "
+            'in np.dtype(). For the second, use full names such as "int8".'
+        )
+    return True
+
+
 def parse(spec: Any) -> DType:
     """The native dtype that `spec` names."""
     name = str(spec).removeprefix("torch.") if type(spec).__module__ == "torch" else spec

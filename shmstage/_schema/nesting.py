@@ -24,7 +24,7 @@ def like(branch: Any, children: list[Any]) -> Any:
     return children if isinstance(branch, list) else tuple(children)
 
 
-def parse(spec: Any, leaves: list[Any], most_leaves: int, depth: int = 0) -> Tree:
+def parse(spec: Any, leaves: list[Any], most_leaves: int, depth: int = 1) -> Tree:
     """The tree of one entry of `dtypes`. It adds its dtypes to `leaves`, and stops once there are too many."""
     if not isinstance(spec, Mapping | list | tuple) or len(leaves) > most_leaves or dtypes.is_one_dtype(spec):
         leaves.append(spec)

@@ -76,7 +76,7 @@ class Schema:
             structure, names, specs = "dict", tuple(dtypes), list(dtypes.values())
             if not all(isinstance(name, str) for name in names):
                 raise refuse("the list of component names", names, "strings")
-        elif isinstance(dtypes, list | tuple):
+        elif isinstance(dtypes, list | tuple) and not dtype_rules.is_one_outermost_dtype(dtypes):
             structure, specs = "tuple", list(dtypes)
         leaves: list[Any] = []
         branches = tuple(nesting.parse(spec, leaves, _core.COMPONENT_LIMIT) for spec in specs)

@@ -12,28 +12,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shmstage import _torch_internals as torch_internals
 from shmstage._arguments import MEMORY_BYTES
-from shmstage._core import RANK_LIMIT, learn_tensor_type
+from shmstage._core import RANK_LIMIT
 from shmstage._errors import InvalidArgumentError
-from shmstage._schema import dtypes
+from shmstage._schema import dtypes, tensors
 from shmstage._schema.dtypes import DType
 
 _SEQUENCES = (list, tuple, range)
 _LEAVES = (numbers.Number, bytes, bytearray, str, datetime.date, datetime.timedelta, np.generic)
 _BYTES_TO_CONVERT = 48  # at the peak, for each Python number
+_FINE_UNITS = ("ms", "us", "ns", "ps", "fs")
 _FAILURES = (TypeError, ValueError, OverflowError, RuntimeError, BufferError)
 
 
 def _from_torch(tensor: Any) -> NDArray[Any]:
-    import torch
-
-    learn_tensor_type(torch.Tensor)
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    name = str(tensor.dtype).removeprefix("torch.")
+    if torch_internals.wraps_other_tensors(tensor):
+        raise BufferError(f"a {type(tensor).__name__} has no memory of its own")
+    if not tensors.is_dense_in_memory(tensor):
+        raise BufferError(f"it is a {tensor.layout} tensor of {tensor.dtype} on {tensor.device}")
+    bits, name = tensors.tensor_bits(tensor), tensors.name_of(tensor.dtype)
     if name.startswith(("bfloat16", "float8_")):
-        tensor = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.int8)
-        return np.asarray(tensor.numpy()).view(dtypes.ml_dtype(name))
-    return np.asarray(tensor.numpy())
+        return bits.view(dtypes.ml_dtype(name))
+    if name != bits.dtype.name:
+        raise TypeError(f"NumPy has no {name}")
+    return bits
 
 
 def _as_array(value: Any) -> NDArray[Any]:
@@ -113,6 +116,13 @@ def _survey(value: Any, target: DType | None, depth: int = 0) -> set[type]:
     return set().union(*(_survey(item, target, depth + 1) for item in value))
 
 
+def _without_tensors(value: Any) -> Any:
+    """Nested lists with an array in place of each tensor, which NumPy would leave unable to grow."""
+    if isinstance(value, list | tuple):
+        return list(map(_without_tensors, value))
+    return _as_array(value) if hasattr(value, "resolve_conj") else value
+
+
 def _natural_dtype(value: Any, types: set[type]) -> DType:
     for kind, dtype in ((bytes | bytearray, dtypes.BYTES), (str, dtypes.STR)):
         if types and all(issubclass(found, kind) for found in types):
@@ -147,6 +157,11 @@ def _to_exact(value: Any, types: set[type], dtype: DType) -> NDArray[Any]:
     if any(issubclass(kind, complex | np.complexfloating) for kind in types):
         raise TypeError("it is complex")
     given = np.array(value, dtype.kind + "8" if dtype.kind in "mM" else object)
+    if dtype.kind in "mM" and np.datetime_data(given.dtype)[0] in _FINE_UNITS:
+        # NumPy has taken all items to the finest unit among them, and says nothing if one has overflowed.
+        in_seconds = np.array(value, f"{dtype.kind}8[s]")
+        if not np.array_equal(given.astype(in_seconds.dtype), in_seconds, equal_nan=True):
+            raise OverflowError(f"an item is out of the range of {given.dtype}")
     array = given.astype(dtype)
     if not np.array_equal(array.astype(given.dtype), given, equal_nan=dtype.kind in "mM"):
         raise ValueError("a value would change")
@@ -170,6 +185,8 @@ def _from_python(value: Any, dtype: DType | None) -> NDArray[Any]:
     if isinstance(value, range) and (array := _from_range(value, dtype)) is not None:
         return array
     types = _survey(value, dtype)
+    if torch_internals.is_loaded() and any(issubclass(kind, np.generic) for kind in types):
+        value = _without_tensors(value)
     dtype = _natural_dtype(value, types) if dtype is None else dtype
     if dtypes.is_variable(dtype):
         given = np.array(bytes(value) if isinstance(value, bytearray) else value, object)

@@ -204,6 +204,6 @@ def test_stats_count_both_sides(kind):
     box.put(2)
     (info,) = shmstage.list_containers("c")
     assert (info.kind, info.size, info.total_in, info.total_out) == (kind, 1, 2, 1)
-    assert (info.capacity, info.memory_limit, info.closed, info.temporary) == (4, 1024, False, False)
+    assert (info.capacity, info.memory_limit, info.closed, info.temporary) == (4, 1024, False, None)
     assert info.consumer_blocked_seconds > 0 == info.producer_blocked_seconds
     assert [peer.pid for peer in info.peers] == [os.getpid()]

@@ -60,12 +60,13 @@ def test_leaving_the_block_acknowledges_and_an_exception_gives_back(kind):
 
 @pytest.mark.parametrize("size", [8, LARGE])
 @pytest.mark.parametrize("copy", [None, False, True])
-def test_arrays_are_read_only_unless_they_are_private(kind, size, copy):
-    with filled(kind, 1, size=size).container.lease(copy) as (_, payload):
-        assert payload.flags.writeable == bool(copy)
-        if copy is False or (copy is None and size == LARGE):
-            with pytest.raises(ValueError, match="WRITEABLE"):
-                payload.setflags(write=True)
+def test_a_later_attempt_does_not_see_what_was_written_to_a_lease(kind, size, copy):
+    box = filled(kind, 1, size=size)
+    lease = box.container.lease(copy)
+    lease.element[1][:] = 9
+    lease.abort()
+    with box.container.lease(copy) as found:
+        assert number_of(found) == 0 and (lease.element[1] == 9).all()
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (3, 2, 1, 0), (2, 0, 3, 1)])
@@ -259,17 +260,29 @@ def test_the_twins(kind):
     assert asyncio.run(main(box.container)) == [1, 2] and counts(box) == (0, 0, 1)
 
 
-def test_a_batch_is_leased_whole_and_has_its_highest_attempt():
+def test_an_element_that_has_come_back_is_leased_alone_and_without_waiting_for_more():
+    queue = shmstage.FIFOQueue(8, "int64", ())
+    queue.enqueue_many([0, 1, 2])
+    failed = queue.lease_up_to(2)
+    waiting = blocked(queue, queue.lease_up_to, 4)
+    failed.abort()
+    leases = [waiting.result(), queue.lease_up_to(4, timeout=0)]
+    with pytest.raises(DeadlineExceededError):
+        queue.lease_up_to(4, timeout=0)
+    queue.enqueue(3)
+    leases.append(queue.lease_up_to(2))
+    assert [(lease.element.tolist(), lease.attempt) for lease in leases] == [([0], 2), ([1], 2), ([2, 3], 1)]
+    for lease in leases:
+        lease.ack()
+
+
+def test_a_batch_is_leased_whole():
     box = filled("PaddingFIFOQueue", 5)
     queue = box.container
-    first = queue.lease()
-    Child(lambda: die(queue.lease_up_to(2))).wait()
-    first.abort()
-    queue.lease().abort()
     lease = queue.lease_up_to(4, return_shapes=True)
     (numbers, payloads), (_, shapes) = lease.element
     assert (numbers.tolist(), payloads[:, 0].tolist(), shapes.tolist()) == ([0, 1, 2, 3], [0, 1, 2, 3], [[8]] * 4)
-    assert (lease.attempt, counts(box)) == (3, (1, 4, 4))
+    assert (lease.attempt, counts(box)) == (1, (1, 4, 0))
     queue.close()
     with pytest.raises(DeadlineExceededError):
         queue.dequeue_many(2, timeout=0)
@@ -310,13 +323,12 @@ def test_an_object_that_cannot_be_unpickled_stays_until_it_is_acknowledged():
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_leased_tensor_is_a_copy():
+def test_a_leased_tensor_is_its_readers_own():
     torch = pytest.importorskip("torch")
     queue = shmstage.Queue()
     queue.put({"tensor": torch.ones(LARGE), "array": element(1, LARGE)[1]})
     lease = queue.lease()
     lease.element["tensor"].zero_()
-    assert not lease.element["array"].flags.writeable
     lease.abort()
     assert queue.get()["tensor"].sum() == LARGE
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import pickle
 
 import numpy as np
@@ -42,6 +43,12 @@ class Machine(RuleBasedStateMachine):
     def hold(self, found, expected):
         assert np.array_equal(found, expected)
         self.held.append((found, expected))
+
+    def scribble(self):
+        """Writes to the array that was held last, which nobody else may see."""
+        found, expected = self.held.pop()
+        found += 1
+        self.held.append((found, expected + 1))
 
     @precondition(lambda self: self.held)
     @rule()
@@ -119,8 +126,7 @@ class RingMachine(Machine):
     def read(self, copy):
         for found in self.attempt(self.read_refusal(1), self.get, copy):
             self.hold(found, self.items.pop(0))
-            found[...] = self.held[-1][1] + 1  # which no former holder or peek may see
-            self.held[-1] = found, found.copy()
+            self.scribble()
 
     def note_lease(self, lease, count):
         rows, self.items = self.items[:count], self.items[count:]
@@ -133,6 +139,7 @@ class RingMachine(Machine):
     def lease(self, copy):
         for lease in self.attempt(self.read_refusal(1), self.container.lease, copy):
             self.hold(lease.element, *self.note_lease(lease, 1))
+            self.scribble()
 
     def give_back(self, rows):
         self.items = sorted(self.items + rows, key=lambda item: self.order[id(item)][0])
@@ -174,6 +181,7 @@ class StagingMachine(RingMachine):
     def peek(self, index, copy):
         for found in self.attempt(self.read_refusal(index + 1), self.container.peek, index, copy):
             self.hold(found, self.items[index])
+            self.scribble()
 
 
 class FIFOMachine(RingMachine):
@@ -207,10 +215,13 @@ class PaddingMachine(FIFOMachine):
     def batch(self, n, way, hurries):
         options = {"max_wait": 9} if hurries and way != "dequeue_many" else {}
         makes_do = way != "dequeue_many" and (hurries or (self.closed and not self.reserved))
+        if way == "lease_up_to" and self.items:  # one that has come back goes alone, and at once
+            fresh = len(list(itertools.takewhile(lambda item: not self.attempts[id(item)], self.items[:n])))
+            makes_do |= not fresh
         refusal = None if makes_do and self.items else self.read_refusal(n)
         for found in self.attempt(refusal, getattr(self.container, way), n, return_shapes=True, **options):
             if way == "lease_up_to":
-                (batch, shapes), rows = found.element, self.note_lease(found, n)
+                (batch, shapes), rows = found.element, self.note_lease(found, max(fresh, 1))
             else:
                 (batch, shapes), rows, self.items = found, self.items[:n], self.items[n:]
             width = max(row.size for row in rows)
@@ -367,7 +378,10 @@ class BroadcastMachine(Machine):
         assert bool(shmstage.wait([reader.subscription], 0)) == (refusal is not DeadlineExceededError)
         for found in self.attempt(refusal, reader.subscription.get, copy):
             self.hold(found, self.items[due])
+            self.scribble()
             reader.missed, reader.position = reader.missed + due - reader.position, due + 1
+        if refusal is OutOfRangeError:
+            reader.missed, reader.position = reader.missed + due - reader.position, due
         assert reader.subscription.missed == reader.missed
 
     @rule()

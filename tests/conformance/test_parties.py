@@ -62,7 +62,7 @@ def test_a_patient_handle_waits_for_a_replacement_and_others_do_not(kind):
     assert readers[0].result() == 1
 
 
-def test_a_patient_insert_waits_past_a_lost_consumer_but_not_past_one_that_has_finished(kind):
+def test_a_patient_insert_waits_past_a_lost_consumer_and_past_one_that_has_finished(kind):
     box = full(kind, on_peer_lost="wait", shared_name="a")
     die_inside(box.container.consuming)
     writer = blocked(box.container, box.put, 1)
@@ -70,7 +70,10 @@ def test_a_patient_insert_waits_past_a_lost_consumer_but_not_past_one_that_has_f
         Uniform(kind, 1, shared_name="a").put(2)
     with box.container.consuming():
         pass
-    assert isinstance(writer.exception(), CancelledError)
+    with pytest.raises(CancelledError):
+        Uniform(kind, 1, shared_name="a").put(2)
+    box.get()
+    assert writer.result() is None and box.get() == 1
 
 
 def test_a_bad_on_peer_lost_creates_nothing():

@@ -170,8 +170,9 @@ def test_stored_leases_subscriptions_and_discards_are_those_of_the_dead(folder):
         restore(folder, name)
     queue, stream, table = (shmstage.attach(name, "stored") for name in ("leases", "Broadcast", "discards"))
     assert queue.size() == 4
-    with (lease := queue.lease_up_to(4)) as batch:
-        assert (batch["pair"][0].tolist(), batch["pair"][1][0].tolist(), lease.attempt) == ([0, 1, 2, 3], [1] * 4, 2)
+    for number in range(4):
+        with (lease := queue.lease_up_to(4)) as batch:
+            assert (batch["pair"][0].tolist(), batch["pair"][1][0].tolist(), lease.attempt) == ([number], [1], 2)
     assert (stream.subscribe(latest=True).get(), stream.size(), stream.stats().subscribers) == (2, 0, 2)
     table.put(5, 50)
     assert table.get() == (5, 50) and [ticket.kind for ticket in snapshot(table).tickets] == [
@@ -210,6 +211,15 @@ def test_a_stored_cache_and_list_give_their_items_and_load_none():
     assert_same(list(shmstage.SharedList([], shared_name="list", container="stored")), items)
     for file in kept:
         file.close()
+
+
+@every_format
+def test_a_stored_container_stays_after_its_end_as_it_was_created_to(folder):
+    path = restore(folder, "StagingArea")
+    with shmstage.attach("StagingArea", "stored") as area:
+        area.close()
+        assert len(list(area)) == 2 and area.stats().temporary is False
+    assert path.exists()
 
 
 @every_format

@@ -9,8 +9,10 @@ import os
 import random
 import signal
 import traceback
+import warnings
 
 import numpy as np
+import pytest
 
 import shmstage
 from shmstage import _core
@@ -18,7 +20,7 @@ from shmstage._containers.stores import ListStore
 from tests.conformance import samples
 from tests.crash.faults import faults
 from tests.crash.scenarios import LARGE, MAP, SCENARIOS
-from tests.helpers import Child, Uniform, assert_sound, element, number_of, segments, snapshot
+from tests.helpers import Child, Uniform, assert_sound, die, element, number_of, segments, snapshot
 
 EVERY_KIND = bool(os.environ.get("SHMSTAGE_TEST_EVERY_KIND"))
 JOURNAL_ENTRIES = 255
@@ -315,3 +317,86 @@ def every_journal():
         for step in range(last_step - 6, last_step + 1, 3):
             assert crash("Queue", dataclasses.replace(put, prepare=attach), step)[1] in put.outcomes
     return slots
+
+
+def _run_is_killed_at(step, job):
+    """As `is_killed_at`, and then removes whatever is abandoned."""
+    killed = is_killed_at(step, job)
+    shmstage.gc()
+    return killed
+
+
+def end_of_a_run(kind, temporary):
+    """A producer and then a reader are killed at each step of a run's end. What the reader has not acknowledged stays
+    for the next one, unless the container is temporary and the reader has acknowledged something."""
+
+    def opened(**options):
+        return Uniform(kind, shared_name="victim", producers=1, temporary=temporary, **options)
+
+    def produce():
+        u = opened()
+        with u.container, u.container.producing():
+            u.put(0), u.put(1, LARGE)
+
+    def read():
+        with (u := opened()).container:
+            for lease in [] if kind in MAP else u.container.leases():
+                lease.ack()
+            list(u)
+
+    def rest():
+        """What a later reader gets, after which nothing may be left."""
+        if not segments():
+            return None
+        with (u := opened(if_exists="attach")).container, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of a stream that has ended before its reader came
+            assert_sound(u.container)
+            u.container.close()
+            contents = list(u)
+        assert not segments()
+        return contents
+
+    points = 0
+    for job, before in ((produce, lambda: None), (read, produce)):
+        outcomes = []
+        for step in itertools.count(1):
+            before()
+            killed = _run_is_killed_at(step, job)
+            outcomes.append(rest())
+            if not killed:
+                break
+        points += step
+        seen = [outcome for outcome, _ in itertools.groupby(outcomes)]
+        assert seen == _ENDS[job.__name__, temporary], (job.__name__, seen)
+    return points
+
+
+# In the order of the steps. None is no container.
+_ENDS = {
+    ("produce", None): [None, [], [0], [0, 1]],
+    ("produce", True): [None, [0, 1]],
+    ("read", None): [[0, 1], [1], [], None],
+    ("read", True): [[0, 1], None],
+}
+
+
+def taking_over_a_broken_run():
+    """Whoever is killed as it replaces a lost producer, a run with default options does not go on unasked."""
+
+    def break_off():
+        with (u := Uniform("StagingArea", shared_name="victim")).container.producing():
+            u.put(0), die()
+
+    def take_over():
+        with Uniform("StagingArea", shared_name="victim", if_exists="attach").container.producing():
+            os._exit(0)
+
+    for step in itertools.count(1):
+        Child(break_off).wait()
+        killed = _run_is_killed_at(step, take_over)
+        u = Uniform("StagingArea", shared_name="victim")
+        with pytest.raises(shmstage.AlreadyExistsError), u.container.producing():
+            pass
+        assert what_is_left(u, None) == [0]
+        if not killed:
+            return step - 1

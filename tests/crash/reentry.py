@@ -93,7 +93,8 @@ def reserve(container, given):
 
 
 def publish_behind_the_lock(container, given):
-    with container.reserve():
+    with container.reserve() as arrays:
+        arrays["large"][:] = 3
         take_the_lock_for_a_moment()
 
 

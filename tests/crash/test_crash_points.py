@@ -30,6 +30,16 @@ def test_a_kill_while_unlinking_leaves_the_name_usable(drive, kind):
     assert drive("unlinking", kind) > 0
 
 
+@pytest.mark.parametrize("temporary", [None, True])
+@pytest.mark.parametrize("kind", ["StagingArea", "MapStagingArea"])
+def test_a_kill_at_any_step_of_a_runs_end_loses_nothing_and_leaves_nothing(drive, kind, temporary):
+    assert drive("end_of_a_run", kind, temporary) > 100
+
+
+def test_a_kill_at_any_step_of_taking_over_a_broken_run_leaves_it_broken_and_whole(drive):
+    assert drive("taking_over_a_broken_run") > 10
+
+
 def test_a_failed_page_allocation_at_any_step_changes_nothing(drive, kind):
     assert drive("allocations", kind) > 3
 

@@ -95,6 +95,20 @@ def blocked_calls_starve_nobody():
     assert ray.get(far(lambda handle: asyncio.run(crowd(handle)), handle)) == list(range(1100))
 
 
+def a_remote_producer_reserves_and_exits_as_a_local_one_does():
+    def use(area):
+        with contextlib.suppress(SystemExit), area.producing(timeout=60):
+            with pytest.raises(shmstage.InvalidArgumentError, match="nothing was written"), area.reserve():
+                pass
+            with area.reserve() as element:
+                element["label"] = 5
+            sys.exit(0)
+
+    area = shmstage.StagingArea({"image": "uint8", "label": "int64"}, {"image": (9,), "label": ()}, producers=1)
+    ray.get(far(use, exposed(area)))
+    assert [(each["label"], each["image"].any()) for each in area] == [(5, False)]
+
+
 def leases_and_deadlines_cross():
     async def use_twins(queue):
         async with queue.aio.lease_up_to(5, max_wait=0.01) as batch:
@@ -105,7 +119,7 @@ def leases_and_deadlines_cross():
     def use(queue, objects):
         queue.enqueue_many([1, 2, 3])
         with pytest.raises(KeyError), queue.lease() as value:
-            assert value == 1 and not value.flags.writeable and queue.stats().leased == 1
+            assert value == 1 and value.flags.writeable and queue.stats().leased == 1
             raise KeyError
         lease = queue.lease_up_to(8, max_wait=0.01)
         assert (lease.element.tolist(), lease.attempt) == ([1, 2, 3], 2)
@@ -252,6 +266,7 @@ with cluster.running(TWO_NODES) as node:
     every_kind_has_its_methods_and_errors()
     blocked_calls_starve_nobody()
     leases_and_deadlines_cross()
+    a_remote_producer_reserves_and_exits_as_a_local_one_does()
     a_dead_readers_lease_comes_back()
     a_cancelled_read_loses_nothing()
     the_other_new_calls_are_refused_by_name()

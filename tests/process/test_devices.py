@@ -379,3 +379,23 @@ def test_a_program_that_exits_has_failed_whatever_its_code():
         feed(1)
         with pytest.raises(PeerLostError, match=r"sys\.exit"):
             result(timeout=30)
+
+
+@pytest.mark.parametrize("side", ["infeed", "outfeed"])
+def test_after_a_kill_in_the_middle_of_a_sharded_op_the_next_one_refuses_to_mix_batches(side):
+    def call():
+        if side == "infeed":
+            return ops.infeed_enqueue_sharded(np.arange(2))
+        return ops.outfeed_dequeue_sharded(["int64"], [(2,)])
+
+    def die_after_one_device():
+        name = "publish" if side == "infeed" else "read"
+        real = getattr(host.Feed, name)
+        setattr(host.Feed, name, lambda *args, **peek: [real(*args, **peek), peek or die()][0])
+        call()
+
+    with pytest.warns(RuntimeWarning, match="discard"), DeviceEmulator(num_devices=2, shutdown_timeout=0):
+        ops.infeed_enqueue_sharded(np.arange(2))
+        Child(die_after_one_device).wait()
+        with pytest.raises(PeerLostError, match="batches would mix"):
+            call()

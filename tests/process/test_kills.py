@@ -214,7 +214,8 @@ def test_an_abort_wins_over_a_commit_that_waits_for_the_lock():
     u = Uniform("StagingArea", 1)
     reservation = u.container.reserve([(), (8,)])
     holder = stopped_lock_holder(u, keep_checking)
-    with reservation:
+    with reservation as (number, _):
+        number[...] = 1
         threading.Timer(0.1, lambda: (reservation.abort(), holder.kill())).start()
     assert_sound(u.container)
     assert u.container.size() == 0
@@ -282,4 +283,4 @@ def test_a_getter_cannot_write_into_an_element_that_another_is_peeking_at(kind):
     payload[:] = 9
     os.kill(peeker.pid, signal.SIGCONT)
     peeker.result()
-    assert payload.flags.owndata
+    assert (payload == 9).all()

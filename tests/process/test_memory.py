@@ -60,12 +60,12 @@ def test_a_reader_that_keeps_everything_gets_copies_once_memory_is_short():
     run_script(code, prefix=small_shm())
 
 
-def test_kept_arrays_block_no_producer_and_use_no_descriptor_or_mapping(kind):
+def test_kept_arrays_block_no_producer_and_share_a_descriptor_and_a_few_mappings(kind):
     u, me = Uniform(kind, 1, memory_limit=30_000), psutil.Process()
     before = me.num_fds(), sum("shmstage-" in mapping.path for mapping in me.memory_maps(grouped=False))
     kept = [u.put(number, 20_000, timeout=0) or u.take() for number in range(3000)]
-    assert me.num_fds() <= before[0]
-    assert sum("shmstage-" in mapping.path for mapping in me.memory_maps(grouped=False)) <= before[1]
+    assert me.num_fds() <= before[0] + 1
+    assert sum("shmstage-" in mapping.path for mapping in me.memory_maps(grouped=False)) <= before[1] + 4
     assert list(map(number_of, kept)) == list(range(3000))
 
 

@@ -131,8 +131,8 @@ def test_no_slab_goes_while_someone_scans_it_without_the_lock():
 def test_thousands_of_tasks_are_served_in_order_and_their_tickets_go():
     async def crowd():
         puts = asyncio.gather(*(area.aio.put(number) for number in range(5000)))
-        await asyncio.sleep(0)
-        assert len(snapshot(area).of_kind(_core.TICKET_WRITER)) == 5000 - 8
+        while len(snapshot(area).of_kind(_core.TICKET_WRITER)) != 5000 - 8:
+            await asyncio.sleep(0)
         assert [int(await area.aio.get()) for _ in range(5000)] == list(range(5000))
         await puts
 

@@ -96,7 +96,7 @@ def test_a_python_that_may_not_turn_its_gil_on_is_refused():
 
 @pytest.mark.skipif(not shutil.which("runsc"), reason="needs gVisor's runsc")
 @no_sanitizer
-def test_under_gvisor_the_demo_and_the_loader_run_or_its_age_is_named():
+def test_under_gvisor_the_demo_the_loader_and_private_arrays_work_or_its_age_is_named():
     code = """
         import subprocess
         try:
@@ -106,6 +106,9 @@ def test_under_gvisor_the_demo_and_the_loader_run_or_its_age_is_named():
             assert "old releases of gVisor" in str(error) and sys.argv[1] < "2024"
         else:
             subprocess.run([sys.executable, "-m", "shmstage", "demo"], check=True)
+            tests = ["tests/conformance/test_own_arrays.py", "tests/unit/test_reserve.py"]
+            unmeasured = "not (one_copy or copies_no_page or no_mapping or locking or torch)"  # for its /proc
+            subprocess.run([sys.executable, "-m", "pytest", "-q", "-k", unmeasured, *tests], check=True)
     """
     version = re.search(r"\d{8}", finish(start("runsc", "--version")))[0]
     run_script(code, version, prefix=["runsc", "--network=none", "--rootless", "do", "env", "-u", "SHMSTAGE_DIR"])

@@ -4,7 +4,6 @@ import os
 import pickle
 import signal
 
-import numpy as np
 import pytest
 
 import shmstage
@@ -108,15 +107,12 @@ def test_latest_gives_the_newest_once_even_from_before_it_began_and_after_a_clos
     assert list(map(number_of, stream.subscribe(latest=True))) == [5]
 
 
-def test_subscribers_share_one_read_only_copy():
+def test_a_subscribers_arrays_outlast_later_elements_and_the_stream():
     stream = stream_of()
-    first, second, third = (stream.subscribe() for _ in range(3))
+    first, second = (stream.subscribe() for _ in range(2))
     put(stream, 1, size=LARGE)
-    (number, one), (_, other), private = first.get(), second.get(), third.get(copy=True)
-    assert np.shares_memory(one, other) and not number.flags.writeable and not one.flags.writeable
-    with pytest.raises(ValueError, match="WRITEABLE"):
-        one.setflags(write=True)
-    private[1][:] = 0
+    (number, one), (_, other) = first.get(), second.get()
+    other[:] = 0
     put(stream, *range(2, 9), size=LARGE)
     stream.unlink()
     assert number_of((number, one)) == 1

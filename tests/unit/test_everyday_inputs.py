@@ -88,11 +88,12 @@ def test_a_signal_is_handled_between_calls_that_no_python_code_makes():
     assert area.size() == 1
 
 
-def test_the_direct_methods_behave_as_plain_ones():
-    class Counting(shmstage.StagingArea):
-        def put(self, values, **options):
-            super().put(values + 1, **options)
+class Counting(shmstage.StagingArea):
+    def put(self, values, **options):
+        super().put(values + 1, **options)
 
+
+def test_the_direct_methods_behave_as_plain_ones():
     area = Counting("int8", shared_name="direct", temporary=True)
     area.put(1, timeout=1), shmstage.StagingArea.put(area, values=5), super(Counting, area).put(values=7)
     assert [area.get(copy=True, timeout=1), area.get(False), pickle.loads(pickle.dumps(area.get))()] == [2, 5, 7]

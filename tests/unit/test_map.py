@@ -133,8 +133,8 @@ def test_a_pending_discard_drops_the_next_element_once_however_it_comes_even_if_
     assert table.stats().pending_discards == 3
     table.put(2, (value, value), timeout=0)
     table.put(3, [value], [0], timeout=0), table.put(3, [value], [1], timeout=0)
-    with table.reserve(4, [(size,), (size,)], timeout=0):
-        pass
+    with table.reserve(4, [(size,), (size,)], timeout=0) as (first, _):
+        first[:] = 1
     info = table.stats()
     assert (info.size, info.incomplete_size, info.nbytes, info.pending_discards) == (1, 0, 2 * size, 0)
     table.get(0), table.put(3, (value, value))
@@ -162,9 +162,7 @@ def test_a_peek_without_a_copy_never_changes(keyed, size):
     box, gate = Uniform("MapStagingArea" if keyed else "StagingArea"), shmstage.Queue()
     box.put(0, size)
     views = [box.container.peek(0, copy=False), asyncio.run(box.container.aio.peek(0, copy=False))]
-    assert np.shares_memory(views[0][1], views[1][1])
-    with pytest.raises(ValueError, match="WRITEABLE"):
-        views[0][1].setflags(write=True)
+    views[1][1][:] = 7
     child = Child(lambda: gate.get() and number_of(views[0]))
     views.clear()
     box.take(copy=False)[1][:] = 9

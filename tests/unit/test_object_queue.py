@@ -1,4 +1,3 @@
-import pickle
 import queue
 import threading
 
@@ -43,9 +42,9 @@ def test_arrays_travel_beside_the_pickle_in_one_record():
     Child(q.put, sent).result()
     assert q.stats().total_in == 1
     found = q.get()
-    assert_same(found, pickle.loads(pickle.dumps(sent, 5)))
+    assert_same(found, sent)
     assert found["image"] is found["again"]
-    assert type(found["image"].base.base).__name__ == "View"
+    assert type(found["image"].base.base).__name__ == "Region"
 
 
 def test_tensors_travel_beside_the_pickle():

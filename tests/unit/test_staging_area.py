@@ -74,7 +74,8 @@ def test_a_reservation_outlasts_clear_and_close_but_not_a_cancelling_close():
         reader = blocked(area, list, area)
     assert reader.result() == [5]
     area = StagingArea("int64", ())
-    with pytest.raises(CancelledError), area.reserve():
+    with pytest.raises(CancelledError), area.reserve() as x:
+        x[...] = 5
         area.close(cancel_pending_enqueues=True)
     assert area.stats().nbytes == 0
 
@@ -86,8 +87,8 @@ def test_a_writers_leftover_view_is_not_reused():
     area.get()
     area.put(np.zeros(50_000, "u1"))
     assert leftover.all()
-    with pytest.raises(ValueError, match="WRITEABLE"):
-        leftover.setflags(write=True)
+    with pytest.raises(ValueError, match="read-only"):
+        leftover[0] = 2
 
 
 def test_reserve_needs_a_full_shape_that_fits():

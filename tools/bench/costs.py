@@ -19,6 +19,7 @@ from harness import FORK, Case, Figures
 import shmstage
 
 IDLE_SECONDS = 3.0
+LARGE_SIZES = {"602 KB": 602_112, "6.2 MB": 6_220_800, "38.5 MB": 38_535_168}
 
 
 def each(operation: Callable[[int], object], count: int = 200_000) -> Figures:
@@ -63,15 +64,38 @@ def holding(count: int) -> Figures:
     return each(lambda _: (area.put(value), area.get(copy=False))) | {"arrays held": len(held)}
 
 
-def untouched(nbytes: int) -> Figures:
-    area = shmstage.StagingArea("uint8", (nbytes,))
+def filling(nbytes: int, in_place: bool) -> Figures:
+    """Fills an element, in a reservation or in a buffer that is then put, and gets it."""
+    area, buffer = shmstage.StagingArea("uint8", (nbytes,)), np.empty(nbytes, np.uint8)
 
     def operation(_: int) -> None:
-        with area.reserve():
-            pass
-        area.get(copy=False)
+        if in_place:
+            with area.reserve() as element:
+                element.fill(1)
+        else:
+            buffer.fill(1)
+            area.put(buffer)
+        area.get()
 
-    return each(operation, 100_000)
+    return each(operation, 2_000_000_000 // max(nbytes, 100_000))
+
+
+def reading(nbytes: int, way: str) -> Figures:
+    """The reader's time to get an element that others could read too, to sum it, and to let it go."""
+    value, area, stream = streams.element(nbytes), shmstage.StagingArea("uint64"), shmstage.Broadcast("uint64")
+    subscription, times = stream.subscribe(), []
+
+    def lease() -> None:
+        with area.lease() as element:
+            element.sum()
+
+    put, read = (area.put, lease) if way == "lease" else (stream.put, lambda: subscription.get().sum())
+    for _ in range(4_000_000_000 // nbytes):
+        put(value)
+        start = time.perf_counter()
+        read()
+        times.append(time.perf_counter() - start)
+    return {"µs": 1e6 * float(np.median(times))}
 
 
 def cpu_share(processes: list[psutil.Process]) -> float:
@@ -104,11 +128,12 @@ def committed() -> Figures:
     empty, held, staged, most_held, most = area.stats().committed_bytes, {}, 0, 0, 0
     # Not stats(), which is too slow here, and would also give idle pages back.
     (segment,) = (path for path in Path("/proc/self/fd").iterdir() if "memfd:shmstage" in os.path.realpath(path))
+    zeros = np.zeros(1 << 20, np.uint8)
     sizes = (4096 * 256 ** random.random(1_000_000)).astype(int).tolist()
     for i, (size, coin) in enumerate(zip(sizes, random.random(len(sizes)).tolist(), strict=True)):
         if staged + size <= limit and (not staged or coin < (0.6 if i // 5000 % 2 else 0.45)):
-            with area.reserve((size,)):
-                staged += size
+            area.put(zeros[:size])
+            staged += size
         else:
             held[size % 16] = area.get(copy=False)
             staged -= len(held[size % 16])
@@ -142,7 +167,17 @@ CASES = {
     "growth-processes": growth(
         "4 KiB by producers", partial(streams.stream, transports.Shmstage, 4096, 320), 8, 80, lower_is_better=False
     ),
-    "untouched": growth("reserve + get by bytes, untouched", untouched, 4096, 38_535_168),
+    **{
+        f"fill-{size.replace(' ', '')}": Case(
+            f"filling {size}", {way: partial(filling, nbytes, way == "reserve") for way in ("reserve", "put")}, True
+        )
+        for size, nbytes in {"4 KiB": 4096, **LARGE_SIZES}.items()
+    },
+    **{
+        f"read-{way}-{size.replace(' ', '')}": Case(f"reading {size}", {way: partial(reading, nbytes, way)}, True)
+        for way in ("lease", "subscription")
+        for size, nbytes in LARGE_SIZES.items()
+    },
     "idle": Case("a blocked process", {"shmstage": blocked}),
     "memory": Case("committed memory", {"shmstage": committed}),
     "start": Case("starting", {"shmstage": starting}),

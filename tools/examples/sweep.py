@@ -61,8 +61,7 @@ def train(rate: float, name: str) -> None:
                 if network is None:
                     network = small_network(int(batch["classes"]))
                     optimiser = torch.optim.Adam(network.parameters(), rate)
-                # torch.tensor copies. All trainers read the same memory, and torch has no read-only tensors.
-                images, labels = torch.tensor(batch["images"]), torch.tensor(batch["labels"])
+                images, labels = torch.from_numpy(batch["images"]), torch.from_numpy(batch["labels"])
                 loss = torch.nn.functional.cross_entropy(network(images), labels)
                 optimiser.zero_grad()
                 loss.backward()

@@ -8,6 +8,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #ifndef MREMAP_DONTUNMAP
@@ -18,22 +19,42 @@
 #define PAGE_IS_SWAPPED ((u64)1 << 62)
 #define PAGE_IS_THE_FILES ((u64)1 << 61)
 enum { MOST_ALONE = 8192 }; /* Linux allows a process about 65,000 mappings, and malloc needs some */
-enum { NOT_OPENED = -2 };
 
-static int pagemap = NOT_OPENED;
-static u64 mapped_alone;
+static int pagemap = -1; /* open while the process has a private alias */
+static u64 private_aliases, mapped_alone;
 
 /* gVisor has none. It also copies the neighbours of a page that is written to, so no private mapping can be reused. */
 static bool has_pagemap(void) {
-    if (pagemap == NOT_OPENED)
-        pagemap = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+    static bool is_missing;
+    if (pagemap < 0 && !is_missing && (pagemap = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC)) < 0)
+        is_missing = errno == ENOENT || errno == EACCES;
     return pagemap >= 0;
 }
 
-void aliases_after_fork(void) {
+static void pagemap_close(void) {
     if (pagemap >= 0)
-        close(pagemap); /* it shows the parent's pages */
-    pagemap = NOT_OPENED;
+        close(pagemap);
+    pagemap = -1;
+}
+
+/* The first write to a page of a private mapping is a page fault. So a process that has had none has copied no page,
+ * and that is much quicker to ask than the pagemap. Asking when an array goes serves for those that come after. */
+static u64 faults_seen, earlier_generations;
+
+u64 alias_faults_seen(void) { return faults_seen; }
+
+static bool has_faulted_since(u64 seen) {
+    struct rusage usage;
+    if (getrusage(RUSAGE_SELF, &usage) || !usage.ru_minflt)
+        return true;
+    faults_seen = earlier_generations + (u64)usage.ru_minflt + (u64)usage.ru_majflt;
+    return faults_seen != seen;
+}
+
+/* The child's count of faults starts anew, and the parent's pagemap is not its own. */
+void aliases_after_fork(void) {
+    earlier_generations = faults_seen + 1;
+    pagemap_close();
 }
 
 /* How many of these pages writes have copied. If the kernel does not say, all count. */
@@ -99,6 +120,8 @@ static void unuse(Alias *alias) {
         return;
     if (alias->start)
         munmap(alias->start, alias->length);
+    if (alias->taken && !--private_aliases)
+        pagemap_close();
     free(alias->taken);
     free(alias);
 }
@@ -111,6 +134,7 @@ static Alias *alias_new(Handle *self, bool is_private) {
     alias->users = 1;
     alias->length = MIN(round_up(2 * LOAD(self->s.h->extent), SHORTEST_ALIAS), self->s.range);
     alias->taken = is_private ? calloc(alias->length / os_page() / 64 + 1, sizeof(u64)) : NULL;
+    private_aliases += alias->taken != NULL;
     if ((is_private && !alias->taken) || !(alias->start = map(self, NULL, 0, alias->length, is_private))) {
         unuse(alias);
         return NULL;
@@ -188,15 +212,15 @@ char *alias_take_private(Handle *self, u64 offset, u64 length, Alias **alias) {
     return alias_map_private_alone(self, offset, length);
 }
 
-static bool give_back_private(Alias *alias, char *start, u64 length) {
+static bool give_back_private(Alias *alias, char *start, u64 length, u64 faults_before) {
     u64 first = (u64)(start - alias->start) / os_page(), pages = length / os_page();
-    u64 copied = copied_pages(start, pages);
+    u64 copied = has_faulted_since(faults_before) ? copied_pages(start, pages) : 0;
     if (!copied || !madvise(start, length, MADV_DONTNEED)) /* otherwise they stay taken, and are never used again */
         flip_taken(alias, first, first + pages);
     return copied > pages / 8;
 }
 
-bool alias_give_back(Handle *self, Alias *alias, char *start, u64 length) {
+bool alias_give_back(Alias *alias, char *start, u64 length, u64 faults_before) {
     if (!alias) {
         alias_unmap_alone(start, length);
         return false;
@@ -204,7 +228,7 @@ bool alias_give_back(Handle *self, Alias *alias, char *start, u64 length) {
     bool was_written = false;
     u64 inner = round_up((u64)start, os_page()), inner_end = ((u64)start + length) & ~(os_page() - 1);
     if (!alias->is_retired && alias->taken)
-        was_written = give_back_private(alias, start, length);
+        was_written = give_back_private(alias, start, length, faults_before);
     else if (alias->is_retired && alias->users > 1 && inner < inner_end) /* other arrays may have its outer pages */
         madvise((void *)inner, inner_end - inner, MADV_DONTNEED);
     unuse(alias);

@@ -175,6 +175,7 @@ static PyObject *read_rows(Handle *self, PyObject *const *args, PyObject *const 
         .accept = measure,
         .reader = &batch,
         .is_lease = terms};
+    read.want.flags |= terms ? WANT_LEASE : 0;
     if (args[3] != Py_None) {
         read.want.flags |= WANT_ANY;
         read.max_wait = nanoseconds(PyFloat_AS_DOUBLE(args[3]));
@@ -187,6 +188,8 @@ static PyObject *read_rows(Handle *self, PyObject *const *args, PyObject *const 
         do
             status = call_drive(self, w, read_batch, &read);
         while (status == ST_REFUSED && allocate(&batch));
+    if (status == ST_END)
+        segment_mark(&self->s, MARK_READ | MARK_END_TOLD);
     PyObject *result = NULL;
     if (!status && fill_batch(&batch, read.record))
         result = gather(&batch, false);

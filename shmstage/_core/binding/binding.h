@@ -83,6 +83,7 @@ typedef struct Handle {
     u64 users;            /* calls and holds that need the mapping */
     const char *problem;  /* what ST_DAMAGED is about */
     bool verified;        /* its first visit has checked the segment */
+    bool is_in_run;       /* it locks BYTE_IN_RUN */
     bool knows_ml_dtypes; /* it has decoded such a dtype, so the package is there */
     u64 next_upkeep;      /* when this handle next does its share of the chores */
     u64 spin;             /* how long a call spins before it sleeps */
@@ -205,7 +206,8 @@ char *alias_take_shared(Handle *self, u64 offset, u64 length, Alias **alias);
  * themselves. */
 char *alias_take_private(Handle *self, u64 offset, u64 length, Alias **alias);
 /* Drops what has been written there. Returns whether that was more than a few of the pages. */
-bool alias_give_back(Handle *self, Alias *alias, char *start, u64 length);
+bool alias_give_back(Alias *alias, char *start, u64 length, u64 faults_before);
+u64 alias_faults_seen(void); /* that argument, as it is when the pages are taken */
 /* The rest of these take whole pages. A mapping that is alone belongs to one array, or to one reservation. */
 char *alias_map_private_alone(Handle *self, u64 offset, u64 length);
 char *alias_map_shared_alone(Handle *self, u64 offset, u64 length, bool *is_moved);
@@ -256,6 +258,11 @@ PyObject *string_unpack(PyObject *empty, const Record *r, const Field *f); /* it
 /* plain.c */
 PyObject *pack_plain(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
+/* tensor.c. Until Python has called the first, nothing is a tensor. */
+PyObject *learn_tensor_type(PyObject *module, PyObject *const *args, Py_ssize_t count);
+bool is_tensor(PyObject *value);                            /* and of no subclass */
+PyObject *tensor_array(PyObject *module, PyObject *tensor); /* None if its values are not those in its memory */
+
 /* source.c: the caller's values */
 typedef struct {
     PyObject *owner;      /* the array; for strings, their payload, or from Python a list with that of each row */
@@ -286,7 +293,6 @@ void element_select_row(Element *e, u64 row);
 void element_clear(Element *e);
 void mask_read(const Handle *self, PyObject *indices, u64 *mask); /* None is every component */
 bool key_read(Handle *self, PyObject *key, i64 *value);
-PyObject *learn_tensor_type(PyObject *module, PyObject *type);
 
 /* arrays.c: records as arrays */
 typedef enum { COPY_NEVER, COPY_ALWAYS, COPY_SMALL } Copying;

@@ -59,6 +59,8 @@ static void before_fork(void) {
         self->child = self->child_fd < 0 ? 0 : peer_take_slot(&self->s, self->child_fd);
         if (self->child && !self->state)
             os_lock_byte(self->child_fd, BYTE_ATTACHED, F_RDLCK);
+        if (self->child && !self->state && self->is_in_run)
+            os_lock_byte(self->child_fd, BYTE_IN_RUN, F_RDLCK);
         share_views(self);
         aliases_before_fork(self);
     }

@@ -15,6 +15,7 @@ typedef struct {
 
     Handle *handle;
     Wait *wait;
+    bool is_latest; /* its subscription is to the latest */
 } Request;
 
 static bool field_is(const Field *f, PyObject *expected) {
@@ -94,13 +95,16 @@ static void after_taking(Handle *self, const Read *read) {
 /* Another thread, or Python that runs inside this call, can end the subscription between two visits. */
 static Status read_subscribed(Segment *s, Call *call, void *argument) {
     Read *read = argument;
-    const Request *request = read->reader;
+    Request *request = read->reader;
     Status status = subscription_state(request->subscription);
     if (status)
         return status;
     read->subscription = request->subscription->ticket;
     status = read_next(s, call, read);
     request->wait->want = read->want;
+    if (status == ST_END || status == ST_LOST)
+        request->subscription->missed += read->skipped;
+    request->is_latest = read->subscription->flags & WANT_LATEST;
     return status;
 }
 
@@ -174,6 +178,8 @@ static PyObject *read_one(Handle *self, Request *request, PyObject *patience) {
     do {
         bool is_done = is_plain && call_in_lane(self, w, lane_get, &read);
         Status status = is_done ? ST_OK : call_drive(self, w, request->operation, &read);
+        if (status == ST_END)
+            segment_mark(&self->s, request->is_latest ? MARK_READ : MARK_READ | MARK_END_TOLD);
         if (status)
             return call_end(self, w, status, NULL);
         uint32_t record_flags = read.record->flags; /* deliver may let the record go */
@@ -181,6 +187,8 @@ static PyObject *read_one(Handle *self, Request *request, PyObject *patience) {
         if (result && read.refused && !explain_refusal(self, request, result, record_flags))
             result = NULL;
     } while (result && read.refused);
+    if (result && !read.removed)
+        segment_mark(&self->s, MARK_READ);
     return call_end(self, w, ST_OK, result);
 }
 

@@ -90,7 +90,7 @@ static void unlink_if_only_viewed(Handle *self) {
     }
 }
 
-/* (is_temporary). Called again, it gives back what others have left since. */
+/* (is_private). Called again, it gives back what others have left since. */
 static METHOD(detach) {
     Segment *s = &self->s;
     if (s->me && self->state != ST_DETACHED) {
@@ -101,6 +101,8 @@ static METHOD(detach) {
             atomic_exchange(&s->h->untidy, 1);
         line_wake_all(s, s->me);
         os_lock_byte(s->fd, BYTE_ROLE, F_UNLCK);
+        if (self->is_in_run)
+            os_lock_byte(s->fd, BYTE_IN_RUN, F_UNLCK);
         os_lock_byte(s->fd, BYTE_ATTACHED, F_UNLCK);
         if (args[0] == Py_True)
             unlink_if_only_viewed(self);
@@ -112,6 +114,11 @@ static METHOD(detach) {
         reclaim_if_deserted(self, self->users);
     self->users++;
     mapping_unuse(self);
+    Py_RETURN_NONE;
+}
+
+static METHOD(join_run) {
+    self->is_in_run = !self->state && !os_lock_byte(self->s.fd, BYTE_IN_RUN, F_RDLCK);
     Py_RETURN_NONE;
 }
 
@@ -225,6 +232,7 @@ PyTypeObject HandleType = {
             FAST(is_readable),
             FAST(begin_consuming),
             FAST(tally),
+            FAST(join_run),
             FAST(reserve_unguarded),
             {0},
         },

@@ -139,6 +139,6 @@ PyTypeObject LeaseType = {
                                   {0}},
     .tp_members = (PyMemberDef[]){{"element", T_OBJECT, offsetof(Lease, element), READONLY, "What was leased."},
                                   {"attempt", T_ULONG, offsetof(Lease, attempt), READONLY,
-                                   "1 at the first delivery. A batch has the highest of its elements."},
+                                   "1 at the first delivery."},
                                   {0}},
 };

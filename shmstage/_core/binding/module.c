@@ -43,7 +43,8 @@ static const struct {
     CONSTANT(HEADER_BYTES) CONSTANT(EXTENSION_BYTES) CONSTANT(EXTENSION_FIXED_BYTES) CONSTANT(EXTENT_OFFSET)
     CONSTANT(FIRST_HEAP_BYTES) CONSTANT(PEER_LIMIT) CONSTANT(COMPONENT_LIMIT) CONSTANT(RANK_LIMIT)
     CONSTANT(BYTE_ATTACHED) CONSTANT(BYTE_REMOVING) CONSTANT(BYTE_ROLE) CONSTANT(BYTE_TURN) CONSTANT(BYTE_CREATING)
-    CONSTANT(FIRST_KEY_BYTE)
+    CONSTANT(FIRST_KEY_BYTE) CONSTANT(BYTE_IN_RUN) CONSTANT(MARK_READ) CONSTANT(MARK_END_TOLD) CONSTANT(FEATURE_MARKS)
+    CONSTANT(CLOSED)
     CONSTANT(TICKET_WRITER) CONSTANT(TICKET_READER) CONSTANT(TICKET_WATCHER)
     CONSTANT(TICKET_RESERVATION) CONSTANT(TICKET_PRODUCER) CONSTANT(TICKET_LOST) CONSTANT(TICKET_LEASE)
     CONSTANT(TICKET_SUBSCRIPTION) CONSTANT(TICKET_CONSUMER) CONSTANT(TICKET_LAST_CONSUMER)
@@ -52,13 +53,15 @@ static const struct {
     /* clang-format on */
 };
 
-static PyMethodDef functions[] = {{"format", format, METH_VARARGS, NULL},
-                                  {"pad_rows_into", pad_rows_into, METH_VARARGS, NULL},
-                                  {"direct_put", direct_put, METH_O, NULL},
-                                  {"direct_get", direct_get, METH_O, NULL},
-                                  {"pack_plain", (PyCFunction)(void (*)(void))pack_plain, METH_FASTCALL, NULL},
-                                  {"learn_tensor_type", learn_tensor_type, METH_O, NULL},
-                                  {0}};
+static PyMethodDef functions[] = {
+    {"format", format, METH_VARARGS, NULL},
+    {"pad_rows_into", pad_rows_into, METH_VARARGS, NULL},
+    {"direct_put", direct_put, METH_O, NULL},
+    {"direct_get", direct_get, METH_O, NULL},
+    {"pack_plain", (PyCFunction)(void (*)(void))pack_plain, METH_FASTCALL, NULL},
+    {"learn_tensor_type", (PyCFunction)(void (*)(void))learn_tensor_type, METH_FASTCALL, NULL},
+    {"tensor_array", tensor_array, METH_O, NULL},
+    {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "shmstage._core", .m_size = -1,
                                  .m_methods = functions};
 

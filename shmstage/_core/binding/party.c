@@ -9,23 +9,24 @@ static Status begin_consumer(Segment *s, Call *call, void *party) {
     return party_begin(s, TICKET_CONSUMER, &((Hold *)party)->ticket);
 }
 
-static PyObject *begin(Handle *self, Operation *operation) {
+static PyObject *begin(Handle *self, PyObject *patience, Operation *operation) {
     if (self->state)
         return raise_status(self, self->state, NULL);
     Hold *party = hold_new(self, &PartyType);
     if (!party)
         return NULL;
     peer_sweep(&self->s); /* so that it takes the place of one that has only just died */
-    PyObject *done = call_simply(self, Py_None, operation, party);
+    PyObject *done = call_simply(self, patience, operation, party);
     if (!done)
         Py_CLEAR(party);
     Py_XDECREF(done);
     return (PyObject *)party;
 }
 
-METHOD(begin_producing) { return begin(self, begin_producer); }
+/* Each takes (patience). */
+METHOD(begin_producing) { return begin(self, args[0], begin_producer); }
 
-METHOD(begin_consuming) { return require_format_2(self, "consuming()") ? begin(self, begin_consumer) : NULL; }
+METHOD(begin_consuming) { return require_format_2(self, "consuming()") ? begin(self, args[0], begin_consumer) : NULL; }
 
 typedef struct {
     Hold *party;

@@ -9,7 +9,7 @@ typedef struct {
     Hold *view;
     Alias *alias;
     char *start;
-    u64 length;
+    u64 length, faults_before;
 } Region;
 
 PyObject *region_new(Hold *view, const char *payload, u64 nbytes, char **data) {
@@ -18,6 +18,7 @@ PyObject *region_new(Hold *view, const char *payload, u64 nbytes, char **data) {
     if (!region)
         return NULL;
     u64 offset = OFFSET(&self->s, payload), before = view->is_shared ? offset % os_page() : 0;
+    region->faults_before = alias_faults_seen();
     region->view = (Hold *)Py_NewRef(view);
     region->length = view->is_shared ? round_up(before + MAX(nbytes, 1), os_page()) : nbytes;
     region->start = (view->is_shared ? alias_take_private : alias_take_shared)(self, offset - before, region->length,
@@ -32,7 +33,7 @@ PyObject *region_new(Hold *view, const char *payload, u64 nbytes, char **data) {
 
 static void dealloc(Region *region) {
     Handle *self = region->view->handle;
-    if (region->start && alias_give_back(self, region->alias, region->start, region->length))
+    if (region->start && alias_give_back(region->alias, region->start, region->length, region->faults_before))
         self->copies_due = COPIES_AFTER_A_WRITE;
     Py_DECREF(region->view);
     PyObject_Free(region);

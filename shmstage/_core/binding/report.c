@@ -141,7 +141,7 @@ METHOD(snapshot) {
     Counts counts = counts_now(s);
     /* clang-format off */
     PyObject *snapshot = Py_BuildValue("{sK sK sK sK sK sK sK sK sK sK sK sK sK sK "
-                                       "sK sK sK sK sK sK sK sK sK sK sK sN sN}",
+                                       "sK sK sK sK sK sK sK sK sK sK sK sK sN sN}",
                                        "size", counts.size,
                                        "incomplete", LOAD(h->shown.incomplete),
                                        "nbytes", counts.nbytes,
@@ -164,7 +164,8 @@ METHOD(snapshot) {
                                        "leased", EXTENDED(s, leased),
                                        "returned", EXTENDED(s, returned),
                                        "discards", EXTENDED(s, discards),
-                                       "subscriptions_begun", EXTENDED(s, subscriptions_begun),
+                                       "subscriptions_met", EXTENDED(s, subscriptions_met),
+                                       "marks", LOAD(h->marks),
                                        "views", seen.views,
                                        "unlisted_peers", unlisted_peers,
                                        "peers", peers,

@@ -62,15 +62,6 @@ static bool recognise_scalar(const Component *c, Source *source, PyObject *value
     return true;
 }
 
-static PyObject *tensor_type; /* torch.Tensor, once Python has met one */
-
-PyObject *learn_tensor_type(PyObject *module, PyObject *type) {
-    Py_XSETREF(tensor_type, Py_NewRef(type));
-    Py_RETURN_NONE;
-}
-
-static bool is_tensor(PyObject *value) { return (PyObject *)Py_TYPE(value) == tensor_type; }
-
 static bool recognise_array(Element *e, Source *source, PyArrayObject *array) {
     const Component *c = component_of(e, source);
     PyArray_Descr *dtype = (PyArray_Descr *)Py_NewRef(PyArray_DESCR(array));
@@ -89,8 +80,7 @@ static bool recognise(Element *e, Source *source, PyObject *value) {
         return recognise_array(e, source, (PyArrayObject *)value);
     if (!is_tensor(value))
         return e->handle->components && recognise_scalar(component_of(e, source), source, value);
-    /* It raises for any tensor whose memory is not plainly an array's. */
-    PyObject *array = PyObject_CallMethod(value, "numpy", NULL);
+    PyObject *array = tensor_array(NULL, value);
     bool known = array && PyArray_CheckExact(array) && recognise_array(e, source, (PyArrayObject *)array);
     Py_XDECREF(array);
     return known;

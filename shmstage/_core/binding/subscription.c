@@ -11,14 +11,16 @@ static Status begin_latest(Segment *s, Call *call, void *subscription) {
     return subscription_begin(s, true, &((Hold *)subscription)->ticket);
 }
 
-/* (latest) */
+/* (latest, patience) */
 METHOD(subscribe) {
     if (self->state)
         return raise_status(self, self->state, NULL);
     Hold *subscription = hold_new(self, &SubscriptionType);
     if (!subscription)
         return NULL;
-    PyObject *done = call_simply(self, Py_None, args[0] == Py_True ? begin_latest : begin_ordinary, subscription);
+    if (self->s.extension->subscriptions_met < self->s.extension->awaited_subscriptions)
+        peer_sweep(&self->s); /* so that one which has only just died does not count */
+    PyObject *done = call_simply(self, args[1], args[0] == Py_True ? begin_latest : begin_ordinary, subscription);
     if (!done)
         Py_CLEAR(subscription);
     Py_XDECREF(done);

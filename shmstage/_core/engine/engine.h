@@ -28,6 +28,7 @@ u64 counts_total(const Segment *s, SideKind side); /* just total_in or total_out
 Status segment_format(Segment *s, void *address, const Identity *identity);
 /* Chooses the rules for the format and features of a mapped segment, whose identity the caller has verified. */
 void segment_open(Segment *s);
+void segment_mark(Segment *s, u64 marks);
 
 /* check.c. These return what is wrong, or NULL. They need the lock or a private copy, and trust no offset. */
 const char *check_header(const Segment *s, u64 file_size); /* in constant time */

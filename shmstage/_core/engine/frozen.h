@@ -73,7 +73,7 @@ FROZEN(IS_AT(Extension, late_slabs, 384) && IS_AT(Extension, clears, 832) && siz
 FROZEN(IS_AT(Extension, awaited_subscriptions, 8) && IS_AT(Extension, leased, 840) && IS_AT(Extension, returned, 848) &&
        IS_AT(Extension, disordered, 856) && IS_AT(Extension, discard_index, 864) && IS_AT(Extension, discards, 872) &&
        IS_AT(Extension, newest, 880) && IS_AT(Extension, subscriptions, 888) &&
-       IS_AT(Extension, subscriptions_begun, 896) && IS_AT(Record, unread_by, 32) && IS_AT(Record, serial, 48) &&
+       IS_AT(Extension, subscriptions_met, 896) && IS_AT(Record, unread_by, 32) && IS_AT(Record, serial, 48) &&
        IS_AT(Ticket, serial, 72));
 FROZEN(TICKET_LEASE == 11 && TICKET_DISCARD == 12 && TICKET_SUBSCRIPTION == 16 && TICKET_CONSUMER == 17 &&
        TICKET_LAST_CONSUMER == 18 && WANT_LATEST == 64 && ENDED_WELL == 128 && FATE_ACKED == 16 &&
@@ -88,7 +88,8 @@ FROZEN(sizeof(Side) == 256 && IS_AT(Side, lock, 0) && IS_AT(Side, seen, 8) && IS
        SIDE_GET == 1 && SIDE_SHUT == 0 && SIDE_PAUSED == 1 && SIDE_FREE == 2);
 
 /* In any format */
-FROZEN(IS_AT(Header, canary, 7368));
+FROZEN(IS_AT(Header, canary, 7368) && IS_AT(Header, marks, 104) && MARK_READ == 1 && MARK_END_TOLD == 2 &&
+       FEATURE_MARKS == 8 && BYTE_IN_RUN == 6 && WANT_LEASE == 256);
 FROZEN(IS_AT(Ticket, looked_at, 128) && IS_AT(Ticket, clock, 136) && FATE_LENT == 8 && WANT_ANY == 16 &&
        WANT_PATIENT == 32 && LENDING_BYTE(1) == 0x4000000000000001);
 

@@ -146,6 +146,7 @@ enum {
     WANT_PATIENT = 32, /* it goes on waiting when a producer or the last consumer is lost */
     WANT_LATEST = 64,  /* a subscription that skips to the newest element */
     ENDED_WELL = 128,  /* the last consumer did */
+    WANT_LEASE = 256,  /* a batch that is leased, so an element that has come back makes one by itself */
 };
 enum {
     FATE_HELD = 0,
@@ -212,6 +213,7 @@ enum {
     BYTE_TURN = 3,     /* by an op that feeds or reads all devices, so that two of them do not mix */
     BYTE_CREATING = 4, /* by the creator, while the file has its scratch name */
     BYTE_SCANNING = 5, /* by whoever reads late slabs without the lock, shared */
+    BYTE_IN_RUN = 6,   /* by every attached handle, shared, except those that only found a run which had broken off */
 };
 /* A cache's key is added to this. That byte is locked by whoever is loading the key's sample. */
 #define FIRST_KEY_BYTE ((u64)1 << 61)
@@ -259,14 +261,19 @@ typedef struct {
     u64 first[BINS];         /* the most recently freed block of each */
 } Bins;
 
+enum {
+    MARK_READ = 1,     /* a read has returned an element without removing it, or has raised at the end of the stream */
+    MARK_END_TOLD = 2, /* it has raised so, and was not that of a subscription to the latest */
+};
 enum { OPEN = 0, CLOSED = 1, CANCELLED = 2 /* closed, and inserts that are under way fail */ };
 typedef struct {
     Identity identity;
 
-    /* These three only grow, and need no lock. */
+    /* These only grow, and need no lock. */
     _Atomic u64 unlinked;   /* 1 once it is destroyed */
     _Atomic u64 extent;     /* the file is at least this long */
     _Atomic u64 peers_used; /* no later slot has ever been taken */
+    _Atomic u64 marks;      /* MARK_...: what readers have had, which the counts do not show */
 
     _Alignas(2 * LINE) _Atomic u64 lock; /* its holder's owner id, or 0 */
     _Atomic u64 untidy;                  /* some ticket awaits release; set without the lock */
@@ -329,7 +336,8 @@ enum {
     FEATURE_WHOLE_KEYS = 1, /* elements are stored by key, but with no masks: each is put and taken whole */
     FEATURE_BROADCAST = 2,  /* elements are read through subscriptions */
     FEATURE_LANE = 4,       /* a ring that may have a lane */
-    KNOWN_FEATURES = FEATURE_WHOLE_KEYS | FEATURE_BROADCAST | FEATURE_LANE,
+    FEATURE_MARKS = 8,      /* its lifetime may go by `marks`, so every reader must set them */
+    KNOWN_FEATURES = FEATURE_WHOLE_KEYS | FEATURE_BROADCAST | FEATURE_LANE | FEATURE_MARKS,
 };
 /* The free tickets of one late slab. They are used only when no earlier slab has any, so that it can empty. */
 typedef struct {
@@ -369,22 +377,22 @@ typedef struct {
 typedef struct {
     /* Written once, and covered by the checksum. */
     u64 features;              /* FEATURE_... */
-    u64 awaited_subscriptions; /* inserts wait until this many have begun */
+    u64 awaited_subscriptions; /* inserts wait until there are this many at once */
     u64 spare_settings[14];    /* options that are fixed at creation */
 
     /* Written by the lock's holder, through the journal. */
     List lists[EXTENSION_LISTS];        /* by kind, from FIRST_EXTENSION_KIND */
     FreeTickets late_slabs[SLAB_LIMIT]; /* by the number of the slab */
     u64 clears;                         /* how many have begun */
-    u64 leased;              /* elements. The ring keeps a cell for each, so that returning one cannot fail. */
-    u64 returned;            /* elements that leases have ever given back */
-    u64 disordered;          /* so many of the ring's first cells must be sorted by serial before the next read */
-    u64 discard_index;       /* the root node of the pending discards */
-    u64 discards;            /* how many there are */
-    u64 newest;              /* a broadcast's last record, for which this is a further holder */
-    u64 subscriptions;       /* the ordinary ones, which read every element */
-    u64 subscriptions_begun; /* ever, of both sorts */
-    u64 lane_size;           /* of each record that the lane moves; 0 while there is no lane */
+    u64 leased;            /* elements. The ring keeps a cell for each, so that returning one cannot fail. */
+    u64 returned;          /* elements that leases have ever given back */
+    u64 disordered;        /* so many of the ring's first cells must be sorted by serial before the next read */
+    u64 discard_index;     /* the root node of the pending discards */
+    u64 discards;          /* how many there are */
+    u64 newest;            /* a broadcast's last record, for which this is a further holder */
+    u64 subscriptions;     /* the ordinary ones, which read every element */
+    u64 subscriptions_met; /* the most that there have been at once, of both sorts, up to the awaited number */
+    u64 lane_size;         /* of each record that the lane moves; 0 while there is no lane */
     u64 stock;             /* a block whose STOCK_CELLS, from its second line on, refer to spare records of that size */
     u64 oldest_spare;      /* its cell is this modulo STOCK_CELLS */
     u64 spares;            /* how many there are */

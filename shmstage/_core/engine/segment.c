@@ -10,6 +10,15 @@ void segment_open(Segment *s) {
                                                                            : &RING_STORAGE;
 }
 
+/* Every call reads that cache line, so it is written only if it changes. */
+void segment_mark(Segment *s, u64 marks) {
+    if ((LOAD(s->h->marks) & marks) == marks)
+        return;
+    CRASH_POINT();
+    atomic_fetch_or(&s->h->marks, marks);
+    CRASH_POINT();
+}
+
 /* Nobody else can reach the file yet, so this needs no lock. */
 Status segment_format(Segment *s, void *address, const Identity *identity) {
     u64 extent = s->detail = identity->heap_start + FIRST_HEAP + LINE;

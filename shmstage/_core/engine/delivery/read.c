@@ -27,6 +27,14 @@ static __attribute__((noinline)) Status ask_until_due(Segment *s, Call *call, co
     return status == ST_LOST ? ST_OK : status;
 }
 
+/* An element that has come back is leased alone, so that it cannot fail the others of its batch again. */
+static u64 leasable_together(const Segment *s, u64 most) {
+    u64 count = 0;
+    while (count < most && !record_was_leased(ring_at(s, count)))
+        count++;
+    return MAX(count, 1);
+}
+
 /* May commit. Waits for the call's turn, and chooses its records. */
 static inline __attribute__((always_inline)) Status select_records(Segment *s, Call *call, Read *read) {
     const Want *want = &read->want;
@@ -42,6 +50,8 @@ static inline __attribute__((always_inline)) Status select_records(Segment *s, C
     selection->first = want->kind == TICKET_WATCHER ? s->storage->find(s, want->key_or_position) : s->storage->first(s);
     selection->count = MIN(want->elements, s->h->count);
     selection->is_batch = want->flags & WANT_BATCH;
+    if (want->flags & WANT_LEASE)
+        selection->count = leasable_together(s, selection->count);
     if (!has_components(s, selection)) {
         s->detail = (u64)selection->first->key;
         return ST_TAKEN;
@@ -116,6 +126,10 @@ Status read_next(Segment *s, Call *call, void *argument) {
     Read *read = argument;
     read->want = subscription_want(s, read->subscription);
     Status status = read_peek(s, call, read);
+    if (status == ST_END || status == ST_LOST) { /* no later element will show what a clear has dropped */
+        read->skipped = read->want.key_or_position - read->subscription->serial;
+        SET(s, read->subscription->serial, read->want.key_or_position);
+    }
     if (status || read->refused)
         return status;
     read->clears = s->extension->clears;

@@ -17,7 +17,12 @@ Status subscription_begin(Segment *s, bool latest, Ticket **begun) {
     SET(s, t->flags, latest ? WANT_LATEST : 0);
     SET(s, t->serial, latest ? first_offered(s, t) : s->h->total_in);
     ADD(s, s->extension->subscriptions, !latest);
-    ADD(s, s->extension->subscriptions_begun, 1);
+    if (s->extension->subscriptions_met < s->extension->awaited_subscriptions) {
+        u64 present = 0;
+        FOR_LIST(s, each, TICKET_SUBSCRIPTION)
+            present++;
+        SET(s, s->extension->subscriptions_met, MAX(s->extension->subscriptions_met, present));
+    }
     return ST_OK;
 }
 

@@ -10,6 +10,7 @@
  *             otherwise                                                     go in turn
  *
  *   reader    there are enough elements for it and for those ahead          go in turn
+ *             it leases a batch, and its first element has come back        go in turn
  *             the stream has ended, and it can make do with what is left    go in turn
  *             the stream has ended                                          END
  *             no producer has failed, or there are enough for it alone      WAIT
@@ -22,7 +23,7 @@
  *             otherwise                                                     WAIT
  *
  * To block is NO_CONSUMER if the last consumer has ended, and otherwise WAIT. END is WAIT while a lease is open, as its
- * elements may come back. To a patient call, no producer or consumer has failed.
+ * elements may come back. To a patient call, no producer has failed and no consumer has ended.
  */
 #include "delivery.h"
 
@@ -47,8 +48,7 @@ static bool lacks_memory(const Header *h, const Want *want, Ahead ahead) {
 }
 
 static Status block_writer(const Segment *s, const Want *want) {
-    const Ticket *last = ticket_first(s, TICKET_LAST_CONSUMER);
-    return last && (last->flags & ENDED_WELL || !(want->flags & WANT_PATIENT)) ? ST_NO_CONSUMER : ST_WAIT;
+    return ticket_exists(s, TICKET_LAST_CONSUMER) && !(want->flags & WANT_PATIENT) ? ST_NO_CONSUMER : ST_WAIT;
 }
 
 static Status end_unless_leased(const Segment *s) { return EXTENDED(s, leased) ? ST_WAIT : ST_END; }
@@ -62,7 +62,7 @@ static Status writer_verdict(const Segment *s, const Want *want, Ahead ahead) {
         return ST_CLOSED;
     if (want->flags & WANT_URGENT)
         return ST_OK;
-    if (s->storage->is_broadcast && s->extension->subscriptions_begun < s->extension->awaited_subscriptions)
+    if (s->storage->is_broadcast && s->extension->subscriptions_met < s->extension->awaited_subscriptions)
         return block_writer(s, want);
     if (s->storage->is_broadcast && !s->extension->subscriptions)
         return go_in_turn(ahead);
@@ -85,6 +85,8 @@ static bool is_anyone_producing(const Segment *s) {
 static Status reader_verdict(const Segment *s, const Want *want, Ahead ahead) {
     const Header *h = s->h;
     if (h->count >= ahead.elements + want->elements)
+        return go_in_turn(ahead);
+    if (want->flags & WANT_LEASE && h->count > ahead.elements && record_was_leased(ring_at(s, ahead.elements)))
         return go_in_turn(ahead);
     if (stream_has_ended(s))
         return can_make_do(h, want) ? go_in_turn(ahead) : end_unless_leased(s);
