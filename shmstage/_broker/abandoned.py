@@ -11,6 +11,7 @@ from shmstage._broker.names import Address
 from shmstage._errors import Error, InvalidArgumentError
 
 LOOKS_PER_CALL = 8
+LOCK_PATIENCE = 0.1  # seconds
 _unseen: dict[str, list[str]] = {}  # by directory: the files that this process will look at next
 
 
@@ -24,7 +25,9 @@ def _is_over(description: Description, core: _core.Handle) -> bool:
     """Whether a container with no process left is to go. It is temporary, or a reader has been told of its end."""
     if core.unlinked:
         return True
-    seen = Snapshot.of(core)
+    for _ in files.pauses(LOCK_PATIENCE):  # a process that has detached still takes the lock to drop an array
+        if not (seen := Snapshot.of(core)).lock_holder:
+            break
     if description.temporary:
         return not seen.awaits_first_reader(description.kind)
     return not seen.unread(description.kind) and not seen.lock_holder

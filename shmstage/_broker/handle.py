@@ -45,20 +45,21 @@ class _Temporaries(weakref.WeakSet["Handle"]):
     """Gives up temporary and finished names at exit. multiprocessing's hook serves, because it runs after children
     are joined, and also in its forked children, which skip atexit."""
 
-    armed_in = 0
+    is_armed = False
 
     def watch(self, handle: Handle) -> None:
         self.add(handle)
-        if self.armed_in != os.getpid():
+        if not self.is_armed:
             from multiprocessing import util
 
             util.register_after_fork(self, _Temporaries.arm)
+            os.register_at_fork(after_in_child=self.arm)
             self.arm()
 
     def arm(self) -> None:
         from multiprocessing import util
 
-        self.armed_in = os.getpid()
+        self.is_armed = True
         util.Finalize(None, self.release, exitpriority=-100)
 
     def release(self) -> None:

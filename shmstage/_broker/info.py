@@ -108,7 +108,7 @@ class Snapshot(NamedTuple):
         for ticket in listed:
             if ticket.owner in alive or ticket.kind in (_core.TICKET_LOST, _core.TICKET_LAST_CONSUMER):
                 tickets.append(ticket)
-            elif ticket.kind == _core.TICKET_PRODUCER and not brief:
+            elif ticket.kind == _core.TICKET_PRODUCER and not brief and not ticket.flags & _core.BEGAN_CLOSED:
                 tickets.append(ticket._replace(kind=_core.TICKET_LOST))
         consumers = [] if brief else [ticket for ticket in listed if ticket.kind == _core.TICKET_CONSUMER]
         if consumers and not any(ticket.owner in alive for ticket in consumers):

@@ -4,6 +4,7 @@ Queue, the cache, SharedList and the loader all send objects this way. An object
 only its own bytes, and the sender's object is never changed.
 """
 
+import builtins
 import contextlib
 import copyreg
 import functools
@@ -55,6 +56,9 @@ def _reduce_exception(error: BaseException) -> Any:
     if kind is not type(error):
         return NotImplemented
     state = (rest[0] if rest else {}) | _slots_of(error)
+    if isinstance(error, getattr(builtins, "BaseExceptionGroup", ())):  # whose `args` are those of its subclass
+        group: Any = error
+        arguments, state = (group.message, group.exceptions), state | {"args": arguments}
     if isinstance(type(error).__setstate__, types.FunctionType):
         return pickling.new_exception, (kind, arguments), state
     return pickling.new_exception, (kind, arguments), state or None, None, None, pickling.set_attributes
@@ -140,14 +144,16 @@ class Pickler(pickle.Pickler):
         """torch's own recipe for a view holds the whole storage that it views."""
         if tensor.requires_grad and not tensor.is_leaf:
             raise InvalidArgumentError(
-                "a tensor inside an autograd graph cannot be sent, since its gradient could not flow back. "
-                "Send tensor.detach()."
+                f"a tensor of shape {tuple(tensor.shape)} from {type(tensor.grad_fn).__name__} is inside an autograd "
+                "graph, and its gradient could not flow back. Send tensor.detach(), or a module's state_dict()."
             )
         is_bare = type(tensor) is sys.modules["torch"].Tensor and not vars(tensor)
         if is_bare and tensors.is_dense_in_memory(tensor):
             return self.reduce_tensor(tensor)
         if is_bare and (tensor.is_quantized or tensor_layout.is_slice_on_a_device(tensor)):
             return tensor.detach().clone().requires_grad_(tensor.requires_grad).__reduce_ex__(5)
+        if is_bare and tensor.requires_grad and tensor.layout is not sys.modules["torch"].strided:
+            return type(tensor).requires_grad_, (tensor.detach(),)  # which torch's recipe for a sparse one drops
         return torch_internals.reduce_subclass(tensor, self.reduce_tensor) or NotImplemented
 
     def reduce_tensor(self, tensor: Any) -> tuple[Any, ...]:

@@ -53,7 +53,8 @@ class Reservation:
         if not (self._filler and self._filler.has_assigned) and self._reserved.is_unwritten():
             raise InvalidArgumentError(
                 f"{self._handle.description.label}: nothing was written to this reservation, so it is not published. "
-                "Fill its arrays in place, as in `x[...] = value`, or call abort() on what reserve() returned."
+                "Fill its arrays in place, as in `x[...] = value`, or call abort() on what reserve() returned. "
+                "If you wrote only zeros, write them from its start too."
             )
         self._reserved.publish(timeout)
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from shmstage._containers import pickling
+from shmstage._core import bytes_around
 
 Strides = tuple[int, ...]  # in items, as torch counts them
 
@@ -71,7 +71,7 @@ def own_memory(bits: NDArray[Any], strides: Strides) -> tuple[NDArray[Any], Stri
     if own.flags.c_contiguous:
         return own, strides
     if (span := _span(bits)) <= own.nbytes:  # overlapping windows
-        return as_strided(bits, (span // bits.itemsize,), (bits.itemsize,)), strides
+        return bytes_around(bits, 0, span).view(bits.dtype), strides
     without_gaps = dict(zip(order, _usual_strides(own.shape), strict=True))
     return own, tuple(stride and without_gaps[axis] for axis, stride in enumerate(strides))
 
@@ -96,12 +96,6 @@ def _overlapping(sent: list[Sent]) -> Iterator[tuple[list[Sent], int]]:
         yield group, end
 
 
-def _bytes_from(first: Sent, start: int, end: int) -> NDArray[Any]:
-    one_byte = as_strided(first.bits, (1,), (first.bits.itemsize,)).view(np.uint8)[:1]
-    at_start = as_strided(one_byte, (first.address - start + 1,), (-1,))[-1:]
-    return as_strided(at_start, (end - start,), (1,))
-
-
 def tie(sent: list[Sent], arrays: list[Any]) -> bool:
     """Has tensors that share memory arrive so, by replacing their entries of `arrays`. Returns whether any do."""
     is_tied = False
@@ -111,7 +105,7 @@ def tie(sent: list[Sent], arrays: list[Any]) -> bool:
             continue  # such as two columns of a matrix
         is_tied, alignment = True, max(each.bits.itemsize for each in group)
         start = group[0].address // alignment * alignment
-        block = _bytes_from(group[0], start, end)
+        block = bytes_around(group[0].bits, start - group[0].address, end - start)
         for each in group:
             shape = each.bits.shape if each.strides is None else (_span(each.bits) // each.bits.itemsize,)
             part = Call(pickling.part_of, block, each.address - start, each.bits.dtype.str, shape)

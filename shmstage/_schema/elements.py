@@ -97,7 +97,8 @@ def _source(schema: Schema, index: int, value: Any, many: bool) -> Any:
         rows = [array[row, ...] for row in range(len(array))] if many else [array]
         return dtype, shape, [strings.encode(row, dtype) for row in rows]
     if many or (not typed and array.dtype != dtype):
-        return np.asarray(array, dtype, order="C")
+        # The rows of a tensor are copied, since it could be resized while the first of them wait.
+        return np.array(array, dtype, order="C", copy=(many and hasattr(value, "resolve_conj")) or None)
     return array
 
 

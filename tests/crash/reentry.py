@@ -145,7 +145,7 @@ CALLS = [
     (plain_area, publish_behind_the_lock),
     (area, fail_behind_the_lock),
     (area, lambda c, given: c.get()),
-    (area, lambda c, given: c.get(copy=1)),
+    (area, lambda c, given: c.get(copy=np.True_)),
     (area, lambda c, given: c.peek(0)),
     (area, lambda c, given: c.peek(5, timeout=0.002)),
     (area, lambda c, given: asyncio.run(c.aio.get())),
@@ -273,7 +273,7 @@ def one_point(make, call, action, point):
         assert (trial.other.size(), trial.other.stats().bytes_out) == (2, 0)
     trial.error = None
     assert_sound(trial.other)
-    assert not snapshot(trial.other).views
+    assert not snapshot(trial.other).views, (make, call, point)
     trial.other.unlink()
     return reached
 

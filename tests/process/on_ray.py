@@ -122,8 +122,10 @@ def leases_and_deadlines_cross():
             assert value == 1 and value.flags.writeable and queue.stats().leased == 1
             raise KeyError
         lease = queue.lease_up_to(8, max_wait=0.01)
-        assert (lease.element.tolist(), lease.attempt) == ([1, 2, 3], 2)
+        assert (lease.element.tolist(), lease.attempt) == ([1], 2)
         lease.ack()
+        with queue.lease_up_to(8, max_wait=0.01) as batch:
+            assert batch.tolist() == [2, 3]
         with pytest.raises(shmstage.InvalidArgumentError, match="settled already"):
             lease.abort()
         queue.enqueue(7)

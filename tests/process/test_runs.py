@@ -13,6 +13,7 @@ from tests.helpers import (
     Uniform,
     die,
     finish,
+    run_script,
     segments,
     shmstage_command,
     start_script,
@@ -55,6 +56,15 @@ def test_a_stream_waits_for_its_reader_and_then_leaves_nothing(kind, temporary):
         assert not segments()
 
 
+@pytest.mark.parametrize("temporary", [None, True])
+def test_a_second_producer_that_is_refused_or_killed_does_not_cost_the_first_its_stream(temporary):
+    produce(temporary=temporary)
+    with pytest.raises(shmstage.CancelledError, match="was closed"):
+        produce(temporary=temporary)
+    Child(lambda: die(block := opened().container.producing(), block.__enter__())).wait()
+    assert shmstage.gc() == 0 and consume() == [1, 2]
+
+
 def test_with_temporary_false_a_finished_container_stays(kind):
     produce(kind, temporary=False)
     assert consume(kind) == [1, 2] and shmstage.gc() == 0 and segments()
@@ -92,6 +102,20 @@ def test_a_finished_container_whose_last_process_was_killed_does_not_spoil_the_n
     Child(lambda: die(box := opened(), list(box))).wait()
     produce(numbers=[3])
     assert consume() == [3]
+
+
+def test_a_finished_container_goes_with_a_child_of_a_plain_fork():
+    produce()
+    run_script(
+        """
+        area, gate = shmstage.attach("run"), shmstage.Queue()
+        if not os.fork():
+            gate.get(), list(area), sys.exit(0)
+        area.detach(), gate.put(None), os.wait()
+        os._exit(0)
+        """
+    )
+    assert not segments()
 
 
 def test_only_an_ordinary_subscription_finishes_a_broadcast():

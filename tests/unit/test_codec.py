@@ -13,7 +13,7 @@ import pytest
 import shmstage
 from shmstage import InvalidArgumentError
 from shmstage._containers import codec
-from tests.helpers import assert_same
+from tests.helpers import assert_same, blocked
 
 torch = pytest.importorskip("torch")
 
@@ -190,6 +190,23 @@ def test_exceptions_arrive_whatever_their_constructor_takes(send):
     assert (found[1].code, found[2].filename, found[2].errno, found[5].name) == (7, "b.jpg", errno.ENOENT, "cv2")
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs exception groups")
+def test_an_exception_group_with_its_own_constructor_arrives(monkeypatch):
+    class Exited(ExceptionGroup):  # noqa: F821
+        __qualname__ = "Exited"
+
+        def __new__(cls, errors, code):
+            return super().__new__(cls, f"exit {code}", errors)
+
+    monkeypatch.setattr(sys.modules[__name__], "Exited", Exited, raising=False)
+    found = through_a_queue(Exited([KeyError(1)], 3))
+    assert (type(found), found.message, found.exceptions[0].args, found.args[1]) == (Exited, "exit 3", (1,), 3)
+
+
+def test_a_sparse_tensor_still_requires_grad():
+    assert through_a_queue(torch.eye(3).to_sparse().requires_grad_()).requires_grad
+
+
 @pytest.mark.parametrize("wrap", [lambda tensor: tensor, lambda tensor: tensor.as_subclass(torch.nn.Parameter)])
 def test_a_tensor_inside_an_autograd_graph_is_refused(send, wrap):
     with pytest.raises(InvalidArgumentError, match=r"autograd graph.*detach\(\)"):
@@ -203,6 +220,20 @@ def test_sending_leaves_a_tensor_able_to_grow(dtype):
     area.put(tensor), area.put(tensor), area.put([tensor]), queue.enqueue_many(tensor)
     through_a_queue(tensor), through_a_cache(tensor), shmstage.SharedList([tensor])
     assert tensor.resize_(1000).shape == (1000,)
+
+
+@pytest.mark.parametrize("size", [100, 5_000_000])
+@pytest.mark.parametrize("kind", ["StagingArea", "Queue"])
+def test_a_tensor_that_is_resized_while_its_put_waits_arrives_as_it_was_or_not_at_all(kind, size):
+    box = shmstage.Queue(1) if kind == "Queue" else shmstage.StagingArea("float32", capacity=1)
+    box.put(tensor := torch.ones(size))
+    putting = blocked(box, box.put, tensor)
+    tensor.resize_(20 * size).fill_(2)
+    box.get()
+    if size == 100:
+        assert putting.result() is None and box.get().sum() == size
+    else:
+        assert "was resized" in str(putting.exception()) and box.stats().nbytes == 0
 
 
 def test_an_object_that_cannot_be_unpickled_is_kept_by_its_error(monkeypatch):

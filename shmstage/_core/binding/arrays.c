@@ -113,7 +113,8 @@ static PyObject *field_out(Handle *self, Hold *view, const Record *r, const Fiel
 PyObject *arrays_of(Handle *self, const Read *read, Hold *view, Copying copying) {
     const Segment *s = &self->s;
     const u64 *mask = read->selection.mask;
-    if (view && copying == COPY_SMALL && memory_is_short(self, block_size(read->record)))
+    /* The arrays of an element that was refused end up in a traceback, which may be kept for long. */
+    if (view && (read->refused || (copying == COPY_SMALL && memory_is_short(self, block_size(read->record)))))
         copying = COPY_ALWAYS;
     PyObject *arrays =
         PyTuple_New(mask_words(s) ? count_before(mask, s->h->identity.key_components) : read->record->fields);

@@ -262,6 +262,9 @@ PyObject *pack_plain(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *learn_tensor_type(PyObject *module, PyObject *const *args, Py_ssize_t count);
 bool is_tensor(PyObject *value);                            /* and of no subclass */
 PyObject *tensor_array(PyObject *module, PyObject *tensor); /* None if its values are not those in its memory */
+PyObject *tensor_behind(PyObject *array);                   /* the base of one that views a tensor, or NULL */
+bool tensor_is_in_place(PyObject *base);                    /* fails if it has been resized since */
+PyObject *bytes_around(PyObject *module, PyObject *args);
 
 /* source.c: the caller's values */
 typedef struct {

@@ -61,6 +61,11 @@ static bool convert_into(Record *r, const Source *source) {
 }
 
 Status write_large(Record *r, const Element *e) {
+    for (const Source *source = e->sources; source < e->sources + e->count; source++) {
+        PyObject *base = tensor_behind(source->owner);
+        if (base && !tensor_is_in_place(base))
+            return ST_RAISED;
+    }
     PyThreadState *thread = block_size(r) >= RELEASE_GIL_BYTES ? PyEval_SaveThread() : NULL;
     write_payloads(r, e);
     if (thread)

@@ -75,13 +75,29 @@ static bool recognise_array(Element *e, Source *source, PyArrayObject *array) {
     return known;
 }
 
+/* A small record is copied under the lock, where nobody can ask whether a tensor is still in place. So it is copied
+ * now. `write_large` asks for the others. */
+static bool copy_if_small(Source *source) {
+    if (!source->data || source->nbytes > SMALL_RECORD)
+        return true;
+    Py_SETREF(source->owner, PyBytes_FromStringAndSize(source->data, (Py_ssize_t)source->nbytes));
+    source->data = source->owner ? PyBytes_AS_STRING(source->owner) : NULL;
+    return source->owner;
+}
+
+static bool secure(Source *source) {
+    PyObject *base = tensor_behind(source->owner);
+    return !base || (tensor_is_in_place(base) && copy_if_small(source));
+}
+
 static bool recognise(Element *e, Source *source, PyObject *value) {
     if (PyArray_CheckExact(value))
-        return recognise_array(e, source, (PyArrayObject *)value);
+        return recognise_array(e, source, (PyArrayObject *)value) && secure(source);
     if (!is_tensor(value))
         return e->handle->components && recognise_scalar(component_of(e, source), source, value);
     PyObject *array = tensor_array(NULL, value);
-    bool known = array && PyArray_CheckExact(array) && recognise_array(e, source, (PyArrayObject *)array);
+    bool known = array && PyArray_CheckExact(array) && recognise_array(e, source, (PyArrayObject *)array) &&
+                 copy_if_small(source);
     Py_XDECREF(array);
     return known;
 }
@@ -155,7 +171,7 @@ static bool adopt_source(Element *e, Source *source, PyObject *checked, bool man
             return false;
         set_array(source, array, many, same_dtype(PyArray_DESCR(array), source->dtype));
         e->rows = many ? (u64)PyArray_DIM(array, 0) : 1;
-        return true;
+        return many || secure(source); /* Python has copied a tensor of many rows */
     }
     PyObject *dtype, *shape, *payloads;
     npy_intp dims[RANK_LIMIT];

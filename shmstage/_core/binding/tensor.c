@@ -1,5 +1,6 @@
 /* A torch tensor's memory as an array. Its `numpy()` would make the caller's tensor unable to grow, for good, so this
- * goes through DLPack. */
+ * goes through DLPack. The price is that another thread can free that memory by resizing the tensor while a put waits.
+ * So the array's base is (the capsule, the tensor), by which a put notices that. */
 #include "binding.h"
 
 /* The start of what a capsule named "dltensor" points to, as the DLPack standard lays it out. */
@@ -68,7 +69,7 @@ static PyObject *array_of(PyObject *tensor, PyObject *capsule) {
     PyObject *array = PyArray_NewFromDescr(
         &PyArray_Type, PyArray_DescrFromType(number), e->rank, e->dims, e->data && e->strides ? strides : NULL,
         e->data ? e->data + e->byte_offset : NULL, e->data ? NPY_ARRAY_WRITEABLE : 0, NULL);
-    if (array && e->data && PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef(capsule)))
+    if (array && e->data && PyArray_SetBaseObject((PyArrayObject *)array, PyTuple_Pack(2, capsule, tensor)))
         Py_CLEAR(array);
     return array;
 }
@@ -81,4 +82,39 @@ PyObject *tensor_array(PyObject *module, PyObject *tensor) {
     Py_XDECREF(capsule);
     Py_XDECREF(detached);
     return array;
+}
+
+PyObject *tensor_behind(PyObject *array) {
+    PyObject *base = array;
+    while (base && PyArray_Check(base))
+        base = PyArray_BASE((PyArrayObject *)base);
+    return base && PyTuple_CheckExact(base) && PyTuple_GET_SIZE(base) == 2 &&
+                   PyCapsule_IsValid(PyTuple_GET_ITEM(base, 0), "dltensor")
+               ? base
+               : NULL;
+}
+
+bool tensor_is_in_place(PyObject *base) {
+    const Exported *e = PyCapsule_GetPointer(PyTuple_GET_ITEM(base, 0), "dltensor");
+    PyObject *address = PyObject_CallMethod(PyTuple_GET_ITEM(base, 1), "data_ptr", NULL);
+    bool is_in_place = address && PyLong_AsVoidPtr(address) == e->data + e->byte_offset;
+    if (address && !is_in_place)
+        PyErr_SetString(PyExc_RuntimeError,
+                        "the tensor was resized while it was being put, so nothing was put. Put a clone of it.");
+    Py_XDECREF(address);
+    return is_in_place;
+}
+
+/* (array, offset, length) -> so many bytes of the memory that a tensor's array lies in, from that offset to its start
+ */
+PyObject *bytes_around(PyObject *module, PyObject *args) {
+    PyArrayObject *array;
+    Py_ssize_t offset, length;
+    if (!PyArg_ParseTuple(args, "O!nn", &PyArray_Type, &array, &offset, &length))
+        return NULL;
+    PyObject *bytes = PyArray_NewFromDescr(&PyArray_Type, PyArray_DescrFromType(NPY_UINT8), 1, &length, NULL,
+                                           PyArray_BYTES(array) + offset, 0, NULL);
+    if (bytes && PyArray_SetBaseObject((PyArrayObject *)bytes, Py_NewRef(array)))
+        Py_CLEAR(bytes);
+    return bytes;
 }

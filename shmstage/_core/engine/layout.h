@@ -138,15 +138,16 @@ enum {
     EXTENSION_LISTS = 16,
 };
 enum {
-    WANT_BATCH = 1,    /* a reader that takes all its elements at once */
-    WANT_UP_TO = 2,    /* and makes do with fewer once no more can come */
-    WANT_PEEK = 4,     /* a watcher that removes nothing */
-    WANT_URGENT = 8,   /* a writer whose key a reader is waiting for */
-    WANT_ANY = 16,     /* a watcher for whichever element can be read; a batch that will make do with one */
-    WANT_PATIENT = 32, /* it goes on waiting when a producer or the last consumer is lost */
-    WANT_LATEST = 64,  /* a subscription that skips to the newest element */
-    ENDED_WELL = 128,  /* the last consumer did */
-    WANT_LEASE = 256,  /* a batch that is leased, so an element that has come back makes one by itself */
+    WANT_BATCH = 1,     /* a reader that takes all its elements at once */
+    WANT_UP_TO = 2,     /* and makes do with fewer once no more can come */
+    WANT_PEEK = 4,      /* a watcher that removes nothing */
+    WANT_URGENT = 8,    /* a writer whose key a reader is waiting for */
+    WANT_ANY = 16,      /* a watcher for whichever element can be read; a batch that will make do with one */
+    WANT_PATIENT = 32,  /* it goes on waiting when a producer or the last consumer is lost */
+    WANT_LATEST = 64,   /* a subscription that skips to the newest element */
+    ENDED_WELL = 128,   /* the last consumer did */
+    WANT_LEASE = 256,   /* a batch that is leased, so an element that has come back makes one by itself */
+    BEGAN_CLOSED = 512, /* a producer that came after the close, so its failure says nothing of the stream */
 };
 enum {
     FATE_HELD = 0,

@@ -10,6 +10,7 @@ Status party_begin(Segment *s, TicketKind kind, Ticket **t) {
         return status;
     *t = ticket_new(s, kind, 0);
     SET(s, (*t)->pid, peer_of(s, s->me)->pid);
+    SET(s, (*t)->flags, kind == TICKET_PRODUCER && s->h->closed ? BEGAN_CLOSED : 0);
     Ticket *replaced = ticket_first(s, kind == TICKET_PRODUCER ? TICKET_LOST : TICKET_LAST_CONSUMER);
     if (replaced) {
         if (replaced->traceback)
@@ -36,7 +37,7 @@ void party_end(Segment *s, Ticket *t, const char *traceback, u64 length) {
     Header *h = s->h;
     if (t->kind == TICKET_CONSUMER && !t->prev && !t->next) {
         leave_behind(s, t, TICKET_LAST_CONSUMER, traceback, length);
-    } else if (t->kind == TICKET_CONSUMER) {
+    } else if (t->kind == TICKET_CONSUMER || (traceback && t->flags & BEGAN_CLOSED)) {
         ticket_become(s, t, TICKET_FREE);
     } else if (traceback) {
         leave_behind(s, t, TICKET_LOST, traceback, length);
