@@ -7,10 +7,22 @@ For TensorFlow's staging and infeed ops: shmstage.ops and DeviceEmulator.
 
 import typing as _typing
 
-from shmstage import _platform  # noqa: F401
+from shmstage._base import platform  # noqa: F401
 
 # isort: split
 from shmstage import aio, ops
+from shmstage._base.errors import (
+    AlreadyExistsError,
+    CancelledError,
+    DataLossError,
+    DeadlineExceededError,
+    Error,
+    InvalidArgumentError,
+    NotFoundError,
+    OutOfRangeError,
+    PeerLostError,
+    ResourceExhaustedError,
+)
 from shmstage._broker.info import ContainerInfo, PeerInfo
 from shmstage._broker.listing import gc, list_containers, reset, unlink
 from shmstage._containers.base import Container, attach
@@ -27,22 +39,10 @@ from shmstage._datasets.shared_list import SharedList
 from shmstage._device.device import current_ordinal
 from shmstage._device.emulator import DeviceEmulator
 from shmstage._device.meter import DeviceStats
-from shmstage._errors import (
-    AlreadyExistsError,
-    CancelledError,
-    DataLossError,
-    DeadlineExceededError,
-    Error,
-    InvalidArgumentError,
-    NotFoundError,
-    OutOfRangeError,
-    PeerLostError,
-    ResourceExhaustedError,
-)
-from shmstage._loader.length_batches import LengthBatches
 from shmstage._loader.loader import Loader
+from shmstage._loader.order.length_batches import LengthBatches
 from shmstage._loader.stats import LoaderStats
-from shmstage._loader.worker import get_worker_info
+from shmstage._loader.workers.worker import get_worker_info
 
 __all__ = [
     "AlreadyExistsError",

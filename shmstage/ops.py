@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shmstage._arguments import Deadline, integer, refuse
+from shmstage._base.arguments import Deadline, integer, refuse
 from shmstage._broker import kinds
 from shmstage._containers.fifo import FIFOQueue, PaddingFIFOQueue
 from shmstage._containers.internals import Internals

@@ -16,13 +16,13 @@ except ModuleNotFoundError as error:
         "shmstage.ray needs Ray. In the shmstage checkout, run: pip install '.[ray]'", name="ray"
     ) from error
 
-from shmstage._arguments import flag, integer, refuse
+from shmstage._base.arguments import flag, integer, refuse
+from shmstage._base.cached import cached_property
+from shmstage._base.errors import InvalidArgumentError, NotFoundError, PeerLostError
 from shmstage._broker.description import Description
 from shmstage._broker.kinds import Kind
-from shmstage._cached import cached_property
 from shmstage._containers.base import Container
 from shmstage._containers.internals import Internals
-from shmstage._errors import InvalidArgumentError, NotFoundError, PeerLostError
 from shmstage._ray import refusals
 from shmstage._ray.gateway import Express, Gateway
 from shmstage._ray.link import Actors, Link

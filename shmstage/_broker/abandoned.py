@@ -3,12 +3,12 @@
 import contextlib
 
 from shmstage import _core
+from shmstage._base.errors import Error, InvalidArgumentError
 from shmstage._broker import files, names, shm
 from shmstage._broker.callbacks import Callbacks
 from shmstage._broker.description import Description
 from shmstage._broker.info import Snapshot
 from shmstage._broker.names import Address
-from shmstage._errors import Error, InvalidArgumentError
 
 LOOKS_PER_CALL = 8
 LOCK_PATIENCE = 0.1  # seconds

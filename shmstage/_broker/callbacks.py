@@ -6,11 +6,12 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shmstage import _arguments, _core
+from shmstage import _core
+from shmstage._base import arguments
+from shmstage._base.errors import DeadlineExceededError, InvalidArgumentError, ResourceExhaustedError, warn_caller
 from shmstage._broker import messages
 from shmstage._broker.description import Description
 from shmstage._broker.info import Snapshot, Want
-from shmstage._errors import DeadlineExceededError, InvalidArgumentError, ResourceExhaustedError, warn_caller
 from shmstage._schema import dtypes, elements, strings
 from shmstage._schema.schema import Schema
 
@@ -58,13 +59,13 @@ class Callbacks:
         return self.schema.join(arrays)
 
     def seconds(self, timeout: Any) -> float:
-        return self.labelled(_arguments.seconds, "timeout", timeout)
+        return self.labelled(arguments.seconds, "timeout", timeout)
 
     def key(self, key: Any) -> int:
-        return self.labelled(_arguments.integer, "key", key, -(2**63))
+        return self.labelled(arguments.integer, "key", key, -(2**63))
 
     def copy(self, copy: Any) -> bool:
-        return self.labelled(_arguments.copy_choice, copy)
+        return self.labelled(arguments.copy_choice, copy)
 
     def decode(self, empty: NDArray[Any], payload: bytes) -> NDArray[Any]:
         return strings.decode(empty, payload)

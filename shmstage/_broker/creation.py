@@ -8,12 +8,12 @@ import resource
 from collections.abc import Iterator
 
 from shmstage import _core
-from shmstage._arguments import MEMORY_BYTES
+from shmstage._base.arguments import MEMORY_BYTES
+from shmstage._base.memory_file import create_memory_file
 from shmstage._broker import files, identity, shm
 from shmstage._broker.description import Description
 from shmstage._broker.messages import no_room
 from shmstage._broker.names import Address
-from shmstage._memory_file import create_memory_file
 
 ADDRESS_SPACE = 1 << 47
 LARGEST_RANGE = 256 << 30

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple
 
+from shmstage._base.errors import DataLossError, Error
 from shmstage._broker import identity, kinds, names
-from shmstage._errors import DataLossError, Error
 from shmstage._schema.schema import Schema
 
 _STORED_TYPES = {

@@ -13,16 +13,16 @@ import time
 from collections.abc import Iterator
 
 from shmstage import _core
-from shmstage._broker import identity, names, shm
-from shmstage._broker.description import Description, damaged
-from shmstage._broker.names import Address
-from shmstage._errors import (
+from shmstage._base.errors import (
     DataLossError,
     DeadlineExceededError,
     Error,
     InvalidArgumentError,
     ResourceExhaustedError,
 )
+from shmstage._broker import identity, names, shm
+from shmstage._broker.description import Description, damaged
+from shmstage._broker.names import Address
 
 REMOVAL_PATIENCE = 10.0
 _FLOCK = struct.Struct("hhqqi4x")

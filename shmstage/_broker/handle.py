@@ -11,13 +11,9 @@ import threading
 import weakref
 from typing import NamedTuple
 
-from shmstage import _core, _process
-from shmstage._broker import abandoned, creation, files
-from shmstage._broker.callbacks import Callbacks
-from shmstage._broker.description import Description
-from shmstage._broker.info import Snapshot
-from shmstage._broker.names import Address
-from shmstage._errors import (
+from shmstage import _core
+from shmstage._base import process
+from shmstage._base.errors import (
     AlreadyExistsError,
     CancelledError,
     DeadlineExceededError,
@@ -25,6 +21,11 @@ from shmstage._errors import (
     NotFoundError,
     ResourceExhaustedError,
 )
+from shmstage._broker import abandoned, creation, files
+from shmstage._broker.callbacks import Callbacks
+from shmstage._broker.description import Description
+from shmstage._broker.info import Snapshot
+from shmstage._broker.names import Address
 
 
 class Reference(NamedTuple):
@@ -240,7 +241,7 @@ def _find_private(reference: Reference) -> Handle | None:
 def pass_to_new_process(handle: Handle) -> object:
     """A descriptor for the process that multiprocessing is starting, if that could not open ours in /proc; or None."""
     context = sys.modules.get("multiprocessing.context")
-    if handle.address or not (starter := context and context.get_spawning_popen()) or _process.is_dumpable():
+    if handle.address or not (starter := context and context.get_spawning_popen()) or process.is_dumpable():
         return None
     from multiprocessing.reduction import DupFd
 

@@ -10,7 +10,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from shmstage import _core
-from shmstage._arguments import show_bytes
+from shmstage._base.arguments import show_bytes
 from shmstage._broker import kinds
 from shmstage._broker.description import Description
 from shmstage._schema.schema import Schema

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterable
 
 from shmstage import _core
+from shmstage._base.errors import DataLossError, InvalidArgumentError, NotFoundError
 from shmstage._broker import abandoned, files, handle, names
 from shmstage._broker.info import ContainerInfo, info_of
 from shmstage._broker.names import Address
-from shmstage._errors import DataLossError, InvalidArgumentError, NotFoundError
 
 
 def not_found(address: Address) -> NotFoundError:

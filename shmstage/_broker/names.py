@@ -6,8 +6,8 @@ import hashlib
 import os
 from typing import Any, NamedTuple
 
-from shmstage._arguments import integer, refuse
-from shmstage._errors import InvalidArgumentError
+from shmstage._base.arguments import integer, refuse
+from shmstage._base.errors import InvalidArgumentError
 
 DEFAULT_DIRECTORY = "/dev/shm"
 NAME_BYTES = 1024

@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
+from shmstage._base.errors import Error
 from shmstage._cli import containers, demo, device, run
 from shmstage._cli.terminal import printable_lines
-from shmstage._errors import Error
 
 
 class _Commands(click.Group):

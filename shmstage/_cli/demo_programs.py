@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 import shmstage
 from shmstage import ops
-from shmstage._process import die_with
+from shmstage._base.process import die_with
 
 CHUNK_BYTES = 1 << 20
 HEAD_BYTES = 4096

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from shmstage._arguments import show_bytes
+from shmstage._base.arguments import show_bytes
 from shmstage._device.meter import DeviceStats
 
 

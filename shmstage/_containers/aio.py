@@ -7,10 +7,10 @@ import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
+from shmstage._base.errors import OutOfRangeError
 from shmstage._containers.base import Container
 from shmstage._containers.lease import ComingLease, Lease
 from shmstage._containers.reservation import Reservation
-from shmstage._errors import OutOfRangeError
 
 P = ParamSpec("P")
 R = TypeVar("R")

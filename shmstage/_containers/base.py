@@ -8,14 +8,15 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar, get_origin, overload
 
-from shmstage import _arguments, _core
+from shmstage import _core
+from shmstage._base import arguments
+from shmstage._base.errors import CancelledError, InvalidArgumentError, OutOfRangeError
 from shmstage._broker import handle, messages
 from shmstage._broker.info import ContainerInfo, Snapshot, info_of
 from shmstage._broker.kinds import Kind
 from shmstage._broker.names import Address
 from shmstage._containers.options import OnPeerLost, is_patient
 from shmstage._containers.reservation import Reservation
-from shmstage._errors import CancelledError, InvalidArgumentError, OutOfRangeError
 from shmstage._schema import elements
 
 if TYPE_CHECKING:
@@ -110,7 +111,7 @@ class Container:
 
         Reservations and blocked inserts still finish, unless they are cancelled.
         """
-        self._core.close(_arguments.flag("cancel_pending_enqueues", cancel_pending_enqueues), timeout)
+        self._core.close(arguments.flag("cancel_pending_enqueues", cancel_pending_enqueues), timeout)
 
     def producing(self, *, timeout: float | None = None) -> contextlib.AbstractContextManager[Self]:
         """Count as one of the `producers`. If the block fails or its process dies, readers learn of it.
@@ -281,11 +282,11 @@ def attach(
         NotFoundError: It has not been created.
         DataLossError: Its segment is damaged, foreign, or of a newer format.
     """
-    seconds = None if timeout is None else _arguments.seconds("timeout", timeout)
+    seconds = None if timeout is None else arguments.seconds("timeout", timeout)
     patient = is_patient(on_peer_lost)
     wanted = get_origin(kind) or kind or Container  # as of Queue[int]
     if wanted is not Container and wanted not in CLASSES.values():
-        raise _arguments.refuse("kind", kind, "one of shmstage's classes of containers, such as shmstage.StagingArea")
+        raise arguments.refuse("kind", kind, "one of shmstage's classes of containers, such as shmstage.StagingArea")
     opened = handle.attach(Address.of(container, shared_name, owner), seconds)
     if (found := opened.description.kind).is_a_store or not issubclass(CLASSES[found], wanted):
         opened.detach()

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from shmstage._arguments import flag
+from shmstage._base.arguments import flag
+from shmstage._base.errors import InvalidArgumentError
 from shmstage._broker import kinds
 from shmstage._containers import aio
 from shmstage._containers.base import Container, until_closed
 from shmstage._containers.options import Options, Request, checked
 from shmstage._containers.reservation import Reservation
-from shmstage._errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack

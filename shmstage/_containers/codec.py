@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmstage import _torch_internals as torch_internals
+from shmstage._base import torch_internals
+from shmstage._base.errors import InvalidArgumentError, add_note
 from shmstage._containers import pickling, tensor_layout
 from shmstage._containers.pickling import unpack as unpack
 from shmstage._containers.tensor_layout import Call, Sent
 from shmstage._core import COMPONENT_LIMIT, RANK_LIMIT, pack_plain
-from shmstage._errors import InvalidArgumentError, add_note
 from shmstage._schema import tensors
 
 _BYTE = np.dtype(np.uint8)

@@ -6,7 +6,8 @@ import functools
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from shmstage._arguments import flag, integer, refuse, seconds
+from shmstage._base.arguments import flag, integer, refuse, seconds
+from shmstage._base.errors import InvalidArgumentError
 from shmstage._broker import kinds
 from shmstage._containers.aio import Aio, lease_twin, reserve_twin, twin
 from shmstage._containers.base import Container
@@ -14,7 +15,6 @@ from shmstage._containers.lease import Lease
 from shmstage._containers.options import Options, Request, checked
 from shmstage._containers.reservation import Reservation
 from shmstage._core import direct_get, direct_put
-from shmstage._errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 from numpy.typing import NDArray
 
+from shmstage._base.errors import InvalidArgumentError
 from shmstage._broker.callbacks import Callbacks
-from shmstage._errors import InvalidArgumentError
 from shmstage._schema import nesting
 from shmstage._schema.values import to_array
 

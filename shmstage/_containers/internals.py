@@ -10,12 +10,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 from shmstage import _core
+from shmstage._base.errors import PeerLostError
 from shmstage._broker import files, messages
 from shmstage._broker.description import Description
 from shmstage._broker.info import Snapshot
 from shmstage._containers.base import Container
 from shmstage._containers.staging import StagingArea
-from shmstage._errors import PeerLostError
 from shmstage._schema import elements
 from shmstage._schema.schema import Schema
 

@@ -6,8 +6,8 @@ from collections.abc import Coroutine, Generator
 from typing import TYPE_CHECKING, Any, Generic, NoReturn
 
 from shmstage import _core
+from shmstage._base.cached import cached_property
 from shmstage._broker import messages
-from shmstage._cached import cached_property
 from shmstage._containers.codec import unpack
 from shmstage._containers.item_type import Item
 

@@ -6,12 +6,12 @@ import os
 from collections.abc import Callable, Hashable
 from typing import Any, TypedDict
 
-from shmstage._arguments import Deadline
+from shmstage._base.arguments import Deadline
+from shmstage._base.errors import AlreadyExistsError, DeadlineExceededError, InvalidArgumentError
 from shmstage._broker import abandoned, files, kinds, names
 from shmstage._containers.base import find, wrap
 from shmstage._containers.internals import Internals
 from shmstage._containers.options import Request
-from shmstage._errors import AlreadyExistsError, DeadlineExceededError, InvalidArgumentError
 from shmstage._schema import dtypes as dtype_rules
 from shmstage._schema import elements
 from shmstage._schema.schema import Schema

@@ -8,7 +8,8 @@ import queue
 from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any, Generic
 
-from shmstage._arguments import integer
+from shmstage._base.arguments import integer
+from shmstage._base.errors import CancelledError, DeadlineExceededError
 from shmstage._broker import kinds
 from shmstage._containers.aio import Aio, twin
 from shmstage._containers.base import Container
@@ -16,7 +17,6 @@ from shmstage._containers.codec import pack, unpack_taken
 from shmstage._containers.item_type import Item
 from shmstage._containers.lease import ComingLease, Lease, ObjectLease
 from shmstage._containers.options import Options, Request, checked
-from shmstage._errors import CancelledError, DeadlineExceededError
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -5,11 +5,11 @@ import inspect
 import os
 from typing import Any, Literal, TypedDict
 
-from shmstage._arguments import byte_count, flag, integer, refuse
+from shmstage._base.arguments import byte_count, flag, integer, refuse
+from shmstage._base.errors import InvalidArgumentError
 from shmstage._broker import handle, names
 from shmstage._broker.description import Description
 from shmstage._broker.kinds import Kind
-from shmstage._errors import InvalidArgumentError
 from shmstage._schema import dtypes as dtype_rules
 from shmstage._schema.schema import Schema
 

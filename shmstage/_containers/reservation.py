@@ -5,9 +5,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from shmstage import _core
+from shmstage._base.errors import InvalidArgumentError
 from shmstage._broker.handle import Handle
 from shmstage._containers.filler import Filler
-from shmstage._errors import InvalidArgumentError
 
 
 class Reservation:

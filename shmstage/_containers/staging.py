@@ -6,7 +6,7 @@ import functools
 from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any
 
-from shmstage._arguments import integer
+from shmstage._base.arguments import integer
 from shmstage._broker import kinds
 from shmstage._containers.aio import Aio, lease_twin, reserve_twin, twin
 from shmstage._containers.base import Container

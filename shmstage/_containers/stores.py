@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from shmstage import _core
+from shmstage._base.errors import CancelledError, DeadlineExceededError, InvalidArgumentError, ResourceExhaustedError
 from shmstage._broker import files, kinds
 from shmstage._broker.info import Snapshot
 from shmstage._containers.base import Container
 from shmstage._containers.internals import Arrays
 from shmstage._containers.options import Request
-from shmstage._errors import CancelledError, DeadlineExceededError, InvalidArgumentError, ResourceExhaustedError
 
 HITS, MISSES = range(2)
 SPARED_SHARE, MOST_SPARED = 1 / 8, 1 << 30  # of /dev/shm, for all else that needs it, such as torch's workers

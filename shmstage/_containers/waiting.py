@@ -14,10 +14,10 @@ from collections.abc import Callable, Generator, Iterable
 from typing import Any, TypeVar
 
 from shmstage import _core
-from shmstage._arguments import Deadline, refuse
+from shmstage._base.arguments import Deadline, refuse
+from shmstage._base.errors import CancelledError
 from shmstage._containers.base import Container
 from shmstage._containers.broadcast import Subscription
-from shmstage._errors import CancelledError
 
 R = TypeVar("R")
 LINGERING_INTERVALS = 10  # of the core's, which are 200 ms

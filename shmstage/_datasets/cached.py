@@ -11,12 +11,12 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from shmstage import _torch_internals as torch_internals
-from shmstage._arguments import byte_count, refuse, show_bytes
+from shmstage._base import torch_internals
+from shmstage._base.arguments import byte_count, refuse, show_bytes
+from shmstage._base.errors import add_note
 from shmstage._containers import codec
 from shmstage._containers.internals import Arrays, Internals
 from shmstage._containers.stores import HITS, MISSES, SampleStore
-from shmstage._errors import add_note
 
 PATIENCE = 2.0  # seconds for a sample that another process is loading, as that one may be stopped or stuck
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from shmstage._arguments import refuse
+from shmstage._base.arguments import refuse
 from shmstage._containers import codec
 from shmstage._containers.internals import Arrays, Internals
 from shmstage._containers.stores import ListStore

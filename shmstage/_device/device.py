@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from shmstage._base.errors import AlreadyExistsError, InvalidArgumentError, OutOfRangeError
 from shmstage._containers.base import attach
 from shmstage._device import meter
 from shmstage._device.feeds import INTERRUPTION, Feeds, feed_name, label, mark
-from shmstage._errors import AlreadyExistsError, InvalidArgumentError, OutOfRangeError
 from shmstage._schema.elements import Expected
 
 

@@ -9,13 +9,13 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from shmstage._arguments import Deadline, byte_count, flag, integer, refuse, seconds
+from shmstage._base.arguments import Deadline, byte_count, flag, integer, refuse, seconds
+from shmstage._base.errors import InvalidArgumentError, PeerLostError
+from shmstage._base.memory_file import create_memory_file
+from shmstage._base.process import fate, start_module
 from shmstage._broker.names import resolve_container
 from shmstage._device import feeds, host, meter
 from shmstage._device.device import Settings
-from shmstage._errors import InvalidArgumentError, PeerLostError
-from shmstage._memory_file import create_memory_file
-from shmstage._process import fate, start_module
 
 if TYPE_CHECKING:
     from typing_extensions import Self

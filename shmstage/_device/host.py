@@ -6,12 +6,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from shmstage._arguments import Deadline
-from shmstage._broker import files
-from shmstage._containers.base import find
-from shmstage._containers.staging import StagingArea
-from shmstage._device.feeds import CONTROL, INTERRUPTION, Area, Control, Outfeed, feed_name, label
-from shmstage._errors import (
+from shmstage._base.arguments import Deadline
+from shmstage._base.errors import (
     CancelledError,
     DeadlineExceededError,
     InvalidArgumentError,
@@ -21,6 +17,10 @@ from shmstage._errors import (
     reason_of,
     warn_caller,
 )
+from shmstage._broker import files
+from shmstage._containers.base import find
+from shmstage._containers.staging import StagingArea
+from shmstage._device.feeds import CONTROL, INTERRUPTION, Area, Control, Outfeed, feed_name, label
 from shmstage._schema.elements import Expected, expectation
 
 T = TypeVar("T")

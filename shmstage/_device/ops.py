@@ -4,11 +4,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from shmstage._arguments import integer, refuse
+from shmstage._base.arguments import integer, refuse
+from shmstage._base.errors import InvalidArgumentError, PeerLostError
 from shmstage._broker.names import resolve_container
 from shmstage._device import host
 from shmstage._device.device import Device, current
-from shmstage._errors import InvalidArgumentError, PeerLostError
 from shmstage._schema.elements import expectation, require_list
 
 

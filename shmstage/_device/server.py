@@ -11,12 +11,12 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+from shmstage._base.errors import AlreadyExistsError, Error
+from shmstage._base.process import die_with
 from shmstage._broker import files
 from shmstage._containers.staging import StagingArea
 from shmstage._device import feeds, host, meter
 from shmstage._device.device import Device, Settings
-from shmstage._errors import AlreadyExistsError, Error
-from shmstage._process import die_with
 
 READER_PATIENCE = 0.5
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmstage._arguments import Deadline, integer, refuse
+from shmstage._base.arguments import Deadline, integer, refuse
+from shmstage._base.errors import DeadlineExceededError, InvalidArgumentError, PeerLostError
 from shmstage._broker.names import resolve_container
 from shmstage._device import host
-from shmstage._errors import DeadlineExceededError, InvalidArgumentError, PeerLostError
 from shmstage._schema import elements
 from shmstage._schema.schema import Schema, Shape
 from shmstage._schema.values import to_array

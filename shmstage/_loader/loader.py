@@ -1,52 +1,39 @@
-"""Loader: its arguments and public methods."""
+"""Loader: the loader that yields NumPy arrays, and needs no torch."""
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+from shmstage._base.arguments import flag, integer, refuse, seconds
+from shmstage._base.errors import warn_caller
+from shmstage._loader.base import FIXED_AS_IN_TORCH, BaseLoader, T_co, check_functions, counter_for
+from shmstage._loader.core import Core
+from shmstage._loader.options import OptionKeywords, Options, forbid
+from shmstage._loader.order import sampling
+from shmstage._loader.plan import MOST_WORKERS, Plan, is_stream, uses_torch_generator
+from shmstage._loader.workers.pool import Pool
+from shmstage._workers.supervisor import can_start_workers
 
-from shmstage._arguments import flag, integer, refuse, seconds
-from shmstage._errors import InvalidArgumentError
-from shmstage._loader import sampling
-from shmstage._loader.driver import Driver
-from shmstage._loader.options import Options, forbid
-from shmstage._loader.pool import Pool
-from shmstage._loader.settings import MOST_WORKERS, Settings, is_stream, uses_torch_generator
-from shmstage._loader.stats import LoaderStats
-
-T_co = TypeVar("T_co", covariant=True)
-
-_FIXED_AS_IN_TORCH = frozenset(("batch_size", "batch_sampler", "sampler", "drop_last", "dataset", "persistent_workers"))
-_ONLY_ARGUMENTS = frozenset(
-    ("seed", "memory_limit", "pad", "padding_values", "return_shapes", "shard", "max_errors", "worker_timeout")
-)
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 def _context(given: Any) -> Any:
     import multiprocessing
 
-    if given is None or isinstance(given, multiprocessing.context.BaseContext):
+    if given is None or (isinstance(given, multiprocessing.context.BaseContext) and can_start_workers(given)):
         return given
     if given not in multiprocessing.get_all_start_methods():
-        raise refuse("multiprocessing_context", given, '"fork", "spawn", "forkserver" or a context')
+        raise refuse(
+            "multiprocessing_context", given, '"fork", "spawn", "forkserver" or one of multiprocessing\'s contexts'
+        )
     return multiprocessing.get_context(given)
 
 
-def check_shared_arguments(*, collate_fn: Any, worker_init_fn: Any, generator: Any) -> None:
-    for name, function in (("collate_fn", collate_fn), ("worker_init_fn", worker_init_fn)):
-        if function is not None and not callable(function):
-            raise refuse(name, function, "a function")
-    if not (generator is None or isinstance(generator, np.random.Generator) or hasattr(generator, "manual_seed")):
-        raise refuse("generator", generator, "a torch.Generator or a numpy.random.Generator")
-
-
-class Loader(Generic[T_co]):
+class Loader(BaseLoader[T_co]):
     """Batches of NumPy arrays, with the arguments and behaviour of torch's DataLoader, and some more.
 
     Each iteration is an epoch. Its workers and shared memory end with it, or if they are persistent, with the loader.
@@ -77,7 +64,7 @@ class Loader(Generic[T_co]):
         max_restarts: How many dead workers are replaced in one epoch.
         shard: Load only this rank's share: True under torchrun, or (rank, world_size).
         max_errors: How many samples may raise in one epoch. Each is left out of its batch, with a warning. So is one
-            that kills or hangs its worker twice.
+            that kills or hangs its worker twice. A batch with none left is skipped, unless there are several ranks.
         worker_timeout: A worker that spends more seconds than this on loading one batch is replaced.
 
     Raises:
@@ -106,23 +93,11 @@ class Loader(Generic[T_co]):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
-        seed: int | None = None,
-        memory_limit: int | str | None = None,
-        pad: bool = False,
-        padding_values: Any = None,
-        return_shapes: bool = False,
-        max_restarts: int = 3,
-        shard: bool | tuple[int, int] = False,
-        max_errors: int = 0,
-        worker_timeout: float | None = None,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         stream = is_stream(dataset, has_sampler=sampler is not None or batch_sampler is not None)
-        self.dataset, self.collate_fn, self.worker_init_fn, self.generator = (
-            dataset,
-            collate_fn,
-            worker_init_fn,
-            generator,
-        )
+        self.dataset, self.generator = dataset, generator
+        self.collate_fn, self.worker_init_fn = collate_fn, worker_init_fn
         self.batch_size = None if batch_size is None else integer("batch_size", batch_size, least=1)
         self.drop_last = flag("drop_last", drop_last)
         self.num_workers = integer("num_workers", num_workers, most=MOST_WORKERS)
@@ -132,23 +107,13 @@ class Loader(Generic[T_co]):
         self.pin_memory, self.pin_memory_device = flag("pin_memory", pin_memory or False), pin_memory_device
         self.multiprocessing_context = multiprocessing_context or None
         self.prefetch_factor = (2 if num_workers else None) if prefetch_factor is None else prefetch_factor
-        rank, world = sampling.rank_and_world(shard)
-        self._options = Options.checked(
-            seed=0 if shard and seed is None else seed,  # ranks must shuffle alike
-            memory_limit=memory_limit,
-            pad=pad,
-            padding_values=padding_values,
-            return_shapes=return_shapes,
-            max_restarts=max_restarts,
-            max_errors=max_errors,
-            worker_timeout=worker_timeout,
-        )
+        rank, world = sampling.rank_and_world(shard := options.get("shard", False))
+        self._options = Options.checked(options)
         shuffle = shuffle is not None and flag("shuffle", shuffle)
-        check_shared_arguments(collate_fn=collate_fn, worker_init_fn=worker_init_fn, generator=generator)
+        check_functions(collate_fn=collate_fn, worker_init_fn=worker_init_fn, generator=generator)
         self._check_combination(stream, shuffle, sampler is not None, batch_sampler is not None, bool(shard))
 
-        seeded = sampling.seeded_in(sampler if batch_sampler is None else batch_sampler)
-        counter = sampling.EpochCounter() if seeded is None else seeded.counter
+        counter = counter_for(sampler if batch_sampler is None else batch_sampler, dataset)
         if stream:
             sampler = itertools.repeat(None)
         elif sampler is None and self._options.seed is not None:
@@ -163,7 +128,7 @@ class Loader(Generic[T_co]):
             self.batch_sampler = sampling.Batches(self.sampler, self.batch_size, self.drop_last)
         self._stream = stream
         self._pool: Pool | None = None
-        self._shmstage = Driver(counter, resumable=True)
+        self._shmstage = Core(counter, resumable=True)
 
     def _check_combination(self, stream: bool, shuffle: bool, sampler: bool, batch_sampler: bool, shard: bool) -> None:
         if self.num_workers:
@@ -189,83 +154,23 @@ class Loader(Generic[T_co]):
             batches=self.batch_size is not None, custom_collate=self.collate_fn is not None
         )
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if "_shmstage" in vars(self) and (name in _FIXED_AS_IN_TORCH or self._is_only_an_argument(name)):
-            if self._is_repeated_by_subclass(name, value):
-                return
+    def _set(self, name: str, value: Any) -> None:
+        if name in FIXED_AS_IN_TORCH and "_shmstage" in vars(self):
             raise self._cannot_be_set(name)
-        super().__setattr__(name, _context(value) if name == "multiprocessing_context" else value)
-
-    def _is_only_an_argument(self, name: str) -> bool:
-        """A subclass may well have attributes of its own with these names."""
-        return name in _ONLY_ARGUMENTS and type(self).__module__.startswith("shmstage.")
-
-    def _is_repeated_by_subclass(self, name: str, value: Any) -> bool:
-        """Such as `self.dataset = dataset` after `super().__init__(dataset)`, which changes nothing."""
-        if name not in _FIXED_AS_IN_TORCH or type(self).__module__.startswith("shmstage."):
-            return False
-        return value is (current := getattr(self, name)) or (type(value) is int and value == current)
-
-    def _cannot_be_set(self, name: str) -> InvalidArgumentError:
-        return InvalidArgumentError(
-            f"{name} attribute should not be set after {type(self).__name__} is initialized. Make a new loader."
-        )
-
-    @property
-    def max_restarts(self) -> int:
-        """How many dead workers are replaced in one epoch."""
-        return self._settings().options.max_restarts
-
-    @max_restarts.setter
-    def max_restarts(self, count: int) -> None:
-        self._set_options(dataclasses.replace(self._settings().options, max_restarts=integer("max_restarts", count)))
+        super()._set(name, _context(value) if name == "multiprocessing_context" else value)
 
     def _set_options(self, options: Options) -> None:
         self._options = options
 
-    def _settings(self) -> Settings:
-        return Settings.read(
-            self, stream=self._stream, tensors=False, options=self._options, collate_fn=self.collate_fn
-        )
+    def _plan(self) -> Plan:
+        return Plan.read(self, stream=self._stream, tensors=False, options=self._options, collate_fn=self.collate_fn)
 
     def __len__(self) -> int:
-        return self._settings().length()
+        return self._plan().length()
 
     def __iter__(self) -> Iterator[T_co]:
         if self.pin_memory or self.pin_memory_device:
-            warnings.warn("pin_memory has no effect on arrays. Use shmstage.torch.DataLoader.", stacklevel=2)
-        epoch = self._shmstage.begin(self, self._settings(), self._pool)
-        self._pool = epoch.pool if self.persistent_workers else None
-        return epoch
-
-    def set_epoch(self, epoch: int) -> None:
-        """Say which epoch comes next: here, to the sampler, and to the dataset in every worker.
-
-        Otherwise the loader counts up from 0, and tells neither.
-        """
-        self._shmstage.set_epoch(self._settings(), integer("epoch", epoch))
-
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that was yielded.
-
-        It is plain data that JSON can hold, as long as an iterable dataset's own state is.
-        """
-        return self._shmstage.state_dict(self, self._settings())
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next iteration go on from a saved position.
-
-        What was consumed is not loaded again, except by an iterable dataset that has no state of its own.
-
-        Raises:
-            InvalidArgumentError: The state is damaged, or is of a loader with other settings.
-        """
-        self._shmstage.load_state_dict(self._settings(), state)
-
-    def stats(self) -> LoaderStats:
-        """For the latest epoch: where its time went, its slowest batches, and what went wrong."""
-        return dataclasses.replace(self._shmstage.stats)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy has no workers."""
-        return vars(self) | {name: None for name in ("_pool", "_iterator") if name in vars(self)}
+            warn_caller("pin_memory has no effect on arrays. Use shmstage.torch.DataLoader.", UserWarning)
+        iterator = self._shmstage.begin(self, self._plan(), self._pool)
+        self._pool = iterator.pool if self.persistent_workers else None
+        return iterator

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypedDict
 
-from shmstage._arguments import byte_count, flag, integer, refuse, seconds
-from shmstage._errors import InvalidArgumentError
+from shmstage._base.arguments import byte_count, flag, integer, refuse, seconds
+from shmstage._base.errors import InvalidArgumentError
 
 
 def forbid(cause: str, **given: object) -> None:
@@ -14,46 +15,57 @@ def forbid(cause: str, **given: object) -> None:
         raise InvalidArgumentError(f"{cause} excludes {' and '.join(names)}. Leave one of them out.")
 
 
+class OptionKeywords(TypedDict, total=False):
+    """The keywords that both loaders take beyond torch's. `shmstage.Loader` explains them."""
+
+    seed: int | None
+    memory_limit: int | str | None
+    pad: bool
+    padding_values: Any
+    return_shapes: bool
+    max_restarts: int
+    shard: bool | tuple[int, int]
+    max_errors: int
+    worker_timeout: float | None
+
+
+def _option(default: Any, check: Callable[[str, Any], Any] = lambda name, value: value) -> Any:
+    return dataclasses.field(default=default, metadata={"check": check})
+
+
+def _positive_seconds(name: str, value: Any) -> float:
+    if not (checked := seconds(name, value)):
+        raise refuse(name, value, "more than 0 seconds, or None")
+    return checked
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """`shmstage.Loader` explains each. `shard` is not among them, because it belongs to the sampler."""
+    """Those keywords with their defaults and checks. `shard` is not among them, because it belongs to the sampler."""
 
-    seed: int | None = None
-    memory_limit: int | None = None
-    pad: bool = False
-    padding_values: Any = None
-    return_shapes: bool = False
-    max_restarts: int = 3
-    max_errors: int = 0
-    worker_timeout: float | None = None
+    seed: int | None = _option(None, integer)
+    memory_limit: int | None = _option(None, byte_count)
+    pad: bool = _option(False, flag)
+    padding_values: Any = _option(None)  # noqa: RUF009
+    return_shapes: bool = _option(False, flag)
+    max_restarts: int = _option(3, integer)
+    max_errors: int = _option(0, integer)
+    worker_timeout: float | None = _option(None, _positive_seconds)
 
     @classmethod
-    def checked(
-        cls,
-        *,
-        seed: Any,
-        memory_limit: Any,
-        pad: Any,
-        padding_values: Any,
-        return_shapes: Any,
-        max_restarts: Any,
-        max_errors: Any,
-        worker_timeout: Any,
-    ) -> Options:
-        if not flag("pad", pad):
-            forbid("pad=False", padding_values=padding_values is not None)
-        if worker_timeout is not None and not seconds("worker_timeout", worker_timeout):
-            raise refuse("worker_timeout", worker_timeout, "more than 0 seconds, or None")
-        return cls(
-            seed=None if seed is None else integer("seed", seed),
-            memory_limit=None if memory_limit is None else byte_count("memory_limit", memory_limit),
-            pad=bool(pad),
-            padding_values=padding_values,
-            return_shapes=flag("return_shapes", return_shapes),
-            max_restarts=integer("max_restarts", max_restarts),
-            max_errors=integer("max_errors", max_errors),
-            worker_timeout=None if worker_timeout is None else seconds("worker_timeout", worker_timeout),
-        )
+    def checked(cls, keywords: Mapping[str, Any]) -> Options:
+        if unknown := [name for name in keywords if name not in OptionKeywords.__annotations__]:
+            known = ", ".join(OptionKeywords.__annotations__)
+            raise TypeError(f"a loader has no argument {unknown[0]!r}. It takes those of torch's, and {known}.")
+        given = [
+            field for field in dataclasses.fields(cls) if keywords.get(field.name, field.default) is not field.default
+        ]
+        values = {field.name: field.metadata["check"](field.name, keywords[field.name]) for field in given}
+        if keywords.get("shard"):
+            values.setdefault("seed", 0)  # ranks must shuffle alike
+        if not values.get("pad"):
+            forbid("pad=False", padding_values="padding_values" in values)
+        return cls(**values)
 
     def given(self) -> dict[str, Any]:
         """Those that differ from their defaults."""

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from shmstage._loader.fetch import Task
+from shmstage._loader.order.cursors import Task
 
 NOTICEABLE_SHARE = 0.1
 SLOWEST_KEPT = 5
@@ -29,7 +29,7 @@ class LoaderStats:
 
     Attributes:
         batches: How many have been yielded.
-        first_batch_seconds: From the start of the epoch to its first batch.
+        first_batch_seconds: Inside iter(), and inside next() until the first batch.
         waited_seconds: Inside next(), after the first batch.
         training_seconds: Between calls of next().
         restarts: Workers that have been replaced.
@@ -64,8 +64,7 @@ def add_batch(stats: LoaderStats, task: Task | None, times: Times) -> None:
     stats.waiting_for_room_seconds += times.waiting_for_room
     seconds = times.loading + times.collating
     if len(stats.slowest) < SLOWEST_KEPT or seconds > stats.slowest[-1].seconds:
-        indices = task and (
-            task.indices.copy() if type(task.indices) is list else task.indices
-        )  # a sampler may refill it
+        # A sampler may refill the list that it has yielded.
+        indices = task and (task.indices.copy() if type(task.indices) is list else task.indices)
         batch = SlowBatch(seconds, task.number if task else stats.batches, indices)
         stats.slowest = tuple(sorted((*stats.slowest, batch), key=lambda slow: -slow.seconds)[:SLOWEST_KEPT])

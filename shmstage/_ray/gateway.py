@@ -11,9 +11,9 @@ import cloudpickle
 import ray
 
 from shmstage import _core
+from shmstage._base.errors import CancelledError, Error, PeerLostError
 from shmstage._containers.internals import Internals
 from shmstage._containers.lease import Lease
-from shmstage._errors import CancelledError, Error, PeerLostError
 from shmstage._ray.parcel import Request, unwrap
 
 Answer = tuple[Any, Exception | None]

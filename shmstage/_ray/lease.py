@@ -4,11 +4,11 @@ import os
 import warnings
 from typing import Any, NoReturn
 
+from shmstage._base.cached import cached_property
+from shmstage._base.errors import InvalidArgumentError
 from shmstage._broker import messages
-from shmstage._cached import cached_property
 from shmstage._containers.codec import unpack
 from shmstage._containers.lease import element_or_abort
-from shmstage._errors import InvalidArgumentError
 from shmstage._ray.link import Link
 
 

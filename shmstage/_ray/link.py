@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import ray
 
-from shmstage._arguments import seconds
-from shmstage._errors import CancelledError, DeadlineExceededError, PeerLostError
+from shmstage._base.arguments import seconds
+from shmstage._base.errors import CancelledError, DeadlineExceededError, PeerLostError
 from shmstage._ray.parcel import Request, wrap
 
 TIME_TO_CANCEL = 5.0

@@ -5,9 +5,9 @@ import inspect
 from collections.abc import AsyncIterator
 from typing import Any, NoReturn
 
+from shmstage._base.errors import InvalidArgumentError
 from shmstage._broker.description import Description
 from shmstage._containers.base import CLASSES
-from shmstage._errors import InvalidArgumentError
 
 _REFUSED = ("consuming", "discard", "subscribe")
 

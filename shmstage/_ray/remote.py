@@ -9,7 +9,8 @@ import itertools
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
-from shmstage._arguments import integer
+from shmstage._base.arguments import integer
+from shmstage._base.errors import Error
 from shmstage._broker.description import Description
 from shmstage._containers import aio
 from shmstage._containers.base import CLASSES, failure_text, until_closed
@@ -18,7 +19,6 @@ from shmstage._containers.fifo import batch_reader
 from shmstage._containers.internals import area_like
 from shmstage._containers.lease import ComingLease, Lease
 from shmstage._containers.objects import patience
-from shmstage._errors import Error
 from shmstage._ray.lease import RemoteLease
 from shmstage._ray.link import Link
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from shmstage._arguments import refuse
-from shmstage._errors import DataLossError, InvalidArgumentError
+from shmstage._base.arguments import refuse
+from shmstage._base.errors import DataLossError, InvalidArgumentError
 
 DType = np.dtype[Any]
 

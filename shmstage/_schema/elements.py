@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shmstage._arguments import INT64_MAX, integer, refuse
-from shmstage._errors import InvalidArgumentError, OtherElement, ResourceExhaustedError, with_reason
+from shmstage._base.arguments import INT64_MAX, integer, refuse
+from shmstage._base.errors import InvalidArgumentError, OtherElement, ResourceExhaustedError, with_reason
 from shmstage._schema import dtypes, nesting, strings
 from shmstage._schema.schema import Schema, Shape, parse_shape, require_component_count, require_rank, shape_fits
 from shmstage._schema.values import outer_shape, to_array

@@ -6,8 +6,8 @@ A tree is None for a leaf, or a dict, list or tuple of trees.
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shmstage._arguments import refuse
-from shmstage._errors import InvalidArgumentError
+from shmstage._base.arguments import refuse
+from shmstage._base.errors import InvalidArgumentError
 from shmstage._schema import dtypes
 
 Tree = dict[str, "Tree"] | list["Tree"] | tuple["Tree", ...] | None

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmstage import _core
-from shmstage._arguments import integer, refuse
-from shmstage._cached import cached_property
-from shmstage._errors import InvalidArgumentError, ResourceExhaustedError
+from shmstage._base.arguments import integer, refuse
+from shmstage._base.cached import cached_property
+from shmstage._base.errors import InvalidArgumentError, ResourceExhaustedError
 from shmstage._schema import dtypes as dtype_rules
 from shmstage._schema import nesting, strings
 from shmstage._schema.dtypes import DType

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmstage._errors import DataLossError, InvalidArgumentError
+from shmstage._base.errors import DataLossError, InvalidArgumentError
 from shmstage._schema.dtypes import DType, show
 
 

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmstage import _torch_internals as torch_internals
-from shmstage._arguments import MEMORY_BYTES
+from shmstage._base import torch_internals
+from shmstage._base.arguments import MEMORY_BYTES
+from shmstage._base.errors import InvalidArgumentError
 from shmstage._core import RANK_LIMIT
-from shmstage._errors import InvalidArgumentError
 from shmstage._schema import dtypes, tensors
 from shmstage._schema.dtypes import DType
 

@@ -5,47 +5,48 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils.data import default_collate, default_convert
 
-from shmstage import _torch_internals as torch_internals
-from shmstage._arguments import integer
-from shmstage._errors import CancelledError
-from shmstage._loader import sampling
-from shmstage._loader.driver import Driver
-from shmstage._loader.epoch import Epoch
+from shmstage._base import torch_internals
+from shmstage._base.arguments import integer
+from shmstage._base.errors import CancelledError, warn_caller
+from shmstage._loader.base import BaseLoader
+from shmstage._loader.core import Core
 from shmstage._loader.options import Options
-from shmstage._loader.receiver import Pinning
-from shmstage._loader.settings import MOST_WORKERS, Settings
-from shmstage._torch.carriers import Carrier
+from shmstage._loader.order.position import EpochCounter
+from shmstage._loader.plan import MOST_WORKERS, Plan
+from shmstage._loader.workers.receiver import Pinning
+from shmstage._torch.rebuilding import CollateWithOptions
+from shmstage._workers.supervisor import can_start_workers
 
 _NO_OPTIONS = Options()
 
 
-def settings_of(loader: Any) -> Settings:
+def plan_of(loader: Any) -> Plan:
     """Of any DataLoader: ours, torch's, or one that a framework has rebuilt from ours."""
     collate_fn, options = loader.collate_fn, _NO_OPTIONS
-    if isinstance(collate_fn, Carrier):
+    if isinstance(collate_fn, CollateWithOptions):
         options, collate_fn = collate_fn.options, collate_fn.function
     if collate_fn is (default_convert if loader.batch_sampler is None else default_collate):
         collate_fn = None
     stream = torch_internals.is_iterable(loader)
-    return Settings.read(loader, stream=stream, tensors=True, options=options, collate_fn=collate_fn)
+    return Plan.read(loader, stream=stream, tensors=True, options=options, collate_fn=collate_fn)
 
 
-def _driver_of(loader: Any, settings: Settings) -> Driver:
-    # Not by setattr, which Lightning records and repeats on the loaders that it rebuilds.
-    attributes = vars(loader)
-    if "_shmstage" not in attributes:
-        seeded = sampling.seeded_in(settings.source)
-        owner = loader.collate_fn if seeded is None else seeded
-        counter = owner.counter if isinstance(owner, sampling.Seeded | Carrier) else sampling.EpochCounter()
-        attributes["_shmstage"] = Driver(counter, resumable=False)
-    driver: Driver = attributes["_shmstage"]
-    return driver
+def _core_of(loader: Any, plan: Plan) -> Core:
+    """A loader of torch's gets one at its first pass, and so does a copy of such a loader."""
+    attributes = vars(loader)  # not by setattr, which Lightning records and repeats on the loaders that it rebuilds
+    if not isinstance(loader, BaseLoader) and attributes.get("_shmstage_owner") != id(loader):
+        holder = loader.collate_fn if plan.samplers.seeded is None else plan.samplers.seeded
+        is_ours = holder is plan.samplers.seeded or isinstance(holder, CollateWithOptions)
+        core = Core(holder.counter if is_ours else EpochCounter(), resumable=False)
+        attributes.update(_shmstage=core, _shmstage_owner=id(loader))
+    found: Core = attributes["_shmstage"]
+    return found
 
 
 def _prepare_pinning_thread(device_index: int | None) -> None:
@@ -54,22 +55,36 @@ def _prepare_pinning_thread(device_index: int | None) -> None:
         torch.accelerator.set_device_index(device_index)
 
 
+def _find_pinning_device() -> Callable[[], None]:
+    """Asking starts CUDA, so it must wait until the workers have been forked."""
+    device_index = None
+    with contextlib.suppress(RuntimeError):  # it has no devices to choose from
+        device_index = torch.accelerator.current_device_index()
+    return functools.partial(_prepare_pinning_thread, device_index)
+
+
 def _pinning(loader: Any) -> Pinning | None:
     if loader.pin_memory_device:
-        warnings.warn(
-            f"pin_memory_device={loader.pin_memory_device!r} is deprecated and ignored. Memory is pinned for the "
-            "current accelerator.",
-            stacklevel=5,
-        )
+        ignored = f"pin_memory_device={loader.pin_memory_device!r} is deprecated and ignored."
+        warn_caller(f"{ignored} Memory is pinned for the current accelerator.", UserWarning)
     if not loader.pin_memory:
         return None
     if not torch.accelerator.is_available():
-        warnings.warn("'pin_memory' is set, but no accelerator is found, so memory is not pinned.", stacklevel=5)
+        warn_caller("'pin_memory' is set, but no accelerator is found, so memory is not pinned.", UserWarning)
         return None
-    device_index = None
-    with contextlib.suppress(RuntimeError):  # it has no devices to choose from
-        device_index = torch.accelerator.current_device_index() if loader.num_workers else None
-    return Pinning(torch_internals.pin_memory, functools.partial(_prepare_pinning_thread, device_index))
+    return Pinning(torch_internals.pin_memory, _find_pinning_device)
+
+
+def iterator_for(loader: Any) -> Any:
+    """Ours, or torch's if the loader's workers are not processes that multiprocessing starts."""
+    if not loader.num_workers or can_start_workers(loader.multiprocessing_context):
+        return DataLoaderIterator(loader)
+    warn_caller(
+        f"this loader's multiprocessing_context is a {type(loader.multiprocessing_context).__name__}, which is not "
+        "multiprocessing's own. So torch's iterator loads it, and state_dict() does not follow that.",
+        UserWarning,
+    )
+    return torch_internals.iterator_with_workers(loader)
 
 
 class DataLoaderIterator(torch_internals.iterator_class()):  # type: ignore[misc]
@@ -81,48 +96,49 @@ class DataLoaderIterator(torch_internals.iterator_class()):  # type: ignore[misc
     def __init__(self, loader: Any) -> None:
         if integer("num_workers", loader.num_workers, most=MOST_WORKERS):
             loader.check_worker_number_rationality()
-        self._settings = dataclasses.replace(settings_of(loader), pinning=_pinning(loader))
-        self._driver = _driver_of(loader, self._settings)
-        self._epoch: Epoch = self._driver.begin(loader, self._settings, None)
+        self._plan = dataclasses.replace(plan_of(loader), pinning=_pinning(loader))
+        self._shmstage = _core_of(loader, self._plan)
+        self._inner = self._shmstage.begin(loader, self._plan, None)
         self._reported_length = torch_internals.reported_length(loader)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        self._epoch.end(StopIteration())
-        self._epoch = self._driver.begin(loader, self._settings, self._epoch.pool)
+        self._inner.end(StopIteration())
+        self._plan = dataclasses.replace(self._plan)  # which looks at the samplers anew
+        self._inner = self._shmstage.begin(loader, self._plan, self._inner.pool)
         self._reported_length = torch_internals.reported_length(loader)
 
     def _shutdown_workers(self) -> None:
-        self._epoch.end(CancelledError("this iterator's workers have been shut down. Iterate the loader anew."))
-        if self._epoch.pool:
-            self._epoch.pool.stop()
+        self._inner.end(CancelledError("this iterator's workers have been shut down. Iterate the loader anew."))
+        if self._inner.pool:
+            self._inner.pool.stop()
 
     @property
     def _workers(self) -> list[Any]:
-        pool = self._epoch.pool
-        return [child.process for child in pool.children] if pool and pool.is_running() else []
+        pool = self._inner.pool
+        return [child.process for child in pool.supervisor.children] if pool and pool.is_running() else []
 
     @property
     def _num_yielded(self) -> int:
-        return self._epoch.stats.batches
+        return self._inner.stats.batches
 
     def __len__(self) -> int:
-        return len(self._epoch)
+        return len(self._inner)
 
     def __next__(self) -> Any:
         if torch_internals.is_profiling():
             with torch.profiler.record_function("enumerate(DataLoader)#shmstage.__next__"):
-                batch = next(self._epoch)
+                batch = next(self._inner)
         else:
-            batch = next(self._epoch)
+            batch = next(self._inner)
         if self._reported_length is not None and self._num_yielded > self._reported_length:
             self._warn_of_length()
         return batch
 
     def _warn_of_length(self) -> None:
         cause = " Each worker has a copy of it, which must yield only its share by get_worker_info()."
-        cause = cause if self._settings.num_workers else ""
-        warnings.warn(
-            f"Length of IterableDataset {type(self._settings.dataset).__name__} was reported to be "
+        cause = cause if self._plan.num_workers else ""
+        warn_caller(
+            f"Length of IterableDataset {type(self._plan.dataset).__name__} was reported to be "
             f"{self._reported_length}, but more samples have been fetched.{cause}",
-            stacklevel=3,
+            UserWarning,
         )

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch.utils.data import default_collate
 from torch.utils.data.dataloader import DataLoader as TorchLoader
 
-from shmstage import _torch_internals as torch_internals
-from shmstage._arguments import integer, refuse, seconds
-from shmstage._errors import InvalidArgumentError
-from shmstage._loader import sampling
-from shmstage._loader.driver import Driver
-from shmstage._loader.loader import Loader, T_co, check_shared_arguments
-from shmstage._loader.options import Options, forbid
-from shmstage._loader.settings import MOST_WORKERS, Settings, is_stream
-from shmstage._torch.carriers import Carrier, SeededBatches, ShardSampler
-from shmstage._torch.iterator import DataLoaderIterator, settings_of
+from shmstage._base import torch_internals
+from shmstage._base.arguments import integer, refuse, seconds
+from shmstage._base.errors import InvalidArgumentError, warn_caller
+from shmstage._loader.base import BaseLoader, T_co, check_functions, counter_for
+from shmstage._loader.core import Core
+from shmstage._loader.options import OptionKeywords, Options, forbid
+from shmstage._loader.order import sampling
+from shmstage._loader.order.chain import SamplerChain
+from shmstage._loader.plan import MOST_WORKERS, Plan, is_stream
+from shmstage._torch.iterator import iterator_for, plan_of
+from shmstage._torch.rebuilding import CollateWithOptions, SeededBatches, ShardSampler
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class WrongType(InvalidArgumentError, TypeError):
@@ -33,7 +36,7 @@ class NoPrefetch(InvalidArgumentError, AssertionError):
 
 def _inherited(options: Options, collate_fn: Any, dataset: Any) -> Options:
     """A rebuild of a loader gets all of its options. Another that borrows its `collate_fn` gets only the padding."""
-    if not isinstance(collate_fn, Carrier):
+    if not isinstance(collate_fn, CollateWithOptions):
         return options
     carried = collate_fn.options.given()
     if not collate_fn.was_made_for(dataset):
@@ -46,8 +49,8 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-class DataLoader(Loader[T_co], TorchLoader):  # type: ignore[misc]
-    """A `torch.utils.data.DataLoader` that loads through shared memory, and a `shmstage.Loader` that yields tensors.
+class DataLoader(BaseLoader[T_co], TorchLoader):  # type: ignore[misc]
+    """A `torch.utils.data.DataLoader` that loads through shared memory, with the methods of `shmstage.Loader`.
 
     With torch's arguments alone, its epochs equal torch's bit for bit. `shmstage.Loader` describes the other arguments.
     """
@@ -72,37 +75,19 @@ class DataLoader(Loader[T_co], TorchLoader):  # type: ignore[misc]
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
-        seed: int | None = None,
-        memory_limit: int | str | None = None,
-        pad: bool = False,
-        padding_values: Any = None,
-        return_shapes: bool = False,
-        max_restarts: int = 3,
-        shard: bool | tuple[int, int] = False,
-        max_errors: int = 0,
-        worker_timeout: float | None = None,
+        **keywords: Unpack[OptionKeywords],
     ) -> None:
-        rank, world = sampling.rank_and_world(shard)
-        given = Options.checked(
-            seed=0 if shard and seed is None else seed,  # ranks must shuffle alike
-            memory_limit=memory_limit,
-            pad=pad,
-            padding_values=padding_values,
-            return_shapes=return_shapes,
-            max_restarts=max_restarts,
-            max_errors=max_errors,
-            worker_timeout=worker_timeout,
-        )
-        options = _inherited(given, collate_fn, dataset)
-        collate_fn = collate_fn.function if isinstance(collate_fn, Carrier) else collate_fn
-        check_shared_arguments(collate_fn=collate_fn, worker_init_fn=worker_init_fn, generator=generator)
+        rank, world = sampling.rank_and_world(shard := keywords.get("shard", False))
+        options = _inherited(Options.checked(keywords), collate_fn, dataset)
+        collate_fn = collate_fn.function if isinstance(collate_fn, CollateWithOptions) else collate_fn
+        check_functions(collate_fn=collate_fn, worker_init_fn=worker_init_fn, generator=generator)
         options.require_default_collation(
             batches=batch_size is not None, custom_collate=collate_fn not in (None, default_collate)
         )
         source = sampler if batch_sampler is None else batch_sampler
-        stream, seeded = is_stream(dataset, has_sampler=source is not None), sampling.seeded_in(source)
+        stream, seeded = is_stream(dataset, has_sampler=source is not None), SamplerChain(source).seeded
         options.require_samples_to_leave_out(batches=batch_size is not None or batch_sampler is not None, stream=stream)
-        counter = sampling.EpochCounter() if seeded is None else seeded.counter
+        counter = counter_for(source, dataset)
         if stream:
             shuffles_itself = torch_internals.is_instance(dataset, "IterDataPipe")
             forbid(
@@ -117,7 +102,7 @@ class DataLoader(Loader[T_co], TorchLoader):  # type: ignore[misc]
             sampler, shuffle = sampling.Indices(dataset, True, generator), False
 
         try:
-            super(Loader, self).__init__(
+            super().__init__(
                 dataset,
                 batch_size=_plain(batch_size),
                 shuffle=shuffle,
@@ -147,7 +132,7 @@ class DataLoader(Loader[T_co], TorchLoader):  # type: ignore[misc]
             self.__dict__["batch_sampler"] = SeededBatches(
                 source, self.batch_size, self.drop_last, options.seed, counter
             )
-        self._shmstage = Driver(counter, resumable=True)
+        self._shmstage = Core(counter, resumable=True)
         self._set_options(options)
 
     def _check_numbers(self) -> None:
@@ -158,46 +143,42 @@ class DataLoader(Loader[T_co], TorchLoader):  # type: ignore[misc]
                 raise NoPrefetch(*refuse("prefetch_factor", self.prefetch_factor, "1 or more").args)
             integer("prefetch_factor", self.prefetch_factor, 1, 1 << 20)
 
-    def _settings(self) -> Settings:
-        return settings_of(self)
+    def _plan(self) -> Plan:
+        return plan_of(self)
 
     def _set_options(self, options: Options) -> None:
-        function = self.collate_fn.function if isinstance(self.collate_fn, Carrier) else self.collate_fn
+        function = self.collate_fn.function if isinstance(self.collate_fn, CollateWithOptions) else self.collate_fn
         assert function is not None
-        carrier = Carrier(function, options, self._shmstage.counter, self.dataset)
-        self.__dict__["collate_fn"] = carrier if options.given() else function
+        wrapper = CollateWithOptions(function, options, self._shmstage.position.counter, self.dataset)
+        self.__dict__["collate_fn"] = wrapper if options.given() else function
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_built = "_shmstage" in vars(self)
-        if is_built and self._is_only_an_argument(name):
-            raise self._cannot_be_set(name)
-        if is_built and self._is_repeated_by_subclass(name, value):
-            return
+    def _set(self, name: str, value: Any) -> None:
         former = vars(self).get(name)
-        super(Loader, self).__setattr__(name, value)
-        if is_built and name == "collate_fn" and isinstance(former, Carrier) and not isinstance(value, Carrier):
+        super()._set(name, value)
+        if (
+            name == "collate_fn"
+            and isinstance(former, CollateWithOptions)
+            and not isinstance(value, CollateWithOptions)
+        ):
             self._keep_options(former.options)
 
     def _keep_options(self, options: Options) -> None:
         """After the program has assigned another `collate_fn`."""
         self.__dict__["collate_fn"] = default_collate if self.collate_fn is None else self.collate_fn
         if self.collate_fn is not default_collate and (options.pad or options.return_shapes):
-            warnings.warn(
+            warn_caller(
                 "pad and return_shapes are done by the former collate_fn. They hold only if the new one calls it.",
-                stacklevel=3,
+                UserWarning,
             )
             options = dataclasses.replace(options, pad=False, padding_values=None, return_shapes=False)
         self._set_options(options)
 
-    def __len__(self) -> int:
-        return int(super(Loader, self).__len__())
-
     def __iter__(self) -> Iterator[T_co]:
-        iterator: Iterator[T_co] = super(Loader, self).__iter__()
+        iterator: Iterator[T_co] = super().__iter__()  # this override is only for its type
         return iterator
 
-    def _get_iterator(self) -> DataLoaderIterator:
-        return DataLoaderIterator(self)
+    def _get_iterator(self) -> Any:
+        return iterator_for(self)
 
 
 DataLoader.__module__ = "shmstage.torch"

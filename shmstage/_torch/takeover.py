@@ -1,40 +1,42 @@
 """enable() and disable(): every DataLoader of this process iterates through shmstage, or through torch again."""
 
 import functools
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data.dataloader import DataLoader
 
-from shmstage import _torch_internals as torch_internals
-from shmstage._loader.loader import Loader
-from shmstage._torch.iterator import DataLoaderIterator
+from shmstage._base import torch_internals
+from shmstage._base.errors import warn_caller
+from shmstage._loader.base import BaseLoader
+from shmstage._torch.iterator import DataLoaderIterator, iterator_for
+from shmstage._workers.supervisor import can_start_workers
 
 _torchs_own: dict[tuple[type, str], Any] = {}  # what enable() has replaced
 _served: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _warned_of: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
-def _make_iterator(loader: Any) -> DataLoaderIterator:
+def _make_iterator(loader: Any) -> Any:
     _served[id(loader)] = loader
-    return DataLoaderIterator(loader)
+    return iterator_for(loader)
 
 
 def _warn_once(loader: Any) -> None:
-    if (kind := type(loader)) not in _warned_of:
+    if (kind := type(loader)) not in _warned_of and can_start_workers(loader.multiprocessing_context):
         _warned_of.add(kind)
-        warnings.warn(
+        warn_caller(
             f"{kind.__module__}.{kind.__qualname__} has an iterator of its own, so shmstage leaves it alone.",
-            stacklevel=3,
+            UserWarning,
         )
 
 
 def _checked_iter(torchs_iter: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @functools.wraps(torchs_iter)
     def iterate(loader: Any) -> Any:
-        if torch_internals.iterator_factory_of(loader) is _make_iterator:  # its workers may be from before enable()
+        is_served = torch_internals.iterator_factory_of(loader) is _make_iterator
+        if is_served and can_start_workers(loader.multiprocessing_context):  # its workers may be from before enable()
             torch_internals.drop_persistent_iterator(loader, unless_of=DataLoaderIterator)
         if not isinstance(iterator := torchs_iter(loader), DataLoaderIterator):
             _warn_once(loader)
@@ -78,6 +80,6 @@ def disable() -> None:
         (owner, name), original = _torchs_own.popitem()
         setattr(owner, name, original)
     for loader in list(_served.values()):
-        if not isinstance(loader, Loader):
+        if not isinstance(loader, BaseLoader):
             torch_internals.drop_persistent_iterator(loader, unless_of=())
     _served.clear()

@@ -173,7 +173,9 @@ def test_without_a_free_descriptor_arrays_are_copies_and_reservations_still_work
 def test_a_handle_that_has_gone_leaves_no_mapping_and_no_descriptor():
     def count():
         mappings = psutil.Process().memory_maps(grouped=False)
-        return len(os.listdir("/proc/self/fd")), sum("shmstage-" in mapping.path for mapping in mappings)
+        files = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+        descriptors = sum(not file.endswith("/pagemap") for file in files)  # all handles of a process share that one
+        return descriptors, sum("shmstage-" in mapping.path for mapping in mappings)
 
     def use():
         before = count()

@@ -121,3 +121,37 @@ def test_otherwise_skipping_batches_keeps_the_order_and_the_padding():
 
     with pytest.warns(UserWarning, match="torch's iterator is driving"):
         assert plain(accelerate.skip_first_batches(padded(), 2)) == plain(padded())[2:]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("epoch", [0, 3])
+def test_a_shuffled_hugging_face_stream_resumes_exactly_after_any_batch(epoch, workers):
+    def make():
+        return DataLoader(rows().shuffle(seed=0, buffer_size=5).map(dict), 2, num_workers=workers)
+
+    loader, whole, states = make(), [], []
+    loader.set_epoch(epoch)
+    for batch in loader:
+        whole += numbers([batch])
+        states.append(loader.state_dict())
+    for taken, state in enumerate(states, 1):
+        (resumed := make()).load_state_dict(state)
+        assert numbers(resumed) == whole[taken:], taken
+
+
+def test_workers_of_another_kind_are_left_to_torch():
+    """loky's pickle lambdas, and MONAI's are threads."""
+    code = """
+        import warnings, torch
+        from joblib.externals.loky.backend.context import get_context
+        warnings.simplefilter("ignore")
+        from monai.data import ThreadDataLoader
+
+        options = {"num_workers": 1, "multiprocessing_context": get_context("loky"), "collate_fn": lambda rows: rows}
+        with pytest.warns(UserWarning, match="torch's iterator loads it"):
+            print(list(shmstage.torch.DataLoader(range(4), 2, **options)))
+        shmstage.torch.enable()
+        threaded = ThreadDataLoader(list(torch.arange(4)), batch_size=2, num_workers=2, use_thread_workers=True)
+        print([batch.tolist() for batch in threaded])
+    """
+    assert run_script(code) == "[[0, 1], [2, 3]]\n" * 2

@@ -4,9 +4,10 @@ import lightning
 import pytest
 import torch
 
+import shmstage
 from shmstage.torch import DataLoader
 from tests.frameworks.training import Samples, Stream
-from tests.frameworks.with_lightning import SaveEveryStep, fit, new_trainer
+from tests.frameworks.with_lightning import Module, SaveEveryStep, fit, new_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -79,3 +80,39 @@ def test_a_rebuilt_loader_keeps_its_options(build, in_a_hook):
 
     batches = new_trainer().predict(Predictor(make_loader), None if in_a_hook else make_loader())
     assert batches == [[[1, -1], [2, 2]], [[3, 3, 3], [4, -1, -1]]]
+
+
+class TwoLoaders(Module):
+    def training_step(self, batch, _):
+        return self.model(**batch["short"])["loss"]
+
+
+def fit_cycling(checkpoint=None, **options):
+    short = DataLoader(torch.utils.data.Subset(Samples(), range(8)), 4, shuffle=True, seed=2)
+    module, loaders = TwoLoaders(), {"long": DataLoader(range(20), 4), "short": short}
+    new_trainer(max_epochs=3, **options).fit(module, loaders, ckpt_path=checkpoint)
+    return module.model.features
+
+
+def test_a_cycled_loader_has_new_draws_in_each_pass_and_resumes_after_any_step(tmp_path):
+    whole = fit_cycling(callbacks=[SaveEveryStep(tmp_path)])
+    assert len({repr(sample) for batch in whole for sample in batch}) == 3 * 5 * 4
+    for step in range(1, 11):
+        assert fit_cycling(tmp_path / f"{step}.ckpt") == whole[step:], step
+
+
+def test_torchs_loader_resumes_from_our_checkpoint_once_its_entry_is_deleted(tmp_path):
+    """This is the step in docs/migration.md."""
+    fit(LOADERS["no workers"](), callbacks=[SaveEveryStep(tmp_path)], max_epochs=1)
+    checkpoint = torch.load(path := tmp_path / "2.ckpt", weights_only=False)
+    del checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+    torch.save(checkpoint, path)
+    assert len(fit(torch.utils.data.DataLoader(Samples(), 6), checkpoint=path)["indices"]) == 6
+
+
+def test_a_release_of_lightning_without_what_we_read_is_refused_by_name(monkeypatch):
+    monkeypatch.delattr(lightning.pytorch.loops.fit_loop, "_FitLoop")
+    with pytest.raises(RuntimeError) as raised:  # by Lightning's teardown, after any error in iter()
+        fit(LOADERS["seed"]())
+    ours = raised.value.__context__
+    assert isinstance(ours, shmstage.InvalidArgumentError) and "Lightning has no loops.fit_loop._FitLoop" in str(ours)

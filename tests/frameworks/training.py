@@ -15,7 +15,9 @@ LENGTH = 24
 
 
 def loaded_by_our_worker():
-    return any(frame.f_globals["__name__"] == "shmstage._loader.worker" for frame, _ in traceback.walk_stack(None))
+    return any(
+        frame.f_globals["__name__"] == "shmstage._loader.workers.worker" for frame, _ in traceback.walk_stack(None)
+    )
 
 
 def sample(index):

@@ -161,7 +161,7 @@ def test_under_run_a_descendant_outlives_a_killed_worker_with_a_small_dev_shm(tm
     assert out == "True\n" and "has been replaced" in err
 
 
-@pytest.mark.parametrize("module", ["shmstage.torch", "shmstage._torch.carriers"])
+@pytest.mark.parametrize("module", ["shmstage.torch", "shmstage._torch.rebuilding"])
 def test_under_run_our_own_import_may_be_what_imports_torch(module):
     code = f"import {module}, torch; print(type(iter(torch.utils.data.DataLoader([1]))).__module__)"
     assert finish(shmstage_command("run", "-c", code)).startswith("shmstage")

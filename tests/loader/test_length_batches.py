@@ -114,3 +114,9 @@ def test_a_dict_of_lengths_is_not_taken_for_its_keys():
 
 def test_a_few_long_samples_do_not_pad_a_batch_of_short_ones():
     assert list(map(len, LengthBatches([100, 100, *[10] * 50], 1000, shuffle=False))) == [2, 50]
+
+
+@pytest.mark.parametrize("lengths", [6, 11])
+def test_a_loader_refuses_lengths_that_are_not_one_for_each_sample(lengths):
+    with pytest.raises(InvalidArgumentError, match=f"{lengths}.*10"):
+        Loader(range(10), batch_sampler=LengthBatches([1] * lengths, 4))

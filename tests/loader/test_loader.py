@@ -15,7 +15,8 @@ import pytest
 
 import shmstage
 from shmstage import Loader
-from shmstage._loader import pool, worker
+from shmstage._loader.workers import pool
+from shmstage._workers import inside
 from tests.helpers import START_METHODS, is_gone, kill, run_script, start_script, wait_for_waiters, wait_until
 from tests.loader.datasets import Buckets, Counting, Cursed, Noisy, Pids, plain
 
@@ -23,7 +24,7 @@ from tests.loader.datasets import Buckets, Counting, Cursed, Noisy, Pids, plain
 @pytest.fixture
 def impatient(monkeypatch):
     """For tests that leave a worker hanging."""
-    monkeypatch.setattr(worker, "TIME_TO_EXIT", 0.1)
+    monkeypatch.setattr(inside, "TIME_TO_EXIT", 0.1)
 
 
 def seeded(dataset=None, **options):
@@ -105,7 +106,7 @@ def test_workers_may_be_killed_at_any_moment():
     for number, batch in enumerate(epoch):
         found.append(batch)
         if number % 40 == 0:
-            kill(epoch.pool.children[number % 3].pid)
+            kill(epoch.pool.supervisor.children[number % 3].pid)
     assert plain(found) == expected
 
 
@@ -154,7 +155,7 @@ def test_persistent_workers_survive_a_broken_epoch():
 
 def test_ctrl_c_leaves_no_worker():
     epoch = iter(Loader(Cursed("hang"), num_workers=2, persistent_workers=True))
-    pids = [process.pid for process in epoch.pool.children]
+    pids = [process.pid for process in epoch.pool.supervisor.children]
     list(itertools.islice(epoch, 9))
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -168,7 +169,7 @@ def test_a_killed_parent_leaves_no_worker_even_a_stuck_one(curse, method):
         from tests.loader.datasets import Cursed, die
         epoch = iter(shmstage.Loader(Cursed({curse!r}), num_workers=2, multiprocessing_context={method!r}))
         [next(epoch) for _ in range(9)], time.sleep(0.1)
-        die(print(*[process.pid for process in epoch.pool.children], flush=True))
+        die(print(*[process.pid for process in epoch.pool.supervisor.children], flush=True))
     """
     pids = list(map(int, start_script(code).stdout.readline().split()))
     assert len(pids) == 2
@@ -202,7 +203,7 @@ def test_an_unseeded_shuffle_resumes_too():
 
 def test_a_foreign_or_damaged_state_is_refused():
     good = seeded().state_dict()
-    bad = [None, {}, good | {"version": 3}, good | {"delivered": -1}, Loader(Noisy(), 5).state_dict()]
+    bad = [None, {}, good | {"version": good["version"] + 1}, good | {"delivered": -1}, Loader(Noisy(), 5).state_dict()]
     for state in bad:
         with pytest.raises(shmstage.InvalidArgumentError, match="state"):
             seeded().load_state_dict(state)
@@ -276,3 +277,14 @@ def test_breaking_out_lets_a_worker_finish_its_sample(tmp_path):
 def test_numbers_mixed_with_other_things_are_refused(samples):
     with pytest.raises(TypeError, match="mixes numbers"):
         list(Loader(samples, 2))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_wait_for_the_first_batch_includes_the_samplers_start(workers):
+    class SlowToStart:
+        def __iter__(self):
+            time.sleep(0.3)
+            return iter(range(4))
+
+    list(loader := Loader(range(4), sampler=SlowToStart(), num_workers=workers))
+    assert loader.stats().first_batch_seconds >= 0.3

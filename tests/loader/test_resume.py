@@ -10,7 +10,7 @@ import pytest
 
 import shmstage
 from shmstage import Loader
-from shmstage._loader.state import VERSION
+from shmstage._loader.resume.state import VERSION
 from tests.helpers import DATA
 from tests.loader import stored
 from tests.loader.datasets import Counting, Noisy, Rewinding, Shuffled, Stateful, WithStatefulIterator, plain
@@ -85,16 +85,18 @@ def test_an_iterable_dataset_resumes_after_every_batch_with_the_same_draws(datas
     list(loader)
     for batch in loader:
         batches.append(batch), states.append(through_json(loader.state_dict()))
-    between_epochs, following = through_json(loader.state_dict()), numbers(loader)
+    # In this process, the next order of a shuffled dataset is drawn from the program's own generator.
+    order = (lambda epoch: sorted(np.concatenate(epoch))) if dataset is Shuffled and not workers else list
+    between_epochs, following = through_json(loader.state_dict()), order(numbers(loader))
     for consumed, state in enumerate(states, 1):
         random.seed(consumed), np.random.seed(consumed)
         resumed = make()
         resumed.load_state_dict(state)
         assert plain(resumed) == plain(batches[consumed:])
-        assert numbers(resumed) == following or (dataset is Shuffled and not workers)
+        assert order(numbers(resumed)) == following
     resumed = make()
     resumed.load_state_dict(between_epochs)
-    assert numbers(resumed) == following or (dataset is Shuffled and not workers)
+    assert order(numbers(resumed)) == following
 
 
 @pytest.mark.parametrize("workers", WORKERS, ids=str)

@@ -82,12 +82,20 @@ def test_samples_that_raise_are_left_out_with_a_warning_in_every_epoch(kind, wor
 
 @every_dataset
 @pytest.mark.parametrize("workers", [0, 2])
-def test_one_error_too_many_and_a_batch_with_no_sample_left_raise(kind, workers):
+def test_one_error_too_many_raises_and_a_batch_with_no_sample_left_is_skipped(kind, workers):
     faults = dict.fromkeys([0, 1, 5, 8], corrupt)
     batches, warned = run(Loader(kind(faults), 2, num_workers=workers, max_errors=3, collate_fn=np.array))
-    empty, surplus = batches.pop(0), batches.pop(3)
-    assert "No sample of this batch is left" in text_of(empty) and batches == [[2, 3], [4], [6, 7], [10, 11]]
+    surplus = batches.pop(3)
+    assert batches == [[2, 3], [4], [6, 7], [10, 11]]
     assert "max_errors=3 is used up" in text_of(surplus) and "sample 8" in text_of(surplus) and len(warned) == 3
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_with_several_ranks_a_batch_with_no_sample_left_raises(workers):
+    epoch = iter(Loader(Spoilt({0: corrupt}), num_workers=workers, max_errors=1, shard=(0, 2), collate_fn=np.array))
+    with pytest.warns(RuntimeWarning), pytest.raises(shmstage.ResourceExhaustedError, match="a step behind"):
+        next(epoch)
+    assert [batch.item() for batch in epoch] == [2, 4, 6, 8, 10]
 
 
 def test_an_error_of_collation_is_no_samples():

@@ -3,9 +3,12 @@
 import copy
 import functools
 import pickle
+import sys
 import threading
 import traceback
+import types
 import warnings
+from multiprocessing import active_children
 
 import numpy as np
 import pytest
@@ -32,9 +35,9 @@ def outcome(action):
             return [kind for kind in (ValueError, TypeError, AssertionError, RuntimeError) if isinstance(error, kind)]
 
 
-def test_it_is_both_kinds_of_loader_with_torchs_attributes():
+def test_it_is_torchs_kind_of_loader_with_torchs_attributes():
     ours, theirs = (kind(range(4), 2, True) for kind in BOTH)
-    assert isinstance(ours, data.DataLoader) and isinstance(ours, shmstage.Loader) and DataLoader[int]
+    assert isinstance(ours, data.DataLoader) and DataLoader[int]
     public = {name: type(value) for name, value in vars(theirs).items() if not name.startswith("_")}
     assert {name: type(value) for name, value in vars(ours).items() if not name.startswith("_")} == public
 
@@ -293,6 +296,77 @@ def test_pinned_batches_keep_to_the_memory_limit(pinning):
     epoch = iter(
         pinning(Cursed("raise"), sampler=[0, 1, 2, 3] * 5, num_workers=1, prefetch_factor=20, memory_limit=3000)
     )
-    pool = epoch._epoch.pool
+    pool = epoch._inner.pool
     wait_until(lambda: len(pinned_by) == 3 and pool._results.size() == 2)
     assert len(pool._receiver._pinned) == 3 and len(list(epoch)) == 20
+
+
+def test_an_exit_in_the_pinning_thread_reaches_the_loop(pinning, monkeypatch):
+    monkeypatch.setattr(Pinnable, "pin_memory", lambda batch: sys.exit("cannot pin"))
+    with pytest.raises(RuntimeError, match="cannot pin"):
+        list(pinning(Cursed("raise"), num_workers=1))
+
+
+def test_an_iterator_that_is_dropped_waits_for_the_batch_that_is_being_pinned(pinning, monkeypatch):
+    """An interpreter that ended before would abort."""
+
+    def pin(batch):
+        pinned_by[batch.index] = threading.current_thread()
+        wait_until(lambda: receiver._stopping)
+        threading.Event().wait(1.5)
+
+    monkeypatch.setattr(Pinnable, "pin_memory", pin)
+    receiver = types.SimpleNamespace(_stopping=False)
+    epoch = iter(pinning(Cursed("raise"), num_workers=1))
+    receiver = epoch._inner.pool._receiver
+    wait_until(lambda: pinned_by)
+    del epoch
+    assert not pinned_by[0].is_alive()
+
+
+def test_the_accelerator_is_started_only_after_the_forks(pinning, monkeypatch):
+    workers = []
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: workers.append(active_children()))
+    assert len(list(pinning(Cursed("raise"), sampler=range(4), num_workers=2))) == 4
+    assert [len(children) for children in workers] == [2]
+
+
+def test_a_seed_covers_the_generator_of_a_gpu_that_is_in_use(monkeypatch):
+    generator = torch.Generator()
+    for name, value in {
+        "is_initialized": lambda: True,
+        "current_device": int,
+        "default_generators": [generator],
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+
+    def run(seed):
+        before = generator.manual_seed(seed).get_state()
+        drawn = list(DataLoader(range(4), seed=0, collate_fn=lambda _: torch.rand(1, generator=generator).item()))
+        assert torch.equal(generator.get_state(), before)
+        return drawn
+
+    assert run(1) == run(2) and len(set(run(1))) == 4
+
+
+def test_spawned_workers_load_whatever_the_default_device_is():
+    loader = DataLoader(data.TensorDataset(torch.arange(4)), 2, num_workers=1, multiprocessing_context="spawn", seed=0)
+    with torch.device("meta"):
+        assert [batch.tolist() for (batch,) in loader] == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 0), (1, 2), (2, 1), (0, 2)])
+def test_the_number_of_workers_may_be_assigned_between_epochs(before, after):
+    loader = DataLoader(Counting(8), 2, num_workers=before)
+    list(loader)
+    loader.num_workers = after
+    assert sorted(torch.cat(list(loader)).tolist()) == list(range(8))
+
+
+def test_a_copy_of_a_loader_does_not_move_the_original():
+    loader, reference = (DataLoader(range(20), 4, True, seed=1) for _ in range(2))
+    epochs = [iter(loader), iter(reference)]
+    assert_same(*map(next, epochs))
+    list(copy.copy(loader))
+    assert loader.state_dict() == reference.state_dict()
+    assert_same(list(loader), list(reference))

@@ -7,7 +7,6 @@ import sys
 import threading
 import types
 import urllib.error
-import zipfile
 
 import numpy as np
 import pytest
@@ -27,7 +26,7 @@ def test_random_and_numpy_draw_different_numbers(options):
     assert len(np.unique(drawn)) == 48
 
 
-@pytest.mark.parametrize("options", [{}, {"seed": 0, "worker_init_fn": abs}])
+@pytest.mark.parametrize("options", [{}, {"seed": 0}])
 def test_workers_take_turns(options):
     pids = [batch.item() for batch in Loader(Pids(), num_workers=3, **options)]
     assert pids == pids[:3] * 8 and len(set(pids)) == 3
@@ -44,8 +43,8 @@ class WaitsForLaterSamples(Noisy):
         return index == 1 or self.last_is_loaded.wait(30)
 
 
-def test_with_a_seed_a_free_worker_takes_the_next_batch():
-    assert all(Loader(WaitsForLaterSamples(), num_workers=2, seed=0))
+def test_out_of_order_a_free_worker_takes_the_next_batch():
+    assert all(Loader(WaitsForLaterSamples(), num_workers=2, in_order=False))
 
 
 @pytest.mark.filterwarnings("ignore:.*replaced")
@@ -265,18 +264,6 @@ def test_a_streams_state_does_not_count_against_the_memory_limit():
     assert len(list(Loader(Counting(8), num_workers=2, memory_limit=600))) == 8
 
 
-def test_an_error_hints_at_a_file_that_was_opened_before_the_fork(tmp_path):
-    def fail(samples):
-        raise zipfile.BadZipFile
-
-    zipfile.ZipFile(path := tmp_path / "images.zip", "w").close()
-    with zipfile.ZipFile(path), pytest.raises(zipfile.BadZipFile, match=r"images\.zip.*share one file offset"):
-        list(Loader(range(4), num_workers=2, collate_fn=fail, multiprocessing_context="fork"))
-    with pytest.raises(zipfile.BadZipFile) as raised:
-        list(Loader(range(4), num_workers=2, collate_fn=fail, multiprocessing_context="fork"))
-    assert "images.zip" not in str(raised.value)
-
-
 def test_a_worker_reports_a_refused_batch_and_does_not_try_it_for_ever(monkeypatch):
     reserve_like = ArrayMap.reserve_like
 
@@ -306,6 +293,6 @@ def test_what_a_killed_worker_had_finished_is_not_loaded_again(tmp_path):
     dataset, log = Cursed("kill", tmp_path), shmstage.Queue()
     dataset.loaded = types.SimpleNamespace(append=log.put)
     epoch = iter(shmstage.Loader(dataset, 1, num_workers=1, prefetch_factor=12))
-    wait_until(epoch.pool.dead)
+    wait_until(epoch.pool.supervisor.dead)
     assert [index.item() for index, _ in epoch] == list(range(24))
     assert [log.get() for _ in range(log.qsize())] == list(range(24))

@@ -1,4 +1,4 @@
-"""The code keeps to the layers that docs/design.md describes."""
+"""The code keeps to the layers that docs/design.md describes. import-linter checks those of the Python."""
 
 import ast
 import graphlib
@@ -9,16 +9,6 @@ import pytest
 from tests.helpers import ROOT
 
 PACKAGE = ROOT / "shmstage"
-PYTHON_LAYERS = [
-    "_core",
-    "_schema",
-    "_broker",
-    "_containers",
-    "_loader _datasets _device _ray",
-    "_torch",
-    "torch ray ops",
-    "_cli",
-]
 C_LAYERS = ["engine/base", "engine/heap", "engine/storage", "engine/delivery", "engine", "binding"]
 
 
@@ -55,15 +45,6 @@ def test_there_are_no_circles(graph):
     found = graph()
     assert sum(map(len, found.values())) > 50
     graphlib.TopologicalSorter(found).prepare()
-
-
-def test_python_imports_point_down():
-    level = {name: number for number, layer in enumerate(PYTHON_LAYERS) for name in layer.split()}
-    for module, imported in python_imports().items():
-        for other in imported:
-            ours, theirs = module.split(".")[1], other.split(".")[1]
-            if ours != theirs and {ours, theirs} <= level.keys():
-                assert level[ours] > level[theirs], (module, other)
 
 
 def test_c_calls_point_down():

@@ -15,8 +15,8 @@ import workers
 from workers import LeasingStrand, Strand, SubscribingStrand
 
 import shmstage
+from shmstage._base.process import die_with
 from shmstage._containers.internals import Internals
-from shmstage._process import die_with
 
 CAPACITY = 64
 LONGEST_STOP = 0.05

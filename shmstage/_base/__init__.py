@@ -1,0 +1,1 @@
+"""What every layer uses: errors, checks of arguments, and small helpers for the system and for torch."""

@@ -1,0 +1,119 @@
+"""Every private name of torch that we use. Nothing here imports torch before the program has."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+ITERATOR_FACTORY = "_get_iterator"  # the method by which a DataLoader makes its iterator
+
+
+def is_loaded() -> bool:
+    return "torch" in sys.modules
+
+
+def _data() -> Any:
+    return sys.modules["torch"].utils.data
+
+
+def is_instance(value: Any, class_name: str) -> bool:
+    """Of a class in torch.utils.data."""
+    return is_loaded() and isinstance(value, getattr(_data(), class_name))
+
+
+def iterator_class() -> Any:
+    """The base of torch's iterators, by which frameworks recognise them."""
+    return _data().dataloader._BaseDataLoaderIter
+
+
+def iterator_with_workers(loader: Any) -> Any:
+    """torch's own, whether or not `enable()` has been called."""
+    return _data().dataloader._MultiProcessingDataLoaderIter(loader)
+
+
+def iterator_factory_of(loader: Any) -> Any:
+    return getattr(type(loader), ITERATOR_FACTORY)
+
+
+def drop_persistent_iterator(loader: Any, unless_of: type | tuple[type, ...]) -> None:
+    if not isinstance(getattr(loader, "_iterator", None), unless_of):
+        vars(loader)["_iterator"] = None
+
+
+def make_iterable(loader: Any) -> None:
+    """Has a new DataLoader treat its dataset as iterable, though that is no IterableDataset."""
+    module = _data().dataloader
+    vars(loader).update(_dataset_kind=module._DatasetKind.Iterable, sampler=module._InfiniteConstantSampler())
+    if loader.batch_sampler is not None:
+        loader.batch_sampler.sampler = loader.sampler
+
+
+def is_iterable(loader: Any) -> bool:
+    return bool(loader._dataset_kind == _data().dataloader._DatasetKind.Iterable)
+
+
+def reported_length(loader: Any) -> int | None:
+    """The length of an iterable dataset, if the program has asked the loader for it."""
+    length: int | None = loader._IterableDataset_len_called
+    return length
+
+
+def is_profiling() -> bool:
+    return bool(sys.modules["torch"].autograd._profiler_enabled())
+
+
+def pin_memory(batch: Any) -> Any:
+    return _data()._utils.pin_memory.pin_memory(batch)
+
+
+def has_custom_collation(kind: type) -> bool:
+    """Whether the program has registered its own function for this type in `default_collate_fn_map`."""
+    module = _data()._utils.collate
+    functions = module.default_collate_fn_map
+    found = functions.get(kind) or next((found for key, found in functions.items() if issubclass(kind, key)), None)
+    return found is not None and getattr(found, "__module__", None) != module.__name__
+
+
+def become_worker(*, number: int, num_workers: int, seed: int, dataset: Any) -> None:
+    import torch
+
+    module = torch.utils.data._utils.worker
+    module._worker_info = module.WorkerInfo(id=number, num_workers=num_workers, seed=seed, dataset=dataset)
+    torch.set_num_threads(1)
+    # In a worker, torch's collation and the many copies of it allocate their batch in /dev/shm. We never need that.
+    torch.UntypedStorage._new_shared = classmethod(lambda cls, size, *, device="cpu": cls(size, device=device))
+
+
+def draw_pipe_seed(generator: Any, group: Any) -> int:
+    """The seed of a DataPipe's shufflers: rank 0's draw, if there is a process group."""
+    return int(_data().dataloader._share_dist_seed(generator, group))
+
+
+def reduce_subclass(tensor: Any, reduce_plain: Callable[[Any], tuple[Any, ...]]) -> Any:
+    """The pickle recipe of a tensor with a class or attributes of its own, whose data goes by `reduce_plain`.
+
+    None if it is not pickled in torch's usual way, or its data is not an ordinary array on the CPU.
+    """
+    torch = sys.modules["torch"]
+    recipe = tensor.__reduce_ex__(5)
+    if recipe[0] is not torch._tensor._rebuild_from_type_v2 or len(recipe) != 2 or not tensor.is_cpu:
+        return None
+    function, kind, _, state = recipe[1]
+    if function not in (torch._utils._rebuild_tensor_v2, torch._utils._rebuild_tensor_v3):
+        return None
+    with torch._C.DisableTorchFunctionSubclass():
+        function, arguments = reduce_plain(tensor)
+    return recipe[0], (function, kind, arguments, state)
+
+
+def wraps_other_tensors(tensor: Any) -> bool:
+    """Whether it is of a subclass that implements torch's operations itself, as DTensor does."""
+    return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+
+
+def change_count(tensor: Any) -> int:
+    """It grows with each change in place."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def collate_fn_of(iterator: Any) -> Any:
+    return getattr(iterator, "_collate_fn", None)

@@ -1,0 +1,1 @@
+"""Which samples come when, and where a run stands. Nothing here starts a process or imports torch."""

@@ -1,0 +1,1 @@
+"""A loader's position as versioned plain data."""

@@ -1,0 +1,97 @@
+"""A worker's exception, carried to the caller with its type and its traceback."""
+
+import contextlib
+import dataclasses
+import pickle
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from shmstage._base.errors import DeadlineExceededError, PeerLostError
+from shmstage._containers import codec
+
+
+class WorkerLost(PeerLostError, RuntimeError):
+    """torch raises RuntimeError here."""
+
+
+class TimedOut(DeadlineExceededError, RuntimeError):
+    """torch raises RuntimeError here."""
+
+
+class WorkerTraceback(Exception):
+    pass
+
+
+class _Verbatim(str):
+    """KeyError shows the repr of its argument."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _descendants(kind: type[BaseException]) -> Iterator[type[BaseException]]:
+    yield kind
+    for child in reversed(kind.__subclasses__()):
+        yield from _descendants(child)
+
+
+def _pickled(value: Any) -> bytes:
+    """The value as a pickle, or b"" if it cannot be pickled."""
+    with contextlib.suppress(Exception):
+        return codec.dumps(value)
+    return b""
+
+
+def summary_of(error: BaseException) -> str:
+    return traceback.format_exception_only(error)[0].strip()
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    text: str
+    ancestry: list[str]
+    pickled: bytes  # the whole error
+    attributes: dict[str, bytes]  # each by itself, for an error that does not unpickle
+
+    @classmethod
+    def of(cls, error: Exception, where: str) -> "Failure":
+        original = "".join(traceback.format_exception(error))
+        unshown = "".join(f"{note}\n" for note in vars(error).get("__notes__", []) if note not in original)
+        text = f"Caught {type(error).__name__} in {where}.\nOriginal {original}{unshown}"
+        if isinstance(error, StopIteration):  # it would end the caller's loop without a word
+            error = RuntimeError()
+        attributes = {name: _pickled(value) for name, value in vars(error).items()}
+        return cls(text, [_name(kind) for kind in type(error).__mro__], _pickled(error), attributes)
+
+    def _rebuilt(self) -> BaseException:
+        with contextlib.suppress(Exception):
+            error: BaseException = pickle.loads(self.pickled)
+            if _name(type(error)) == self.ancestry[0]:
+                return error
+        known = {_name(kind): kind for kind in reversed(list(_descendants(Exception)))}
+        for name in self.ancestry:
+            with contextlib.suppress(Exception):
+                error = known[name].__new__(known[name])
+                for attribute, value in self.attributes.items():
+                    vars(error)[attribute] = None
+                    with contextlib.suppress(Exception):
+                        vars(error)[attribute] = pickle.loads(value)
+                str(error)
+                return error
+        return RuntimeError()
+
+    def error(self) -> BaseException:
+        error = self._rebuilt()
+        arguments, error.args = error.args, (_Verbatim(self.text),)
+        with contextlib.suppress(Exception):
+            if self.text in str(error):
+                vars(error).pop("__notes__", None)  # the text has them
+                return error
+        # This type words its own message.
+        error.args, error.__cause__ = arguments, WorkerTraceback(self.text)
+        return error
