@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shmstage._base.errors import CancelledError, ResourceExhaustedError, warn_caller
+from shmstage._loader import integrations
 from shmstage._loader.batch.fetch import EmptyBatch, Exhausted, Tolerance
 from shmstage._loader.batch.stream import Stream
 from shmstage._loader.order import randomness
@@ -55,6 +56,7 @@ class PassIterator:
         current, stats, called_at = self._pass, self.stats, time.monotonic()
         if not stats.batches:
             current.on(Event.ASK)
+            current.is_read_ahead = integrations.reads_ahead()
         try:
             while not self.schedule and current.cursor.to_discard:
                 current.cursor = current.cursor._replace(to_discard=current.cursor.to_discard - 1)
@@ -146,18 +148,15 @@ class StreamIterator(_InProcessIterator):
     def __init__(self, plan: Plan, current: Pass, *, resumable: bool) -> None:
         super().__init__(plan, current, None)
         self._stream = Stream(self._fetcher, resumable=resumable, in_worker=False)
-        self._is_behind = bool(current.cursor.delivered)
-        if not self._is_behind:
-            current.draws.global_random = randomness.global_states() if resumable else None
-            self._stream.begin(current.cursor.states[0] if current.phase is Phase.RESUMED else None)
-
-    def _catch_up(self) -> None:
-        """It waits for the first next(). If that never came, the dataset would apply its state to the next pass."""
-        (state,), draws = self._pass.cursor.states, self._pass.draws
+        (state,), draws = current.cursor.states, current.draws
+        if not current.cursor.delivered:
+            draws.global_random = randomness.global_states() if resumable else None
+            self._stream.begin(state if current.phase is Phase.RESUMED else None)
+            return
         with randomness.borrowed(randomness.restore_globals, draws.global_random or {}):
             start = randomness.global_states()
             self._stream.begin(state)
-            end, self._is_behind = randomness.global_states(), False
+            end = randomness.global_states()
         was_replayed, at_save = state and not state.saved, draws.random_now or {}
         if was_replayed and any(end[name] != at_save.get(name) for name in randomness.changed(start, end)):
             warn_caller(SHARED_GENERATOR)
@@ -166,8 +165,6 @@ class StreamIterator(_InProcessIterator):
 
     def _load(self) -> Any:
         current = self._pass
-        if self._is_behind:
-            self._catch_up()
         try:
             batch = self._stream.fetch()
         except Exhausted:

@@ -3,7 +3,9 @@
 import contextlib
 import fcntl
 import os
+import re
 import stat
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -22,7 +24,14 @@ def open_for_reading() -> list[OpenFile]:
             flags = fcntl.fcntl(fd, fcntl.F_GETFL)
             if flags & os.O_ACCMODE == os.O_RDONLY and stat.S_ISREG((identity := os.fstat(fd)).st_mode):
                 found.append(OpenFile(fd, identity, flags, os.lseek(fd, 0, os.SEEK_CUR)))
-    return found
+    return [file for file in found if not _is_locked(file.fd)]
+
+
+def _is_locked(fd: int) -> bool:
+    """An exclusive flock belongs to the open file, so a child that had opened it anew would wait for its parent."""
+    with contextlib.suppress(OSError):
+        return bool(re.search(r"FLOCK +\w+ +WRITE", Path(f"/proc/self/fdinfo/{fd}").read_text()))
+    return False
 
 
 def reopen(files: list[OpenFile]) -> None:

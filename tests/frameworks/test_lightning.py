@@ -116,3 +116,10 @@ def test_a_release_of_lightning_without_what_we_read_is_refused_by_name(monkeypa
         fit(LOADERS["seed"]())
     ours = raised.value.__context__
     assert isinstance(ours, shmstage.InvalidArgumentError) and "Lightning has no loops.fit_loop._FitLoop" in str(ours)
+
+
+def test_a_state_that_is_taken_after_fit_leaves_out_the_batch_that_was_read_ahead():
+    loader, resumed = LOADERS["stream"](), LOADERS["stream"]()
+    trained = fit(loader, max_steps=2)["indices"]
+    resumed.load_state_dict(loader.state_dict())
+    assert trained + [batch["index"].tolist() for batch in resumed] == fit(LOADERS["stream"](), max_epochs=1)["indices"]

@@ -1,5 +1,8 @@
 """Real image pipelines give the batches that torch's loader gives, and so do real files that were open at the fork."""
 
+import io
+import time
+
 import av
 import h5py
 import numpy as np
@@ -72,11 +75,18 @@ def test_two_epochs_equal_torchs(folder, pipeline, workers):
     assert epochs(DataLoader) == epochs(torch.utils.data.DataLoader)
 
 
+class SlowToSeek(io.FileIO):
+    def seek(self, *where):
+        offset = super().seek(*where)
+        time.sleep(0.001)
+        return offset
+
+
 def test_an_hdf5_file_that_was_open_at_the_fork_reads_rightly(tmp_path):
     rows = np.random.default_rng(0).random((200, 3000))
     with h5py.File(path := tmp_path / "rows.h5", "w") as file:
         file.create_dataset("rows", data=rows, chunks=(1, 3000), compression="gzip")
-    with open(path, "rb") as raw, h5py.File(raw) as through_python, h5py.File(path) as direct:
+    with SlowToSeek(path) as raw, h5py.File(raw) as through_python, h5py.File(path) as direct:
         for file in (direct, through_python):
             loader = DataLoader(Calls(file["rows"].__getitem__, 200), 4, **FORKED)
             assert np.array_equal(torch.cat(list(loader)), rows)

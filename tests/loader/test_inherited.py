@@ -1,5 +1,6 @@
 """What a worker inherits from the program and passes on: files, signals, generators. And how both end."""
 
+import fcntl
 import multiprocessing
 import os
 import signal
@@ -69,6 +70,13 @@ def test_a_zip_archive_that_was_open_at_the_fork_reads_rightly(tmp_path):
     with zipfile.ZipFile(path) as archive:
         dataset = Calls(lambda index: np.frombuffer(archive.read(str(index)), np.uint8), 200)
         assert np.array_equal(np.concatenate(list(Loader(dataset, 4, **FORKED))), members)
+
+
+def test_a_worker_shares_the_programs_lock_on_a_file(tmp_path):
+    (path := tmp_path / "lock").touch()
+    with open(path) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        assert len(list(Loader(Calls(lambda _: not fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)), **FORKED))) == 24
 
 
 def test_workers_that_write_to_one_file_overwrite_none_of_it(tmp_path):

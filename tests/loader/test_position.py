@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import shmstage
@@ -24,6 +24,9 @@ class Stateful:
 
     def __iter__(self):
         start, self.start = self.start, 0
+        return self.numbers_after(start)
+
+    def numbers_after(self, start):
         for self.done in range(start + 1, 11):
             yield self.done
 
@@ -102,8 +105,8 @@ class Run:
         if how == "load after reading ahead" and self.iterator is not None:
             with contextlib.suppress(StopIteration):
                 next(self.iterator)
-                with called_by(holds_a_batch=True):
-                    state = self.loader.state_dict()
+                self.loader._shmstage.position.latest.is_read_ahead = True
+                state = self.loader.state_dict()
         for _ in range(1 + (how == "load twice")):
             self.loader = self.make()
             self.loader.load_state_dict(json.loads(json.dumps(state)))
@@ -114,7 +117,8 @@ class Run:
 
 
 @pytest.mark.parametrize("kind", LOADERS)
-@settings(max_examples=60)
+@settings(max_examples=150)
+@example([("cycle", "load"), ("next", "load after reading ahead"), ("cycle", "load twice")])
 @given(st.lists(st.tuples(STEPS, st.none() | INTERRUPTIONS), max_size=20))
 def test_no_interruption_changes_what_a_run_yields(kind, program):
     whole, interrupted = Run(LOADERS[kind]), Run(LOADERS[kind])

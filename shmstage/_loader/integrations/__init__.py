@@ -2,9 +2,9 @@
 
 from shmstage._loader.integrations import accelerate, lightning
 from shmstage._loader.integrations.call_stack import Caller, Sharder
-from shmstage._loader.integrations.lightning import caller
+from shmstage._loader.integrations.lightning import caller, reads_ahead
 
-__all__ = ["Caller", "caller", "sharder"]
+__all__ = ["Caller", "caller", "reads_ahead", "sharder"]
 
 
 def sharder() -> Sharder | None:

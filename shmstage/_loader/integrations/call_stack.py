@@ -16,7 +16,6 @@ class Caller(NamedTuple):
     epoch: int | None = None  # the one that it trains on this loader, if it counts them
     epoch_is_over: bool = False  # it ends an epoch by counting batches, and never asks for the one that would tell us
     is_cycling: bool = False  # it starts the loader again within an epoch
-    holds_a_batch: bool = False  # which it has read ahead, and not yet trained on
     counts_passes: bool = False  # it tells the sampler how many passes this process has made, as their epoch
 
 

@@ -24,13 +24,17 @@ def caller(loader: Any) -> Caller:
     is_cycling = any(loader is each for cycle in cycles for each in TRAINER.read(cycle, "iterables"))
     if (loop := _fit_loop(loader)) is None:
         return Caller(is_cycling=is_cycling, counts_passes=counts_passes)
-    fetcher = TRAINER.read(loop, "_data_fetcher")
     return Caller(
         epoch=int(TRAINER.read(loop, "epoch_progress.current.processed")),
         epoch_is_over=bool(TRAINER.read(loop, "epoch_loop._num_ready_batches_reached")()),
         is_cycling=is_cycling,
-        holds_a_batch=hasattr(fetcher, "prefetch_batches") and bool(TRAINER.read(fetcher, "batches")),
     )
+
+
+def reads_ahead() -> bool:
+    """Whether the caller of next() keeps one batch in hand, as the Trainer does where it knows no length."""
+    fetchers = TRAINER.running("loops.fetchers._PrefetchDataFetcher")
+    return any(TRAINER.read(one, "prefetch_batches") and TRAINER.read(one, "length") is None for one in fetchers)
 
 
 def sharder() -> Sharder | None:

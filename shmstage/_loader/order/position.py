@@ -71,6 +71,7 @@ class Pass:
     spent_seeds: tuple[int, ...] = ()  # the base seeds of earlier passes
     dataset_epoch: int | None = None  # what the dataset was last told by set_epoch
     previous_cursor: Any = None  # before the latest batch
+    is_read_ahead: bool = False  # a framework holds the latest batch, and has not yet trained on it
 
     @property
     def number(self) -> int:
@@ -168,7 +169,7 @@ class Position:
     def to_save(self, rules: Rules, caller: Caller) -> Pass:
         """A copy of the pass that a resumed loader is to make first, without any batch that was only read ahead."""
         latest = self.latest
-        cursor = (caller.holds_a_batch and latest.previous_cursor) or latest.cursor
+        cursor = (latest.is_read_ahead and latest.previous_cursor) or latest.cursor
         if caller.epoch_is_over and cursor and (cursor.delivered or latest.repeat):
             following = self._successor(rules, latest.epoch + 1, Phase.LOADED)
             if latest.draws.sampler_epoch is not None:
