@@ -2,11 +2,18 @@
 
 import contextlib
 import fcntl
+import gc
+import io
+import itertools
 import os
 import re
 import stat
+import types
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+MOST_OBJECTS, MOST_ITEMS = 2000, 256  # that are searched for files: in all, and in one container
+_CODE = (type, types.ModuleType, types.FunctionType)  # these lead to all of the program
 
 
 class OpenFile(NamedTuple):
@@ -16,15 +23,39 @@ class OpenFile(NamedTuple):
     offset: int
 
 
-def open_for_reading() -> list[OpenFile]:
-    """Call it just before the fork. Writers must go on sharing their offset, and our own descriptors are writers'."""
-    found = []
+def to_reopen(job: object) -> list[OpenFile]:
+    """Those that are only read, and those that the job holds and can read. Call it just before the fork.
+
+    Other writers must go on sharing their offset, and our own descriptors are writers'.
+    """
+    found, held = [], _readable_files_of(job)
     for fd in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):  # it has been closed, or has no offset
-            flags = fcntl.fcntl(fd, fcntl.F_GETFL)
-            if flags & os.O_ACCMODE == os.O_RDONLY and stat.S_ISREG((identity := os.fstat(fd)).st_mode):
+            flags, identity = fcntl.fcntl(fd, fcntl.F_GETFL), os.fstat(fd)
+            is_read = flags & os.O_ACCMODE == os.O_RDONLY or (fd in held and not _is_standard_output(identity))
+            if is_read and stat.S_ISREG(identity.st_mode) and not _is_locked(fd):
                 found.append(OpenFile(fd, identity, flags, os.lseek(fd, 0, os.SEEK_CUR)))
-    return [file for file in found if not _is_locked(file.fd)]
+    return found
+
+
+def _readable_files_of(job: object) -> set[int]:
+    """The descriptors among its attributes, and theirs, nearest first."""
+    queue: list[Any] = [job]
+    found, seen = set(), {id(job)}
+    for holder in itertools.islice(queue, MOST_OBJECTS):
+        if issubclass(kind := type(holder), io.FileIO):  # every other file object has one inside
+            with contextlib.suppress(ValueError):  # it is closed
+                found |= {holder.fileno()} if holder.readable() else set()
+        is_large = issubclass(kind, list | tuple | dict | set) and len(holder) > MOST_ITEMS
+        for part in () if is_large or issubclass(kind, _CODE) else gc.get_referents(holder):
+            if type(part) not in (str, int, float) and id(part) not in seen:
+                seen.add(id(part))
+                queue.append(part)
+    return found
+
+
+def _is_standard_output(identity: os.stat_result) -> bool:
+    return any(os.path.samestat(identity, os.fstat(fd)) for fd in (1, 2))
 
 
 def _is_locked(fd: int) -> bool:
@@ -39,7 +70,7 @@ def reopen(files: list[OpenFile]) -> None:
     for file in files:
         with contextlib.suppress(OSError):
             if os.path.samestat(os.fstat(file.fd), file.identity):
-                own = os.open(f"/proc/self/fd/{file.fd}", file.flags & ~os.O_NOFOLLOW)
+                own = os.open(f"/proc/self/fd/{file.fd}", file.flags & ~(os.O_NOFOLLOW | os.O_TMPFILE))
                 os.lseek(own, file.offset, os.SEEK_SET)
                 os.dup2(own, file.fd, os.get_inheritable(file.fd))
                 os.close(own)

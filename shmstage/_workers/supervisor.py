@@ -54,7 +54,7 @@ class Supervisor:
         with contextlib.ExitStack() as cleanup:
             if method == "fork":
                 self.has_forked_beside_threads |= len(os.listdir("/proc/self/task")) > 1
-                open_job, files = lambda: job, open_files.open_for_reading()
+                open_job, files = lambda: job, open_files.to_reopen(job)
             else:
                 open_job, files = self._pickled(job, cleanup), []
             start = inside.Start(number, self.status, self._owner, is_main_threads, files)

@@ -4,6 +4,7 @@ import fcntl
 import multiprocessing
 import os
 import signal
+import tempfile
 import threading
 import zipfile
 
@@ -46,6 +47,13 @@ def test_each_worker_has_its_own_offset_in_a_file_that_was_open_at_the_fork(tmp_
         assert file.tell() == 77
 
 
+@pytest.mark.parametrize("make", [tempfile.TemporaryFile, tempfile.NamedTemporaryFile])
+def test_so_it_has_in_a_file_of_the_datasets_that_can_be_written_too(make):
+    with make(buffering=0) as file:
+        file.write(bytes(range(100)))
+        assert [batch.item() for batch in Loader(SeeksTogether(file), **FORKED)] == list(range(24))
+
+
 class Calls(Noisy):
     def __init__(self, function, length=24):
         super().__init__(length)
@@ -79,7 +87,7 @@ def test_a_worker_shares_the_programs_lock_on_a_file(tmp_path):
         assert len(list(Loader(Calls(lambda _: not fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)), **FORKED))) == 24
 
 
-def test_workers_that_write_to_one_file_overwrite_none_of_it(tmp_path):
+def test_workers_that_write_to_one_of_the_programs_files_overwrite_none_of_it(tmp_path):
     with open(path := tmp_path / "log", "w+b", buffering=0) as log:
         list(Loader(Calls(lambda index: log.write(bytes([index]))), **FORKED))
     assert sorted(path.read_bytes()) == list(range(24))

@@ -51,8 +51,8 @@ class Recovery:
     def _show_stack(self, number: int) -> None:
         self._has_shown_stack, supervisor = True, self._pool.supervisor
         hint = (
-            "It was forked from a process with threads, after which libraries such as JAX hang. "
-            'If so, pass multiprocessing_context="spawn".'
+            "It was forked from a process with threads, after which JAX, or a video that has been decoded from, hangs. "
+            'If so, open such things in the worker, or pass multiprocessing_context="spawn".'
         )
         warn_caller(
             f"the loader has waited {SILENT_SECONDS:g} s for {self.describe(number)}, and goes on waiting.\n"
