@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from shmstage import _core
 from shmstage._base.errors import CancelledError, DeadlineExceededError, InvalidArgumentError, ResourceExhaustedError
 from shmstage._broker import files, kinds
@@ -15,6 +17,9 @@ from shmstage._containers.internals import Arrays
 from shmstage._containers.options import Request
 
 HITS, MISSES = range(2)
+LABEL_KEY = -1  # its element says whose samples the cache was last emptied for, and at which key they begin
+RECORD_BYTES, ARRAY_BYTES = 200, 100  # what a sample and each of its arrays take beyond their own bytes
+UNCOUNTED_BYTES = 64 << 10  # of those, since an empty container has that much room
 SPARED_SHARE, MOST_SPARED = 1 / 8, 1 << 30  # of /dev/shm, for all else that needs it, such as torch's workers
 # While a stopped process has the lock, each call waits 100 ms in vain. So after one such wait we stay away for a while.
 STUCK_SECONDS, SHUNNING_SECONDS = 0.09, 2
@@ -36,7 +41,7 @@ class ListStore(Container, kind=kinds.SHARED_LIST):
 
 
 class SampleStore(Container, kind=kinds.CACHE):
-    """Elements of any arrays, by key, which are never removed. No call waits, or fails for want of room."""
+    """Elements of any arrays, by key. No call but `clear` waits, and none fails for want of room."""
 
     _shunned_until = 0.0
 
@@ -59,14 +64,32 @@ class SampleStore(Container, kind=kinds.CACHE):
         """Returns False if there was no room."""
         if time.monotonic() < self._shunned_until:
             return False
-        if self._handle.address and not self._leaves_enough(sum(array.nbytes for array in arrays)):
+        nbytes = sum(array.nbytes for array in arrays)
+        if self._handle.address and not self._leaves_enough(nbytes):
             return False
         try:
+            if not self._is_within_limit(nbytes, len(arrays)):
+                return False
             with contextlib.suppress(InvalidArgumentError):  # another process has put it meanwhile
                 self._core.put_key(key, arrays, None, 0.0)
         except _NOT_NOW:
             return False
         return True
+
+    def _is_within_limit(self, nbytes: int, arrays: int) -> bool:
+        """The engine counts only the arrays' own bytes."""
+        limit = self._handle.description.memory_limit
+        overhead = self.size() * (RECORD_BYTES + ARRAY_BYTES * arrays) - UNCOUNTED_BYTES
+        return not limit or overhead <= 0 or Snapshot.of(self._core, brief=True).nbytes + overhead + nbytes <= limit
+
+    def label(self) -> tuple[int, int] | None:
+        """A fingerprint, and the key of its sample 0."""
+        arrays = self.copy_of(LABEL_KEY)
+        return (int(arrays[0][0]), int(arrays[0][1])) if arrays else None
+
+    def set_label(self, fingerprint: int, first_key: int) -> None:
+        """The first to be set holds until the cache is emptied."""
+        self.keep(LABEL_KEY, [np.array([fingerprint, first_key])])
 
     def _leaves_enough(self, nbytes: int) -> bool:
         store = os.fstatvfs(self._core.fd)
@@ -74,11 +97,11 @@ class SampleStore(Container, kind=kinds.CACHE):
         return not store.f_blocks or store.f_bavail * store.f_frsize - nbytes >= spared
 
     @contextlib.contextmanager
-    def loading(self, key: int) -> Iterator[bool]:
-        """Gives whether this thread is to load the key. It is the only one until the block ends, or it dies."""
+    def loading(self, index: int) -> Iterator[bool]:
+        """Gives whether this thread is to load this sample. It is the only one until the block ends, or it dies."""
         with contextlib.ExitStack() as stack:
             try:
-                is_ours = stack.enter_context(files.exclusively(self._core.fd, _core.FIRST_KEY_BYTE + key))
+                is_ours = stack.enter_context(files.exclusively(self._core.fd, _core.FIRST_KEY_BYTE + index))
             except OSError:  # there is no descriptor for the lock, so at worst it is loaded twice
                 is_ours = True
             yield is_ours

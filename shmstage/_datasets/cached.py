@@ -1,24 +1,26 @@
-"""CachedDataset: each sample is loaded once, and kept in shared memory as a pickle and its arrays."""
+"""CachedDataset: what no draw decides of each sample is loaded once, and kept in shared memory."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
+import functools
 import operator
-import time
+import os
+import pickle
+import sys
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from shmstage._base import torch_internals
-from shmstage._base.arguments import byte_count, refuse, show_bytes
-from shmstage._base.errors import add_note
-from shmstage._containers import codec
-from shmstage._containers.internals import Arrays, Internals
+from shmstage._base.arguments import byte_count, flag, refuse, show_bytes
+from shmstage._base.errors import Error
+from shmstage._containers.internals import Internals
 from shmstage._containers.stores import HITS, MISSES, SampleStore
+from shmstage._datasets.reader import Reader
 
-PATIENCE = 2.0  # seconds for a sample that another process is loading, as that one may be stopped or stuck
+_LABEL_BYTES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,34 +40,25 @@ class CacheStats:
     samples: int
 
 
-def _sample_of(dataset: Any, index: int) -> Any:
-    if not hasattr(dataset, "__getitems__"):
-        return dataset[index]
-    if hasattr(dataset, "__getitem__"):
-        with contextlib.suppress(NotImplementedError):  # as that of torch's base class is
-            return dataset[index]
-    batch = dataset.__getitems__([index])
-    if not isinstance(batch, list) or len(batch) != 1:
-        raise refuse(f"the dataset's __getitems__([{index}])", batch, "a list of one sample. Give it a __getitem__.")
-    return batch[0]
-
-
 class CachedDataset:
     """A map-style dataset whose samples are loaded once, for all workers and epochs, and with a name for all jobs.
 
-    Whatever is random must be in `transform`, since the dataset's own draws are cached too. When the limit or shared
-    memory is reached, the cache keeps what it has, and the rest is loaded each time. Reading it trusts its writers.
+    It gives what the dataset would, random draws included, and has the dataset's attributes. The steps of the dataset's
+    transforms from the first random one on are run at each read. When the limit or shared memory is reached, the cache
+    keeps what it has, and the rest is loaded each time. Reading it trusts its writers.
 
     Args:
         dataset: Anything with `__len__` and `__getitem__`, whose samples can be pickled.
-        memory_limit: The most bytes of samples that are kept, or text such as "8GiB". 0 is no limit.
+        memory_limit: The most bytes that it takes, or text such as "8GiB". 0 is no limit.
         transform: Is called on a private copy of each sample, whenever it is read.
         shared_name: Jobs on this host that give the same name share one cache, which goes with the last of them.
         container: The namespace of that name.
         version: Change it when the samples change. A name whose cache has another version or length is refused.
+        freeze: Keep each sample whole, with the first draws that were made for it.
 
     Raises:
-        InvalidArgumentError: The name has other samples, or on a read, that sample cannot be pickled.
+        InvalidArgumentError: The name has other samples. On a read: that sample cannot be pickled, or the dataset is
+            random outside its transforms.
     """
 
     __module__ = "shmstage"
@@ -79,7 +72,10 @@ class CachedDataset:
         shared_name: str = "",
         container: str = "",
         version: str = "",
+        freeze: bool = False,
     ) -> None:
+        import psutil
+
         is_indexed = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
         if not is_indexed or not hasattr(dataset, "__len__") or torch_internals.is_instance(dataset, "IterableDataset"):
             raise refuse("dataset", dataset, "a map-style one, with __getitem__ and __len__")
@@ -87,95 +83,114 @@ class CachedDataset:
             raise refuse("transform", transform, "a function")
         if not isinstance(version, str):
             raise refuse("version", version, "text")
-        limit = byte_count("memory_limit", memory_limit)
-        self._dataset, self.transform, self._length = dataset, transform, len(dataset)
-        self._store = SampleStore(limit, shared_name, container, f" of length {self._length} and version {version!a}")
-        self._is_full = False  # as far as this process has seen
+        limit, self._freeze = byte_count("memory_limit", memory_limit), flag("freeze", freeze)
+        if limit > (most := psutil.virtual_memory().total):
+            raise refuse("memory_limit", memory_limit, f"at most this machine's memory, {show_bytes(most)}")
+        self.transform = transform
+        self._become_torch_dataset()
+        self._store = SampleStore(limit, shared_name, container, f" of length {len(dataset)} and version {version!a}")
+        self._reader, self._pid = Reader(dataset, self._store, freeze=self._freeze), os.getpid()
         if (stored := Internals(self._store).description).memory_limit != limit:
             kept = show_bytes(stored.memory_limit) if stored.memory_limit else "none"
             warnings.warn(f"{stored.label} keeps its first job's memory_limit: {kept}.", RuntimeWarning, stacklevel=2)
 
+    def _become_torch_dataset(self) -> None:
+        if type(self) is CachedDataset and torch_internals.is_loaded():
+            self.__class__ = _as_torch_dataset()
+
     @property
     def dataset(self) -> Any:
-        """The one that it wraps. It cannot be replaced, since the cache has its samples."""
-        return self._dataset
+        """The one that it wraps."""
+        return self._reader.dataset
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(f"a CachedDataset has no attribute {name!r}")
+        return getattr(self.dataset, name)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Tell the dataset, if it has this method. If that changes its settings, the cache starts afresh."""
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+        self._reader.look_again()
+
+    def clear(self) -> None:
+        """Start afresh, as after a change to the dataset's files."""
+        self._store.clear()
+        self._reader.look_again()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The handle is pickled apart, so that the rest loads even if the cache has gone."""
+        stored, kind = Internals(self._store).description, type(self)
+        state = vars(self) | {"_store": (pickle.dumps(self._store), stored.memory_limit, stored.contents), "_pid": 0}
+        kind = CachedDataset if torch_internals.is_loaded() and kind is _as_torch_dataset() else kind
+        return object.__new__, (kind,), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        pickled, limit, contents = state["_store"]
+        try:
+            self._store = pickle.loads(pickled)
+        except Error:
+            self._store = SampleStore(limit, "", "", contents)
+        self._reader.store = self._store
+        self._become_torch_dataset()
+
+    def __copy__(self) -> CachedDataset:
+        vars(twin := object.__new__(type(self))).update(vars(self))
+        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CachedDataset:
         """The copy has an empty cache of its own, without a name, as its dataset is likely to be changed."""
         twin = memo[id(self)] = copy.copy(self)
-        vars(twin).update(copy.deepcopy({**vars(self), "_store": None}, memo))
+        vars(twin).update(copy.deepcopy(vars(self) | {"_store": None, "_reader": None}, memo))
         stored = Internals(self._store).description
-        twin._store, twin._is_full = SampleStore(stored.memory_limit, "", "", stored.contents), False
+        twin._store = SampleStore(stored.memory_limit, "", "", stored.contents)
+        twin._reader = Reader(copy.deepcopy(self.dataset, memo), twin._store, freeze=self._freeze)
         return twin
 
-    def __len__(self) -> int:
-        return self._length
+    def _digested(self) -> Any:
+        return self.dataset, self.transform, self._freeze
 
-    def __getitem__(self, index: int) -> Any:
-        return self._samples([index])[0]
+    def __len__(self) -> int:
+        self._reader.watch.is_suspected = True
+        return len(self.dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        if hasattr(index, "__index__") and not getattr(index, "ndim", 0):
+            return self._samples([index])[0]
+        sample = self.dataset[index]  # what a list or a slice gives is the dataset's own affair
+        return sample if self.transform is None else self.transform(sample)
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
         """Loaders call this for a whole batch."""
-        if type(self).__getitem__ is not CachedDataset.__getitem__:
+        indices = list(indices)
+        if type(self).__getitem__ is not CachedDataset.__getitem__ or not all(type(one) is int for one in indices):
             return [self[index] for index in indices]
         return self._samples(indices)
 
+    def _samples(self, indices: list[Any]) -> list[Any]:
+        if self._pid != os.getpid():
+            self._pid = os.getpid()
+            self._reader.look_again()
+        length, positions = len(self.dataset), list(map(operator.index, indices))
+        for position in positions:
+            if not -length <= position < length:
+                raise IndexError(f"index {position} is out of range for a dataset of {length} samples")
+        return self._reader.samples([position % length for position in positions], length, self.transform)
+
     def stats(self) -> CacheStats:
         """Hits, misses and size, over all processes. It never waits."""
-        info = self._store.stats()
-        return CacheStats(self._store.tally(HITS), self._store.tally(MISSES), info.nbytes, info.size)
+        store = self._store
+        labels, info = int(store.label() is not None), store.stats()
+        return CacheStats(
+            store.tally(HITS), store.tally(MISSES), info.nbytes - labels * _LABEL_BYTES, info.size - labels
+        )
 
     def __repr__(self) -> str:
-        return f"<shmstage.CachedDataset of {self._length} samples>"
+        return f"<shmstage.CachedDataset of {len(self.dataset)} samples>"
 
-    def _key(self, index: Any) -> int:
-        position = operator.index(index)
-        if not -self._length <= position < self._length:
-            raise IndexError(f"index {position} is out of range for a dataset of {self._length} samples")
-        return position % self._length
 
-    def _samples(self, indices: Iterable[int]) -> list[Any]:
-        """Jobs with one order meet at the same samples. So rather than wait for one, a job loads those after it."""
-        keys, samples = list(map(self._key, indices)), []
-        ahead: dict[int, Arrays | None] | None = None
-        for place, key in enumerate(keys):
-            try:
-                arrays = (ahead and ahead.pop(place)) or self._unless_being_loaded(key)
-                if arrays is None and ahead is None:
-                    ahead = {}
-                    for later, key in enumerate(keys[place + 1 :], place + 1):
-                        ahead[later] = self._unless_being_loaded(key)
-                    key = keys[place]
-                sample = codec.unpack(arrays or self._once_loaded(key))
-                samples.append(sample if self.transform is None else self.transform(sample))
-            except Exception as error:
-                add_note(error, f"The cache was loading sample {key}.")
-                raise
-        return samples
-
-    def _cached(self, key: int) -> Arrays | None:
-        if arrays := self._store.copy_of(key):
-            self._store.tally(HITS, 1)
-        return arrays
-
-    def _unless_being_loaded(self, key: int) -> Arrays | None:
-        if arrays := self._cached(key):
-            return arrays
-        if self._is_full:  # so whoever else is loading it will not keep it either
-            return self._load(key)
-        with self._store.loading(key) as is_ours:
-            return (self._cached(key) or self._load(key)) if is_ours else None
-
-    def _once_loaded(self, key: int) -> Arrays:
-        start = time.monotonic()
-        while (arrays := self._unless_being_loaded(key)) is None and (waited := time.monotonic() - start) < PATIENCE:
-            time.sleep(0.0005 + waited / 8)
-        return arrays or self._load(key)
-
-    def _load(self, key: int) -> Arrays:
-        """It returns copies, so that a sample is the same whether or not it is kept, and is never the dataset's."""
-        sample = _sample_of(self._dataset, key)
-        self._store.tally(MISSES, 1)
-        arrays = [array.copy() for array in codec.pack_item(sample, "sample", key)]
-        self._is_full = not self._store.keep(key, arrays)
-        return tuple(arrays)
+@functools.cache
+def _as_torch_dataset() -> type:
+    return type("CachedDataset", (CachedDataset, sys.modules["torch"].utils.data.Dataset), {"__module__": "shmstage"})

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import array
 import operator
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from pickle import loads
 from typing import Any, TypeVar, overload
@@ -12,19 +11,25 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 from shmstage._base.arguments import refuse
+from shmstage._base.errors import InvalidArgumentError
 from shmstage._containers import codec
 from shmstage._containers.internals import Arrays, Internals
 from shmstage._containers.stores import ListStore
+from shmstage._datasets.digest import Digester
 
 T = TypeVar("T")
 
 
-def _packed(items: Any) -> Arrays:
+def _pickles(items: Any) -> Iterator[memoryview]:
     if hasattr(items, "__len__") and not isinstance(items, Iterable):  # a dataset need not raise past its end
         items = map(items.__getitem__, range(len(items)))
+    return (codec.pack_item(item, "item", index, codec.WholePickler)[0].data for index, item in enumerate(items))
+
+
+def _packed(items: Any) -> Arrays:
     pickles, borders = bytearray(), array.array("q", [0])
-    for index, item in enumerate(items):
-        pickles += codec.pack_item(item, "item", index, codec.WholePickler)[0].data
+    for pickled in _pickles(items):
+        pickles += pickled
         borders.append(len(pickles))
     return np.frombuffer(pickles, np.uint8), np.frombuffer(borders, np.int64)
 
@@ -32,20 +37,21 @@ def _packed(items: Any) -> Arrays:
 class SharedList(Sequence[T]):
     """An immutable list that is stored once, however many processes read it. Each lookup unpickles a private item.
 
-    Pickling it sends a handle, which loads for as long as the sender has the list. Reading it trusts whoever built it.
+    multiprocessing sends a handle to it, and any other pickle has the items. Reading it trusts its builder.
 
     Args:
         items: Any iterable of picklable items, which is read once, or a function that returns one.
-        shared_name: With a name, the first process builds the list. The others wait for it, and never use their own
-            `items` unless the builder fails. The list goes with the last process that has it.
+        shared_name: With a name, the first process builds the list. The others wait for it, and compare their
+            `items` if those have a length. The list goes with the last process that has it.
         container: The namespace of that name.
 
     Raises:
-        InvalidArgumentError: An item cannot be pickled.
+        InvalidArgumentError: An item cannot be pickled, or the name has other items.
         ResourceExhaustedError: Shared memory is full.
     """
 
     __module__ = "shmstage"
+    _store: ListStore
 
     def __init__(
         self, items: Iterable[T] | Callable[[], Iterable[T]], *, shared_name: str = "", container: str = ""
@@ -54,27 +60,49 @@ class SharedList(Sequence[T]):
             raise refuse("items", items, "an iterable, or a function that returns one")
         store = ListStore(shared_name, container)
         try:
-            _build_unless_built(store, items)
+            has_built = _build_unless_built(store, items)
             self._open(store)
+            if not has_built and isinstance(items, Sized) and len(items):
+                self._require_equal(items)
         except BaseException:
             store.detach()
             raise
-        if isinstance(items, Sized) and len(items) not in (0, len(self)):
-            warnings.warn(
-                f"{Internals(store).description.label} has {len(self)} items, and this process was given {len(items)}. "
-                "If that is another list, give it another shared_name.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
 
     def __getstate__(self) -> dict[str, Any]:
+        """A pickle may outlive the list, so it has the items."""
+        return self._attributes() | {"_store": self._store.views()}
+
+    def _attributes(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_pickles", "_starts", "_ends")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if not isinstance(state["_store"], ListStore):
+            self._store = ListStore("", "")
+            self._store.put(state["_store"])
         self._open(self._store)
 
+    def _digested(self) -> Any:
+        return self._store.views()
+
+    def _require_equal(self, items: Any) -> None:
+        """Equal items may have different pickles."""
+        difference = f"has {len(self)} items, and this process was given {len(items)}"
+        if len(items) == len(self):
+            for index, pickled in enumerate(_pickles(items)):
+                stored = self._pickles[self._starts[index] : self._ends[index]]
+                if stored != pickled and Digester()(loads(stored)) != Digester()(loads(pickled)):
+                    difference = f"has another item {index} than this process was given"
+                    break
+            else:
+                return
+        label = Internals(self._store).description.label
+        raise InvalidArgumentError(f"{label} {difference}. Give each list its own shared_name.")
+
     def _open(self, store: ListStore) -> None:
+        from multiprocessing.reduction import ForkingPickler
+
+        ForkingPickler.register(type(self), _as_handle)
         pickles, borders = (view.data for view in store.views())
         self._store, self._pickles, self._starts, self._ends = store, pickles, borders[:-1], borders[1:]
 
@@ -103,11 +131,17 @@ class SharedList(Sequence[T]):
         return f"<shmstage.SharedList of {len(self)} items>"
 
 
-def _build_unless_built(store: ListStore, items: Any) -> None:
+def _as_handle(items: SharedList[Any]) -> tuple[Any, ...]:
+    return object.__new__, (type(items),), items._attributes()
+
+
+def _build_unless_built(store: ListStore, items: Any) -> bool:
     """The kernel ends a builder's turn if it dies, and the one put makes the list appear whole or not at all."""
     if store.size():
-        return
+        return False
     with Internals(store).turn(None):
-        if not store.stats().size:  # which first undoes or finishes what a dead builder has left
-            is_function = callable(items) and not isinstance(items, Iterable) and not hasattr(items, "__getitem__")
-            store.put(_packed(items() if is_function else items))
+        if store.stats().size:  # which first undoes or finishes what a dead builder has left
+            return False
+        is_function = callable(items) and not isinstance(items, Iterable) and not hasattr(items, "__getitem__")
+        store.put(_packed(items() if is_function else items))
+    return True

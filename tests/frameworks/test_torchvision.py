@@ -58,7 +58,7 @@ def detection(folder):
 
 def described(batch):
     if isinstance(batch, torch.Tensor):
-        return type(batch), vars(batch), batch.dtype, batch.shape, batch.stride(), batch.numpy().tobytes()
+        return type(batch), described(vars(batch)), batch.dtype, batch.shape, batch.stride(), batch.numpy().tobytes()
     if isinstance(batch, dict):
         return {key: described(value) for key, value in batch.items()}
     return (type(batch), [described(part) for part in batch]) if isinstance(batch, list | tuple) else batch

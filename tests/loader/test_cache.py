@@ -1,5 +1,6 @@
 import copy
 import os
+import pickle
 import random
 import signal
 import types
@@ -10,7 +11,7 @@ import pytest
 import shmstage
 from shmstage import CachedDataset, InvalidArgumentError
 from shmstage._containers import stores
-from shmstage._datasets import cached
+from shmstage._datasets import reader
 from tests.helpers import (
     START_METHODS,
     Child,
@@ -24,6 +25,12 @@ from tests.helpers import (
 )
 
 SIZE = 20_000
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """No sample is loaded again for a comparison."""
+    monkeypatch.setattr(reader, "COMPARED", 0)
 
 
 class Logged:
@@ -61,23 +68,23 @@ def test_each_sample_is_loaded_once_for_all_workers_and_epochs_and_transformed_e
         for image, drawn in zip(*batch, strict=True)
     ]
     assert sorted(image for image, _ in rows) == sorted([[index + 1] * 2 for index in range(24)] * 2)
-    assert len({drawn for _, drawn in rows}) == 48 and logged.loaded() == list(range(24))
+    assert len({drawn for _, drawn in rows}) == 48 and len(logged.loaded()) == 24 + 2 * reader.COMPARED
     stats = dataset.stats()
     assert (stats.hits, stats.misses, stats.samples) == (24, 24, 24) and 0 < stats.nbytes - 24 * SIZE < 24 * 200
 
 
 def test_a_sample_is_the_same_and_private_whether_or_not_it_was_kept():
     samples = [(np.arange(6).reshape(2, 3).T, [1], np.broadcast_to(np.int8(3), SIZE))]
-    for limit in (1, 0):
-        dataset = CachedDataset(samples, limit)
+    for limit in (SIZE // 2, 0):
+        dataset = CachedDataset([*samples * 99], limit)
         for _ in range(3):
             assert_same(found := dataset[np.int64(-1)], samples[0])
             found[0][:], found[2][:] = 0, 0
             found[1].clear()
-    assert samples[0][0].sum() == 15 and len(list(dataset)) == 1
+    assert samples[0][0].sum() == 15 and dataset.stats().samples == 1
 
 
-def test_at_the_limit_it_keeps_what_it_has():
+def test_at_the_limit_it_keeps_what_it_has(unchecked):
     dataset = CachedDataset(logged := Logged(), 10.5 * SIZE)
     for _ in range(3):
         assert [sample["image"][0] for sample in dataset] == list(range(24))
@@ -109,8 +116,8 @@ def stopped_while_loading(logged):
 
 
 @pytest.mark.parametrize("fate", [signal.SIGCONT, signal.SIGKILL])
-def test_a_job_loads_other_samples_while_it_waits_for_one_that_another_is_loading(fate, monkeypatch):
-    monkeypatch.setattr(cached, "PATIENCE", 3600)
+def test_a_job_loads_other_samples_while_it_waits_for_one_that_another_is_loading(fate, monkeypatch, unchecked):
+    monkeypatch.setattr(reader, "PATIENCE", 3600)
     kept = CachedDataset(logged := Logged(before=stop), 0, shared_name="a")
     first = stopped_while_loading(logged)
     second = Child(lambda: [each["name"] for each in CachedDataset(logged, 0, shared_name="a").__getitems__(range(4))])
@@ -120,8 +127,8 @@ def test_a_job_loads_other_samples_while_it_waits_for_one_that_another_is_loadin
     assert logged.loaded() == sorted([0, 1, 2, 3] + [1] * (fate == signal.SIGKILL))
 
 
-def test_a_job_that_is_stopped_holds_nobody_up_for_long(monkeypatch):
-    monkeypatch.setattr(cached, "PATIENCE", 0.01)
+def test_a_job_that_is_stopped_holds_nobody_up_for_long(monkeypatch, unchecked):
+    monkeypatch.setattr(reader, "PATIENCE", 0.01)
     dataset = CachedDataset(logged := Logged(before=stop), 0, shared_name="a")
     first = stopped_while_loading(logged)
     assert dataset[1]["name"] == "1.jpg"
@@ -135,7 +142,7 @@ def test_a_name_is_for_one_length_and_version_and_goes_with_its_last_job():
         with pytest.raises(InvalidArgumentError, match="of length 2 and version 'v1', and this is"):
             CachedDataset(samples, 100, shared_name="a", version=version)
     with pytest.warns(RuntimeWarning, match="first job's memory_limit: 100 B"):
-        assert first[0] == 1 == CachedDataset([5, 6], 200, shared_name="a", version="v1")[0]
+        assert (first[0], CachedDataset([5, 6], 200, shared_name="a", version="v1")[0]) == (1, 5)
     del first
     wait_until(lambda: not segments())
 
@@ -160,6 +167,7 @@ def test_bad_input_is_named():
     for arguments, options, text in [
         ((iter([1]), 0), {}, "map-style"),
         (([1], "much"), {}, "memory_limit"),
+        (([1], "900TiB"), {}, "this machine's memory"),
         (([1], 0), {"transform": 3}, "transform"),
         (([1], 0), {"version": 2}, "version"),
     ]:
@@ -196,3 +204,23 @@ def test_a_job_that_is_stopped_with_the_lock_is_not_waited_for_at_each_sample(mo
     holder = stopped_lock_holder(types.SimpleNamespace(container=dataset._store), keep_checking)
     assert list(dataset) == list(range(10_000))  # which would take half an hour
     holder.kill()
+
+
+def test_a_limit_that_fits_no_sample_is_refused():
+    with pytest.raises(InvalidArgumentError, match="no sample fits the cache's memory_limit of 8 B"):
+        list(CachedDataset(Logged(), 8))
+
+
+def test_the_limit_counts_what_many_small_arrays_take():
+    dataset = CachedDataset([[np.full(4, number, np.float32) for number in range(24)]] * 5000, "4MiB")
+    assert len(list(dataset)) == 5000 and dataset.stats().samples > 500
+    assert os.fstat(dataset._store._core.fd).st_blocks * 512 < 5 << 20
+
+
+def test_a_pickle_of_a_cache_or_a_list_loads_after_its_job_has_ended():
+    def job():
+        cache = CachedDataset(range(5), 0)
+        return pickle.dumps((list(cache) and cache, shmstage.SharedList("abc", shared_name="a")))
+
+    cache, items = pickle.loads(Child(job).result())
+    assert (cache.stats().samples, list(cache), list(items)) == (0, [0, 1, 2, 3, 4], ["a", "b", "c"])

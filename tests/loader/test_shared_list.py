@@ -2,6 +2,7 @@ import collections.abc
 import os
 import pickle
 import signal
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -44,7 +45,7 @@ def test_a_slice_of_a_tensor_is_stored_without_the_rest():
 def test_workers_get_a_handle_and_not_the_items(method, name, loader):
     kind = shmstage.Loader if loader == "ours" else pytest.importorskip("torch").utils.data.DataLoader
     shared = SharedList(range(20_000), shared_name=name)
-    assert len(pickle.dumps(shared)) < 1000
+    assert len(ForkingPickler.dumps(shared)) < 1000
     loader = kind(shared, 5000, num_workers=1, multiprocessing_context=method)
     assert [index for batch in loader for index in batch.tolist()] == list(range(20_000))
     del shared, loader
@@ -74,12 +75,6 @@ def test_one_process_builds_it_and_another_takes_over_from_a_builder_that_is_kil
         gate.put(True)
     results = [other.result() for other in others]
     assert calls.get() == first.pid and results == [[calls.get(), *range(9)]] * 3 and calls.empty()
-
-
-def test_another_length_under_one_name_warns():
-    kept = SharedList([1, 2], shared_name="a")
-    with pytest.warns(RuntimeWarning, match="has 2 items, and this process was given 3"):
-        assert list(SharedList([3, 4, 5], shared_name="a")) == list(kept)
 
 
 def test_bad_input_is_named_and_leaves_nothing():

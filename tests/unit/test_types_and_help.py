@@ -11,6 +11,7 @@ import shmstage
 from shmstage._broker.info import LostPeer, WaitInfo
 from shmstage._containers.options import Options
 from shmstage._datasets.cached import CacheStats
+from shmstage._loader.options import OptionKeywords
 from tests.helpers import ROOT, start
 
 CLASSES = [each for name in shmstage.__all__ if inspect.isclass(each := getattr(shmstage, name))]
@@ -74,6 +75,8 @@ def test_help_explains_every_argument_field_and_method(kind):
         names = ["Raises"]  # users do not construct these
     else:
         names = [*inspect.signature(kind).parameters, "Raises"]
+    if kind is shmstage.Loader:
+        names = [*(name for name in names if name != "options"), *OptionKeywords.__annotations__]
     if issubclass(kind, shmstage.Container):
         names += [*Options.__annotations__, "Lifetime"]
     assert [name for name in names if not re.search(rf"\b{name}:", kind.__doc__)] == []

@@ -1,0 +1,90 @@
+"""Wrapping a real image dataset in a cache changes none of its epochs."""
+
+import monai
+import pytest
+import torch
+from torch.utils import data
+from torchvision import datasets, transforms, tv_tensors
+from torchvision.transforms import v2
+
+from shmstage import CachedDataset
+from shmstage.torch import DataLoader
+from tests.frameworks.test_torchvision import described, folder, version_1, version_2  # noqa: F401
+
+
+def resized_first(root):
+    steps = [transforms.Resize(70), transforms.RandomApply([transforms.Grayscale(3)], 0.02), transforms.RandomCrop(64)]
+    label = transforms.Lambda(lambda label: label + torch.rand(()))
+    return datasets.ImageFolder(root, transforms.Compose([*steps, transforms.ToTensor()]), label)
+
+
+class Detection(datasets.ImageFolder):
+    def __getitem__(self, index):
+        path, label = self.samples[index]
+        image = self.loader(path)
+        boxes = tv_tensors.BoundingBoxes([[5, 5, 40, 50]] * (label + 1), format="XYXY", canvas_size=image.size[::-1])
+        image, target = self.transforms(image, {"boxes": boxes, "label": label})
+        return image, target
+
+
+def detection(root):
+    dataset = Detection(root)
+    dataset.transforms = v2.Compose([v2.ToImage(), v2.Resize(50), v2.RandomZoomOut(), v2.RandomPhotometricDistort()])
+    return dataset
+
+
+class TwoViews:
+    """It augments another dataset's samples twice, by keyword as for albumentations."""
+
+    def __init__(self, root):
+        self.images, crop = resized_first(root), transforms.RandomCrop(32)
+        self.transform = lambda *, image: {"image": crop(image)}
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        image, label = self.images[index]
+        return {"views": [self.transform(image=image)["image"] for _ in range(2)], "label": label}
+
+
+STEPS = monai.transforms.Compose([monai.transforms.RandFlip(0.3, 0), monai.transforms.RandGaussianNoise(0.5)])
+
+
+def medical(root):
+    """Samples record the ids of their steps, so every dataset has the same ones."""
+    return monai.data.Dataset(
+        [torch.arange(16.0).view(1, 4, 4) + index for index in range(9)], STEPS.set_random_state(0)
+    )
+
+
+DATASETS = {
+    "v1": lambda root: version_1(root)["dataset"],
+    "v2": lambda root: version_2(root)["dataset"],
+    "resized first": resized_first,
+    "no draws": lambda root: datasets.ImageFolder(root, transforms.ToTensor()),
+    "detection": detection,
+    "two views": TwoViews,
+    "MONAI": medical,
+    "subset of several": lambda root: data.Subset(resized_first(root) + detection(root), range(10, 30)),
+}
+
+
+@pytest.mark.parametrize(("kind", "workers"), [(DataLoader, 0), (DataLoader, 2), (data.DataLoader, 2)])
+@pytest.mark.parametrize("name", DATASETS)
+def test_three_epochs_equal_the_unwrapped_datasets(folder, name, kind, workers):  # noqa: F811
+    def epochs(dataset):
+        torch.manual_seed(0)
+        loader = kind(dataset, 4, shuffle=True, num_workers=workers, collate_fn=list)
+        return described([[list(loader) for _ in range(3)], torch.rand(1)])
+
+    cached = CachedDataset(DATASETS[name](folder), "64MiB")
+    assert epochs(cached) == epochs(DATASETS[name](folder))
+    assert (cached.stats().misses, cached.stats().hits) == (len(cached), 2 * len(cached))
+
+
+def test_it_is_a_torch_dataset_that_keeps_the_resized_image(folder):  # noqa: F811
+    cached = CachedDataset(resized_first(folder), 0)
+    assert isinstance(cached, data.Dataset) and cached.classes == ["0", "1", "2"] and len(cached + cached) == 36
+    cached[0]
+    assert 70 * 70 * 3 < cached.stats().nbytes < 90 * 130 * 3
