@@ -1,6 +1,7 @@
 """Which dataset a cache holds, and noticing when that changes."""
 
 import time
+from collections.abc import Container
 from typing import Any
 
 from shmstage._datasets import pipeline
@@ -28,9 +29,10 @@ class Fingerprint:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"generators": []}
 
-    def number(self) -> int:
+    def number(self, without: Container[Path] = ()) -> int:
         """61 bits, so that an index can be added."""
-        return int.from_bytes(Digester()(sorted(map(repr, self.parts.items())))[:8], "little") >> 3
+        parts = [repr(part) for part in self.parts.items() if part[0] not in without]
+        return int.from_bytes(Digester()(sorted(parts))[:8], "little") >> 3
 
     def differences(self, other: "Fingerprint") -> set[Path]:
         return {path for path in self.parts | other.parts if self.parts.get(path) != other.parts.get(path)}

@@ -47,15 +47,21 @@ class Reader:
         """At the next read."""
         self._split, self._is_full = None, False
 
-    def _look(self) -> Split:
+    def _look(self, index: int) -> Split:
         """Takes up the dataset as it is now. If that has changed, so do its keys."""
         began, now = time.monotonic(), Fingerprint(self.dataset, self._freeze)
-        if not all(map(self._may_change, now.differences(self._fingerprint))):
-            self._number, self._starts, self._is_full = now.number(), {}, False
-            self._compared.clear()
         if self._generators is None:
             self._generators = [] if self._freeze else generators.of_this_process()
         watched = list({id(one): one for one in (*self._generators, *now.generators)}.values())
+        changes = now.differences(self._fingerprint)
+        if not self._watched_loads and not all(map(self._may_change, changes)):
+            before = Snapshot(watched)  # other processes' loads may have done it, as to a counter in shared memory
+            with self._noting_restless(), contextlib.suppress(Exception):
+                sample_of(self.dataset, index)
+            before.restore()
+        if not all(map(self._may_change, changes)):
+            self._number, self._starts, self._is_full = now.number(self._restless), {}, False
+            self._compared.clear()
         self._fingerprint, self._first_key = now, self._claim_keys()
         self._split = split = Split(self.dataset, watched, self._starts)
         self._starts, self._is_shared = split.starts, bool(self._name) and not self._freeze
@@ -85,9 +91,11 @@ class Reader:
 
     def samples(self, indices: list[int], length: int, transform: Any) -> list[Any]:
         """Jobs with one order meet at the same samples. So rather than wait for one, a job loads those after it."""
+        if not indices:
+            return []
         for index in indices:
             self.watch.note(index, length)
-        split = self._look() if self._split is None or self.watch.should_look() else self._split
+        split = self._look(indices[0]) if self._split is None or self.watch.should_look() else self._split
         samples: list[Any] = []
         ahead: dict[int, Arrays | None] | None = None
         for place, index in enumerate(indices):

@@ -1,5 +1,6 @@
 """A cache gives what its dataset would give, whatever that draws and however it changes, or else it refuses."""
 
+import multiprocessing
 import os
 import random
 import subprocess
@@ -134,6 +135,18 @@ class OpensLate(Rows):
 def test_what_loading_itself_changes_does_not_empty_the_cache(workers):
     epochs(cached := CachedDataset(OpensLate(), 0), workers)
     assert cached.stats().misses == 8
+
+
+def test_nor_does_a_count_of_loads_in_shared_memory():
+    count = multiprocessing.Value("i")
+
+    def counted(row):
+        with count.get_lock():
+            count.value += 1
+        return row
+
+    epochs(cached := CachedDataset(Rows(before=counted), 0), 2)
+    assert cached.stats().misses == 8 <= count.value
 
 
 def test_two_folds_under_one_name_each_get_their_own_samples():

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from loaders import BATCH, WORKERS, Samples
 
 import shmstage
 
-STORED, CROPPED = 256, 224
+PHOTOGRAPHS, STORED, CROPPED = 768, 256, 224
 RECORDS, READERS = 2_000_000, 4
 TOKENIZER, MAX_TOKENS = "sentence-transformers/all-MiniLM-L6-v2", 4096
 
@@ -28,31 +29,17 @@ def crop_and_flip(sample: tuple[Any, int]) -> tuple[Any, int]:
     return np.ascontiguousarray(crop[:, :: random.choice((1, -1))]), label
 
 
-class Augmented:
-    def __init__(self, samples: Any) -> None:
-        self.samples = samples
+def image_folder(root: Path, resizes_first: bool) -> Any:
+    from matplotlib import get_data_path
+    from torchvision import datasets, transforms
 
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, index: int) -> tuple[Any, int]:
-        return crop_and_flip(self.samples[index])
-
-
-def cached(share: float, photographs: Samples | None = None, shared_name: str = "") -> Any:
-    """With room for that share of the samples."""
-    photographs = photographs or loaders.photographs(STORED)
-    limit = int(share * len(photographs) * (STORED * STORED * 3 + 256))
-    return shmstage.CachedDataset(photographs, limit, transform=crop_and_flip, shared_name=shared_name)
-
-
-def decoded_in_memory() -> Augmented:
-    photographs = loaders.photographs(STORED)
-    return Augmented([(photographs[0][0].copy(), index % 10) for index in range(len(photographs))])
-
-
-def undecoded() -> Augmented:
-    return Augmented(loaders.photographs(STORED))
+    (root / "class").mkdir()
+    for index in range(PHOTOGRAPHS):
+        (root / "class" / f"{index}.jpg").symlink_to(Path(get_data_path(), "sample_data", "grace_hopper.jpg"))
+    steps = [transforms.Resize(STORED), transforms.RandomCrop(CROPPED)]
+    steps = steps if resizes_first else [transforms.RandomResizedCrop(CROPPED)]
+    steps += [transforms.RandomHorizontalFlip(), transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.25] * 3)]
+    return datasets.ImageFolder(root, transforms.Compose(steps))
 
 
 def loader_of(ours: bool, dataset: Any) -> Any:
@@ -75,10 +62,12 @@ def rate_of(loader: Any, at_least_seconds: float) -> float:
     return count / (time.monotonic() - start)
 
 
-def epochs(ours: bool, dataset: Callable[[], Any], later: bool) -> Figures:
-    loader = loader_of(ours, dataset())
-    first = rate_of(loader, 0)
-    return {"samples/s": rate_of(loader, 2) if later else first}
+def epochs(ours: bool, resizes_first: bool, later: bool, limit: int) -> Figures:
+    with tempfile.TemporaryDirectory() as root:
+        dataset = image_folder(Path(root), resizes_first)
+        loader = loader_of(ours, shmstage.CachedDataset(dataset, limit) if ours else dataset)
+        first = rate_of(loader, 0)
+        return {"samples/s": rate_of(loader, 2) if later else first}
 
 
 def two_jobs() -> Figures:
@@ -91,7 +80,8 @@ def two_jobs() -> Figures:
         return photographs.load(index)
 
     def job() -> Callable[[Any], float]:
-        loader = loader_of(True, cached(1, Samples(len(photographs), decode), name))
+        samples = Samples(len(photographs), decode)
+        loader = loader_of(True, shmstage.CachedDataset(samples, 0, transform=crop_and_flip, shared_name=name))
         return lambda _: rate_of(loader, 0)
 
     jobs = [Worker(job) for _ in range(2)]
@@ -165,15 +155,16 @@ def padding(by_length: bool) -> Figures:
     return {"% of padding, to the tokens": 100 * (slots / lengths.sum() - 1)} | counts
 
 
-def _beside_torch(title: str, share: float, later: bool) -> Case:
-    ours, torchs = partial(epochs, True, partial(cached, share), later), partial(epochs, False, undecoded, later)
-    return Case(title, {"shmstage, cached": ours, "torch": torchs})
+def _beside_torch(title: str, *, resizes_first: bool = True, later: bool = True, limit: int = 0) -> Case:
+    sides = {"shmstage, cached": True, "torch": False}
+    return Case(title, {name: partial(epochs, ours, resizes_first, later, limit) for name, ours in sides.items()})
 
 
 CASES = {
-    "cache-later": _beside_torch("JPEGs, later epochs", 1, later=True),
-    "cache-first": _beside_torch("JPEGs, first epoch", 1, later=False),
-    "cache-half": _beside_torch("JPEGs, later epochs, room for half", 0.5, later=True),
+    "cache-later": _beside_torch("JPEGs, later epochs"),
+    "cache-resized-crop": _beside_torch("JPEGs, later epochs, RandomResizedCrop", resizes_first=False),
+    "cache-first": _beside_torch("JPEGs, first epoch", later=False),
+    "cache-half": _beside_torch("JPEGs, later epochs, room for half", limit=PHOTOGRAPHS // 2 * 256 * 300 * 3),
     "cache-two-jobs": Case("two jobs with one cache", {"shmstage": two_jobs}),
     "list-memory": Case(
         "2 million records, 4 workers",
@@ -191,4 +182,3 @@ CASES = {
         lower_is_better=True,
     ),
 }
-CASES["cache-later"].contenders["(decoded in memory)"] = partial(epochs, True, decoded_in_memory, True)
