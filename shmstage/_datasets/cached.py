@@ -86,7 +86,7 @@ class CachedDataset:
         limit, self._freeze = byte_count("memory_limit", memory_limit), flag("freeze", freeze)
         if limit > (most := psutil.virtual_memory().total):
             raise refuse("memory_limit", memory_limit, f"at most this machine's memory, {show_bytes(most)}")
-        self.transform = transform
+        self._transform = transform
         self._become_torch_dataset()
         self._store = SampleStore(limit, shared_name, container, f" of length {len(dataset)} and version {version!a}")
         self._reader, self._pid = Reader(dataset, self._store, freeze=self._freeze), os.getpid()
@@ -107,6 +107,28 @@ class CachedDataset:
         if name.startswith("_"):
             raise AttributeError(f"a CachedDataset has no attribute {name!r}")
         return getattr(self.dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An attribute that it has from the dataset is set there. A subclass's attributes are its own."""
+        is_ours = name.startswith("_") or hasattr(type(self), name) or type(self).__module__ != "shmstage"
+        if is_ours or not hasattr(self.dataset, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.dataset, name, value)
+            self._reader.look_again()
+
+    @property
+    def transform(self) -> Any:
+        """The one that it was given, or else the dataset's."""
+        return getattr(self.dataset, "transform", None) if self._transform is None else self._transform
+
+    @transform.setter
+    def transform(self, transform: Any) -> None:
+        if self._transform is None and hasattr(self.dataset, "transform"):
+            self.dataset.transform = transform
+            self._reader.look_again()
+        else:
+            self._transform = transform
 
     def set_epoch(self, epoch: int) -> None:
         """Tell the dataset, if it has this method. If that changes its settings, the cache starts afresh."""
@@ -150,7 +172,7 @@ class CachedDataset:
         return twin
 
     def _digested(self) -> Any:
-        return self.dataset, self.transform, self._freeze
+        return self.dataset, self._transform, self._freeze
 
     def __len__(self) -> int:
         self._reader.watch.is_suspected = True
@@ -160,7 +182,7 @@ class CachedDataset:
         if hasattr(index, "__index__") and not getattr(index, "ndim", 0):
             return self._samples([index])[0]
         sample = self.dataset[index]  # what a list or a slice gives is the dataset's own affair
-        return sample if self.transform is None else self.transform(sample)
+        return sample if self._transform is None else self._transform(sample)
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
         """Loaders call this for a whole batch."""
@@ -177,7 +199,7 @@ class CachedDataset:
         for position in positions:
             if not -length <= position < length:
                 raise IndexError(f"index {position} is out of range for a dataset of {length} samples")
-        return self._reader.samples([position % length for position in positions], length, self.transform)
+        return self._reader.samples([position % length for position in positions], length, self._transform)
 
     def stats(self) -> CacheStats:
         """Hits, misses and size, over all processes. It never waits."""

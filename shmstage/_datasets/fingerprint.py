@@ -38,6 +38,17 @@ class Fingerprint:
         return {path for path in self.parts | other.parts if self.parts.get(path) != other.parts.get(path)}
 
 
+def outline(dataset: Any) -> dict[Path, Any]:
+    """What shows most changes at once, however large the dataset is: plain values, identities, and the transforms."""
+    parts: dict[Path, Any] = {("__len__",): len(dataset)}
+    for path, value in pipeline.settings(dataset):
+        if pipeline.is_transform(path, value):
+            parts |= {(*path, number): Digester()(step) for number, step in enumerate(pipeline.steps_of(value))}
+        else:
+            parts[path] = repr(value) if type(value) in (bool, int, float, str) else id(value)
+    return parts
+
+
 class EpochWatch:
     """Says when an epoch may have begun, which no loader tells a dataset: its length is asked, or an index repeats."""
 
@@ -50,8 +61,8 @@ class EpochWatch:
             self.is_suspected, self._seen = self.is_suspected or bool(self._seen), bytearray(length)
         self._seen[index] = 1
 
-    def should_look(self) -> bool:
-        return self.is_suspected and self._credit + SHARE_OF_TIME * (time.monotonic() - self._since) > 0
+    def has_time(self) -> bool:
+        return self._credit + SHARE_OF_TIME * (time.monotonic() - self._since) > 0
 
     def has_looked(self, since: float) -> None:
         earned, now = SHARE_OF_TIME * (since - self._since), time.monotonic()

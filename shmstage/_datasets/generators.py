@@ -26,25 +26,26 @@ def of_this_process() -> list[Any]:
     return [one for one in found if is_generator(one) and one not in (names, *watched_anyway)]
 
 
-def _state(generator: Any) -> bytes:
+def _state(generator: Any) -> Any:
+    """In a form that == compares."""
     if isinstance(generator, np.random.Generator):
         return pickle.dumps(generator.bit_generator.state)
     if hasattr(generator, "getstate"):
-        return pickle.dumps(generator.getstate())
+        return generator.getstate()
     if _is_numpys(generator):
         return pickle.dumps(generator.get_state(legacy=False))
-    return bytes(np.from_dlpack(generator.get_state()))
+    return generator.get_state().numpy().tobytes()
 
 
 def _is_numpys(generator: Any) -> bool:
     return generator is np.random or isinstance(generator, np.random.RandomState)
 
 
-def _restore(generator: Any, state: bytes) -> None:
+def _restore(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = pickle.loads(state)
     elif hasattr(generator, "getstate"):
-        generator.setstate(pickle.loads(state))
+        generator.setstate(state)
     elif _is_numpys(generator):
         generator.set_state(pickle.loads(state))
     else:

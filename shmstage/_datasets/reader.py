@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from shmstage._base import torch_internals
 from shmstage._base.arguments import show_bytes
 from shmstage._base.errors import CancelledError, DeadlineExceededError, InvalidArgumentError, add_note
 from shmstage._containers import codec
@@ -15,13 +16,13 @@ from shmstage._containers.internals import Arrays, Internals
 from shmstage._containers.stores import HITS, MISSES, SampleStore
 from shmstage._datasets import generators
 from shmstage._datasets.digest import Digester
-from shmstage._datasets.fingerprint import EpochWatch, Fingerprint
+from shmstage._datasets.fingerprint import EpochWatch, Fingerprint, outline
 from shmstage._datasets.generators import Snapshot
 from shmstage._datasets.pipeline import Path
 from shmstage._datasets.split import Split, Unfinished, sample_of
 
 PATIENCE = 2.0  # seconds for a sample that another process is loading, as that one may be stopped or stuck
-WATCHED_LOADS = 2
+WATCHED_LOADS, TRIED_TOGETHER, READS_BETWEEN_COMPARISONS = 2, 8, 32
 COMPARED = 2  # samples of each kind that a process compares with the dataset's own
 
 
@@ -37,8 +38,9 @@ class Reader:
         self._generators: list[Any] | None = None if freeze else generators.of_this_process()
         self.watch, self._compared = EpochWatch(), collections.Counter[Any]()
         self._split: Split | None = None  # until it has looked at the dataset
-        self._is_full = self._is_shared = False
-        self._first_key = self._watched_loads = 0
+        self._outline: dict[Path, Any] = {}
+        self._is_full, self._has_tried_a_batch = False, freeze
+        self._first_key = self._watched_loads = self._reads = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"store": None, "_generators": None, "_split": None, "watch": EpochWatch()}
@@ -46,6 +48,14 @@ class Reader:
     def look_again(self) -> None:
         """At the next read."""
         self._split, self._is_full = None, False
+
+    def _should_look(self) -> bool:
+        if not self.watch.is_suspected or self.watch.has_time():
+            return self.watch.is_suspected
+        now = outline(self.dataset)
+        return any(
+            now.get(path) != self._outline.get(path) for path in now | self._outline if not self._may_change(path)
+        )
 
     def _look(self, index: int) -> Split:
         """Takes up the dataset as it is now. If that has changed, so do its keys."""
@@ -62,9 +72,11 @@ class Reader:
         if not all(map(self._may_change, changes)):
             self._number, self._starts, self._is_full = now.number(self._restless), {}, False
             self._compared.clear()
-        self._fingerprint, self._first_key = now, self._claim_keys()
+        if self._split is None or self._reads >= min(len(self.dataset), READS_BETWEEN_COMPARISONS):
+            self._compared["hits"] = self._reads = 0
+        self._fingerprint, self._outline, self._first_key = now, outline(self.dataset), self._claim_keys()
         self._split = split = Split(self.dataset, watched, self._starts)
-        self._starts, self._is_shared = split.starts, bool(self._name) and not self._freeze
+        self._starts = split.starts
         self.watch.has_looked(began)
         return split
 
@@ -95,7 +107,10 @@ class Reader:
             return []
         for index in indices:
             self.watch.note(index, length)
-        split = self._look(indices[0]) if self._split is None or self.watch.should_look() else self._split
+        split = self._look(indices[0]) if self._split is None or self._should_look() else self._split
+        self._reads += len(indices)
+        if len(indices) > 1 and not self._has_tried_a_batch:
+            self._require_independent(split, indices[:TRIED_TOGETHER])
         samples: list[Any] = []
         ahead: dict[int, Arrays | None] | None = None
         for place, index in enumerate(indices):
@@ -119,13 +134,19 @@ class Reader:
     def _cached(self, split: Split, index: int) -> Arrays | None:
         if not (arrays := self.store.copy_of(self._first_key + index)):
             return None
-        if self._compared["hits"] < COMPARED and self._is_shared:
+        if self._compared["hits"] < COMPARED and not self._freeze:
             with self._noting_restless():
-                if not self._is_datasets(split, index, arrays):
-                    raise InvalidArgumentError(
-                        f"the cache {self._name!r} has another sample {index} than this dataset gives. If their files "
-                        "or code differ, give each its own shared_name. If they have changed, call clear()."
-                    )
+                is_right = self._is_datasets(split, index, arrays)
+            if not is_right and self._name:
+                raise InvalidArgumentError(
+                    f"the cache {self._name!r} has another sample {index} than this dataset gives. If their files "
+                    "or code differ, give each its own shared_name. If they have changed, call clear()."
+                )
+            if not is_right:  # something has changed that no fingerprint covers
+                self.store.clear()
+                self._compared.clear()
+                self._is_full, self._first_key = False, self._claim_keys()
+                return None
             self._compared["hits"] += 1
         self.store.tally(HITS, 1)
         return arrays
@@ -178,6 +199,25 @@ class Reader:
             return not after.has_moved() and Digester()(found) == Digester()(expected)
         finally:
             before.restore()
+
+    def _require_independent(self, split: Split, indices: list[int]) -> None:
+        """Samples are kept one by one, so none may depend on its batch, as padding does."""
+        inner = self.dataset
+        while torch_internals.is_instance(inner, "Subset"):
+            inner = inner.dataset
+        if hasattr(inner, "__getitems__") and not self.store.tally(HITS):
+            before, together, alone = Snapshot(split.generators), None, None
+            with self._noting_restless(), contextlib.suppress(Exception):  # each sample's own load reports that
+                batch = list(self.dataset.__getitems__(indices))
+                before.restore()
+                together, alone = batch, [sample_of(self.dataset, index) for index in indices]
+            before.restore()
+            if Digester()(together) != Digester()(alone):
+                raise InvalidArgumentError(
+                    f"this {type(inner).__name__} gives other samples in a batch than one by one, so a cache would "
+                    "change its samples. Move what is done to a whole batch, such as padding, into the collate_fn."
+                )
+        self._has_tried_a_batch = True
 
     @contextlib.contextmanager
     def _noting_restless(self) -> Iterator[None]:

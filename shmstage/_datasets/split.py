@@ -20,8 +20,8 @@ from shmstage._datasets.generators import Snapshot
 from shmstage._datasets.pipeline import Path
 
 REMEDY = (
-    "Move what is random into the dataset's `transform`, and return its result as it is, or into the cache's "
-    "transform=. Or pass freeze=True to keep the first draw on purpose."
+    "Move what is random into an attribute named `transform`, and return its result as it is in a tuple, list or dict, "
+    "or move it into the cache's transform=. Or pass freeze=True to keep the first draw on purpose."
 )
 
 

@@ -12,6 +12,7 @@ import pytest
 import shmstage
 from shmstage import CachedDataset, InvalidArgumentError, Loader
 from shmstage._datasets.digest import Digester
+from shmstage._datasets.fingerprint import EpochWatch
 
 MODULES_GENERATOR = np.random.default_rng(0)
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
@@ -114,6 +115,36 @@ def test_a_change_is_noticed_where_nobody_asks_for_the_length():
     cached = CachedDataset(rows := Rows(), 0)
     for rows.scale in (1, 2, 1):
         assert [cached[index] for index in range(8)] == [rows.scale * index for index in range(8)]
+
+
+def test_what_is_assigned_to_the_cache_reaches_the_dataset():
+    cached = CachedDataset(rows := Rows(), 0)
+    assert cached[2] == 2
+    cached.scale, cached.transform = 3, str
+    assert (cached[2], rows.scale, cached.transform) == ("6", 3, str)
+
+
+def test_a_setting_is_seen_to_change_when_there_is_no_time_for_a_fingerprint(monkeypatch):
+    monkeypatch.setattr(EpochWatch, "has_time", lambda watch: False)
+    cached = CachedDataset(rows := Rows(), 0)
+    for rows.scale in (1, 2, 3):
+        assert cached[1] == rows.scale
+
+
+@WORKERS
+def test_a_change_that_no_fingerprint_covers_is_found_by_comparing(workers, monkeypatch):
+    epochs(cached := CachedDataset(Rows(), 0), workers)
+    monkeypatch.setattr(Rows, "scale", 5)
+    assert epochs(cached, workers) == epochs(Rows(), workers)
+
+
+def test_a_dataset_whose_samples_depend_on_their_batch_is_refused():
+    class Padded(Rows):
+        def __getitems__(self, indices):
+            return [max(indices)] * len(indices)
+
+    with pytest.raises(InvalidArgumentError, match="other samples in a batch than one by one"):
+        epochs(CachedDataset(Padded(), 0), 0)
 
 
 def test_set_epoch_reaches_the_dataset_in_persistent_workers():
