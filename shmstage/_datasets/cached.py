@@ -57,8 +57,8 @@ class CachedDataset:
         freeze: Keep each sample whole, with the first draws that were made for it.
 
     Raises:
-        InvalidArgumentError: The name has other samples. On a read: that sample cannot be pickled, or the dataset is
-            random outside its transforms.
+        InvalidArgumentError: The name has another length or version. On a read: that sample cannot be pickled, or
+            the dataset is random outside its transforms.
     """
 
     __module__ = "shmstage"
@@ -172,6 +172,7 @@ class CachedDataset:
         return twin
 
     def _digested(self) -> Any:
+        """What stands for it in the fingerprint of a dataset that holds it."""
         return self.dataset, self._transform, self._freeze
 
     def __len__(self) -> int:

@@ -1,7 +1,7 @@
 """Which dataset a cache holds, and noticing when that changes."""
 
 import time
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from typing import Any
 
 from shmstage._datasets import pipeline
@@ -12,17 +12,21 @@ SHARE_OF_TIME = 0.05  # that looking for changes may take in the long run
 BURST_SECONDS = 1.0  # that it may take at once
 
 
+def _parts(dataset: Any) -> Iterator[tuple[Path, Any, bool]]:
+    """Each setting, with a transform's steps in place of the transform, and whether it is such a step."""
+    for path, value in pipeline.settings(dataset):
+        if pipeline.is_transform(path, value):
+            yield from (((*path, number), step, True) for number, step in enumerate(pipeline.steps_of(value)))
+        else:
+            yield path, value, False
+
+
 class Fingerprint:
     """A digest of each of a dataset's settings, and of each step of its transforms."""
 
     def __init__(self, dataset: Any, *extra: Any) -> None:
-        self.parts: dict[Path, bytes] = {}
         digest = Digester()
-        for path, value in pipeline.settings(dataset):
-            if pipeline.is_transform(path, value):
-                self.parts |= {(*path, number): digest(step) for number, step in enumerate(pipeline.steps_of(value))}
-            else:
-                self.parts[path] = digest(value)
+        self.parts = {path: digest(value) for path, value, _ in _parts(dataset)}
         self.parts["__len__",] = digest((len(dataset), extra))
         self.generators = digest.generators
 
@@ -41,9 +45,9 @@ class Fingerprint:
 def outline(dataset: Any) -> dict[Path, Any]:
     """What shows most changes at once, however large the dataset is: plain values, identities, and the transforms."""
     parts: dict[Path, Any] = {("__len__",): len(dataset)}
-    for path, value in pipeline.settings(dataset):
-        if pipeline.is_transform(path, value):
-            parts |= {(*path, number): Digester()(step) for number, step in enumerate(pipeline.steps_of(value))}
+    for path, value, is_step in _parts(dataset):
+        if is_step:
+            parts[path] = Digester()(value)
         else:
             parts[path] = repr(value) if type(value) in (bool, int, float, str) else id(value)
     return parts

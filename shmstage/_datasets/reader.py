@@ -22,8 +22,17 @@ from shmstage._datasets.pipeline import Path
 from shmstage._datasets.split import Split, Unfinished, sample_of
 
 PATIENCE = 2.0  # seconds for a sample that another process is loading, as that one may be stopped or stuck
-WATCHED_LOADS, TRIED_TOGETHER, READS_BETWEEN_COMPARISONS = 2, 8, 32
+WATCHED_LOADS = 2  # a process's first loads, which show the attributes that loading itself changes
+TRIED_TOGETHER = 8  # samples that are loaded as a batch and one by one, to see whether that makes a difference
+READS_BETWEEN_COMPARISONS = 32  # at least, so that reading one sample again and again does not load it each time
 COMPARED = 2  # samples of each kind that a process compares with the dataset's own
+
+
+def _as_if_kept(sample: Any) -> Any:
+    """A copy by way of the cache's pickle. What a random step has made need not pickle, and then stays as it is."""
+    with contextlib.suppress(Exception):
+        return codec.unpack([array.copy() for array in codec.pack(sample)])
+    return sample
 
 
 class Reader:
@@ -33,7 +42,7 @@ class Reader:
         self.dataset, self.store, self._freeze = dataset, store, freeze
         self._fingerprint = Fingerprint(dataset, freeze)
         self._number = self._first_number = self._fingerprint.number()
-        self._restless: set[Path] = set()  # settings that loading itself changes, such as a file that is opened late
+        self._changed_by_loading: set[Path] = set()  # attributes such as a file that is opened late
         self._starts: dict[Path, int] = {}
         self._generators: list[Any] | None = None if freeze else generators.of_this_process()
         self.watch, self._compared = EpochWatch(), collections.Counter[Any]()
@@ -46,7 +55,7 @@ class Reader:
         return vars(self) | {"store": None, "_generators": None, "_split": None, "watch": EpochWatch()}
 
     def look_again(self) -> None:
-        """At the next read."""
+        """Has the next read take the dataset's fingerprint anew."""
         self._split, self._is_full = None, False
 
     def _should_look(self) -> bool:
@@ -66,11 +75,11 @@ class Reader:
         changes = now.differences(self._fingerprint)
         if not self._watched_loads and not all(map(self._may_change, changes)):
             before = Snapshot(watched)  # other processes' loads may have done it, as to a counter in shared memory
-            with self._noting_restless(), contextlib.suppress(Exception):
+            with self._noting_changes_by_loading(), contextlib.suppress(Exception):
                 sample_of(self.dataset, index)
             before.restore()
         if not all(map(self._may_change, changes)):
-            self._number, self._starts, self._is_full = now.number(self._restless), {}, False
+            self._number, self._starts, self._is_full = now.number(self._changed_by_loading), {}, False
             self._compared.clear()
         if self._split is None or self._reads >= min(len(self.dataset), READS_BETWEEN_COMPARISONS):
             self._compared["hits"] = self._reads = 0
@@ -85,9 +94,9 @@ class Reader:
         return Internals(self.store).description.shared_name
 
     def _may_change(self, path: Path) -> bool:
-        """Steps that run at each read may. MONAI's and albumentations' do, as they draw."""
+        """Whether what is kept outlasts a change here, as to a step that runs at each read. MONAI's change often."""
         is_run_anew = bool(path) and isinstance(step := path[-1], int) and step >= self._starts.get(path[:-1], step + 1)
-        return is_run_anew or path in self._restless
+        return is_run_anew or path in self._changed_by_loading
 
     def _claim_keys(self) -> int:
         """Frees the room of the samples from before a change. Other jobs' samples under the same name stay."""
@@ -135,8 +144,8 @@ class Reader:
         if not (arrays := self.store.copy_of(self._first_key + index)):
             return None
         if self._compared["hits"] < COMPARED and not self._freeze:
-            with self._noting_restless():
-                is_right = self._is_datasets(split, index, arrays)
+            with self._noting_changes_by_loading():
+                is_right = self._matches_dataset(split, index, arrays)
             if not is_right and self._name:
                 raise InvalidArgumentError(
                     f"the cache {self._name!r} has another sample {index} than this dataset gives. If their files "
@@ -169,12 +178,12 @@ class Reader:
 
     def _load(self, split: Split, index: int) -> Arrays:
         """It returns copies, so that a sample is the same whether or not it is kept, and is never the dataset's."""
-        with self._noting_restless():
+        with self._noting_changes_by_loading():
             loaded = sample_of(self.dataset, index) if self._freeze else split.load(index)
             arrays = tuple(array.copy() for array in codec.pack_item(loaded, "sample", index))
             kind = tuple(call[:2] for call in loaded.calls) if type(loaded) is Unfinished else ()
             if self._compared[kind] < COMPARED and not self._freeze:
-                if not self._is_datasets(split, index, arrays):
+                if not self._matches_dataset(split, index, arrays):
                     causes = "depends on the result of a random transform, or " * bool(kind)
                     raise split.refusal(f"{causes}gives another sample {index} each time that it is loaded")
                 self._compared[kind] += 1
@@ -184,18 +193,14 @@ class Reader:
             self._require_room_for_any(sum(array.nbytes for array in arrays))
         return arrays
 
-    def _is_datasets(self, split: Split, index: int, arrays: Arrays) -> bool:
+    def _matches_dataset(self, split: Split, index: int, arrays: Arrays) -> bool:
         """Whether these give the dataset's own sample, from the same draws. It leaves no generator moved."""
         before = Snapshot(split.generators)
         try:
-            expected = sample_of(self.dataset, index)
-            with contextlib.suppress(Exception):  # as the cache would give it, unless a random step has made it
-                expected = codec.unpack([array.copy() for array in codec.pack(expected)])
+            expected = _as_if_kept(sample_of(self.dataset, index))
             after = Snapshot(split.generators)
             before.restore()
-            found = split.finish(codec.unpack([array.copy() for array in arrays]))
-            with contextlib.suppress(Exception):
-                found = codec.unpack([array.copy() for array in codec.pack(found)])
+            found = _as_if_kept(split.finish(codec.unpack([array.copy() for array in arrays])))
             return not after.has_moved() and Digester()(found) == Digester()(expected)
         finally:
             before.restore()
@@ -207,7 +212,10 @@ class Reader:
             inner = inner.dataset
         if hasattr(inner, "__getitems__") and not self.store.tally(HITS):
             before, together, alone = Snapshot(split.generators), None, None
-            with self._noting_restless(), contextlib.suppress(Exception):  # each sample's own load reports that
+            with (
+                self._noting_changes_by_loading(),
+                contextlib.suppress(Exception),
+            ):  # each sample's own load reports that
                 batch = list(self.dataset.__getitems__(indices))
                 before.restore()
                 together, alone = batch, [sample_of(self.dataset, index) for index in indices]
@@ -220,12 +228,12 @@ class Reader:
         self._has_tried_a_batch = True
 
     @contextlib.contextmanager
-    def _noting_restless(self) -> Iterator[None]:
-        """Around a process's first loads. Whatever those change is no setting."""
+    def _noting_changes_by_loading(self) -> Iterator[None]:
+        """Notes the attributes that the block changes, so that a change to them does not empty the cache."""
         before = Fingerprint(self.dataset, self._freeze) if self._watched_loads < WATCHED_LOADS else None
         yield
         if before:
-            self._restless |= Fingerprint(self.dataset, self._freeze).differences(before)
+            self._changed_by_loading |= Fingerprint(self.dataset, self._freeze).differences(before)
             self._watched_loads += 1
 
     def _require_room_for_any(self, nbytes: int) -> None:

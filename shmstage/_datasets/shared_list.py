@@ -83,6 +83,7 @@ class SharedList(Sequence[T]):
         self._open(self._store)
 
     def _digested(self) -> Any:
+        """What stands for it in the fingerprint of a dataset that holds it."""
         return self._store.views()
 
     def _require_equal(self, items: Any) -> None:
