@@ -84,3 +84,8 @@ def show_bytes(count: float) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def printable(value: object) -> str:
+    """Its text, with control characters escaped."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))

@@ -14,13 +14,13 @@ from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
-from shmstage._base.arguments import show_bytes
+from shmstage._base.arguments import printable, show_bytes
 from shmstage._base.errors import DataLossError
 from shmstage._broker import abandoned, listing, names
 from shmstage._broker.info import ContainerInfo, PeerInfo
 from shmstage._broker.names import Address
 from shmstage._cli import diagnosis
-from shmstage._cli.terminal import console, printable, printable_lines, table
+from shmstage._cli.terminal import console, printable_lines, table
 from shmstage._device import feeds
 from shmstage._schema import dtypes
 

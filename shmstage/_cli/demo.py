@@ -17,10 +17,10 @@ from rich.progress import DownloadColumn, Progress, TransferSpeedColumn, track
 
 import shmstage
 from shmstage import ops
-from shmstage._base.arguments import show_bytes
+from shmstage._base.arguments import printable, show_bytes
 from shmstage._base.process import start_module
 from shmstage._cli import demo_programs
-from shmstage._cli.terminal import console, printable, utilisation
+from shmstage._cli.terminal import console, utilisation
 
 READERS = DEVICES = 2
 BATCH = 32

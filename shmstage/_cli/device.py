@@ -9,7 +9,8 @@ from typing import Any
 
 import click
 
-from shmstage._cli.terminal import console, printable, printable_lines, utilisation
+from shmstage._base.arguments import printable
+from shmstage._cli.terminal import console, printable_lines, utilisation
 from shmstage._device.emulator import DeviceEmulator
 from shmstage._device.server import Server
 

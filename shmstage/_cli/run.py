@@ -8,6 +8,7 @@ import sysconfig
 import click
 
 from shmstage import _startup
+from shmstage._datasets.cached import checked_limit
 
 
 def _command(arguments: tuple[str, ...]) -> list[str]:
@@ -22,7 +23,9 @@ def _command(arguments: tuple[str, ...]) -> list[str]:
 
 @click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
 @click.argument("arguments", nargs=-1, required=True, type=click.UNPROCESSED, metavar="SCRIPT | -m MODULE [ARGS]...")
-def run(arguments: tuple[str, ...]) -> None:
+@click.option("--cache", metavar="SIZE", help="Keep decoded samples in this much memory, such as 8GiB.")
+@click.option("--report", is_flag=True, help="At exit, say where each loader's time went and what to change.")
+def run(arguments: tuple[str, ...], cache: str | None, report: bool) -> None:
     """Run a program as `python` would, with shmstage loading for every PyTorch DataLoader.
 
     That reaches each Python of this environment that the program starts. SCRIPT may be a command, such as torchrun.
@@ -31,6 +34,9 @@ def run(arguments: tuple[str, ...]) -> None:
     path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
     command = _command(arguments)
     environment = os.environ | {"PYTHONPATH": path, "SHMSTAGE_RUN_PREFIX": os.path.realpath(sys.prefix)}
+    environment["SHMSTAGE_RUN_ID"] = os.urandom(8).hex()
+    environment["SHMSTAGE_RUN_CACHE"] = "" if cache is None else str(checked_limit("--cache", cache))
+    environment["SHMSTAGE_RUN_REPORT"] = "1" * report
     try:
         os.execve(command[0], command, environment)
     except OSError as error:

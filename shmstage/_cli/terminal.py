@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from shmstage._base.arguments import show_bytes
+from shmstage._base.arguments import printable, show_bytes
 from shmstage._device.meter import DeviceStats
 
 
@@ -15,10 +15,6 @@ def console() -> Console:
     if not terminal.is_terminal:
         terminal.width = 10_000  # a pipe gets each row whole
     return terminal
-
-
-def printable(value: object) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
 
 
 def printable_lines(text: str) -> str:

@@ -82,14 +82,14 @@ class SampleStore(Container, kind=kinds.CACHE):
         overhead = self.size() * (RECORD_BYTES + ARRAY_BYTES * arrays) - UNCOUNTED_BYTES
         return not limit or overhead <= 0 or Snapshot.of(self._core, brief=True).nbytes + overhead + nbytes <= limit
 
-    def label(self) -> tuple[int, int] | None:
+    def label(self, key: int = LABEL_KEY) -> tuple[int, int] | None:
         """A fingerprint, and the key of its sample 0."""
-        arrays = self.copy_of(LABEL_KEY)
+        arrays = self.copy_of(key)
         return (int(arrays[0][0]), int(arrays[0][1])) if arrays else None
 
-    def set_label(self, fingerprint: int, first_key: int) -> None:
+    def set_label(self, key: int, fingerprint: int, first_key: int) -> None:
         """The first to be set holds until the cache is emptied."""
-        self.keep(LABEL_KEY, [np.array([fingerprint, first_key])])
+        self.keep(key, [np.array([fingerprint, first_key])])
 
     def _leaves_enough(self, nbytes: int) -> bool:
         store = os.fstatvfs(self._core.fd)

@@ -13,14 +13,21 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from shmstage._base import torch_internals
-from shmstage._base.arguments import byte_count, flag, refuse, show_bytes
+from shmstage._base import caching, torch_internals
+from shmstage._base.arguments import MEMORY_BYTES, byte_count, flag, refuse, show_bytes
 from shmstage._base.errors import Error
 from shmstage._containers.internals import Internals
 from shmstage._containers.stores import HITS, MISSES, SampleStore
+from shmstage._datasets.disk import DiskStore
 from shmstage._datasets.reader import Reader
 
 _LABEL_BYTES = 16
+
+
+def checked_limit(name: str, size: Any) -> int:
+    if (limit := byte_count(name, size)) > MEMORY_BYTES:
+        raise refuse(name, size, f"at most this machine's memory, {show_bytes(MEMORY_BYTES)}")
+    return limit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +37,8 @@ class CacheStats:
     Attributes:
         hits: Samples that came from the cache.
         misses: Samples that were loaded.
-        nbytes: Of what it keeps.
-        samples: How many it keeps.
+        nbytes: Of what it keeps in memory.
+        samples: How many it keeps in memory.
     """
 
     hits: int
@@ -54,6 +61,7 @@ class CachedDataset:
         shared_name: Jobs on this host that give the same name share one cache, which goes with the last of them.
         container: The namespace of that name.
         version: Change it when the samples change. A name whose cache has another version or length is refused.
+        path: A folder in which it also keeps the samples, for later jobs and beyond `memory_limit`.
         freeze: Keep each sample whole, with the first draws that were made for it.
 
     Raises:
@@ -72,10 +80,9 @@ class CachedDataset:
         shared_name: str = "",
         container: str = "",
         version: str = "",
+        path: str | os.PathLike[str] | None = None,
         freeze: bool = False,
     ) -> None:
-        import psutil
-
         is_indexed = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
         if not is_indexed or not hasattr(dataset, "__len__") or torch_internals.is_instance(dataset, "IterableDataset"):
             raise refuse("dataset", dataset, "a map-style one, with __getitem__ and __len__")
@@ -83,13 +90,12 @@ class CachedDataset:
             raise refuse("transform", transform, "a function")
         if not isinstance(version, str):
             raise refuse("version", version, "text")
-        limit, self._freeze = byte_count("memory_limit", memory_limit), flag("freeze", freeze)
-        if limit > (most := psutil.virtual_memory().total):
-            raise refuse("memory_limit", memory_limit, f"at most this machine's memory, {show_bytes(most)}")
+        limit, self._freeze = checked_limit("memory_limit", memory_limit), flag("freeze", freeze)
+        disk = None if path is None else DiskStore(path, version)
         self._transform = transform
         self._become_torch_dataset()
         self._store = SampleStore(limit, shared_name, container, f" of length {len(dataset)} and version {version!a}")
-        self._reader, self._pid = Reader(dataset, self._store, freeze=self._freeze), os.getpid()
+        self._reader = Reader(dataset, self._store, disk, freeze=self._freeze)
         if (stored := Internals(self._store).description).memory_limit != limit:
             kept = show_bytes(stored.memory_limit) if stored.memory_limit else "none"
             warnings.warn(f"{stored.label} keeps its first job's memory_limit: {kept}.", RuntimeWarning, stacklevel=2)
@@ -137,14 +143,13 @@ class CachedDataset:
         self._reader.look_again()
 
     def clear(self) -> None:
-        """Start afresh, as after a change to the dataset's files."""
-        self._store.clear()
-        self._reader.look_again()
+        """Start afresh. That removes all samples under its name and in its folder, other datasets' too."""
+        self._reader.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The handle is pickled apart, so that the rest loads even if the cache has gone."""
         stored, kind = Internals(self._store).description, type(self)
-        state = vars(self) | {"_store": (pickle.dumps(self._store), stored.memory_limit, stored.contents), "_pid": 0}
+        state = vars(self) | {"_store": (pickle.dumps(self._store), stored.memory_limit, stored.contents)}
         kind = CachedDataset if torch_internals.is_loaded() and kind is _as_torch_dataset() else kind
         return object.__new__, (kind,), state
 
@@ -163,7 +168,7 @@ class CachedDataset:
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CachedDataset:
-        """The copy has an empty cache of its own, without a name, as its dataset is likely to be changed."""
+        """The copy has an empty cache of its own, without a name or path, as its dataset is likely to be changed."""
         twin = memo[id(self)] = copy.copy(self)
         vars(twin).update(copy.deepcopy(vars(self) | {"_store": None, "_reader": None}, memo))
         stored = Internals(self._store).description
@@ -176,12 +181,12 @@ class CachedDataset:
         return self.dataset, self._transform, self._freeze
 
     def __len__(self) -> int:
-        self._reader.watch.is_suspected = True
+        self._reader.identity.watch.is_suspected = True
         return len(self.dataset)
 
     def __getitem__(self, index: Any) -> Any:
-        if hasattr(index, "__index__") and not getattr(index, "ndim", 0):
-            return self._samples([index])[0]
+        if _is_one(index):
+            return self._reader.samples(self._positions([index]), len(self.dataset), self._transform)[0]
         sample = self.dataset[index]  # what a list or a slice gives is the dataset's own affair
         return sample if self._transform is None else self._transform(sample)
 
@@ -190,17 +195,23 @@ class CachedDataset:
         indices = list(indices)
         if type(self).__getitem__ is not CachedDataset.__getitem__ or not all(type(one) is int for one in indices):
             return [self[index] for index in indices]
-        return self._samples(indices)
+        positions = self._positions(indices)
+        if len(indices) > 1 and not self._store.tally(HITS):  # after a hit, some process has tried
+            self._reader.try_as_a_batch(positions)
+        return self._reader.samples(positions, len(self.dataset), self._transform)
 
-    def _samples(self, indices: list[Any]) -> list[Any]:
-        if self._pid != os.getpid():
-            self._pid = os.getpid()
-            self._reader.look_again()
+    def _positions(self, indices: list[Any]) -> list[int]:
         length, positions = len(self.dataset), list(map(operator.index, indices))
         for position in positions:
             if not -length <= position < length:
                 raise IndexError(f"index {position} is out of range for a dataset of {length} samples")
-        return self._reader.samples([position % length for position in positions], length, self._transform)
+        return [position % length for position in positions]
+
+    def _preload(self, indices: list[Any], in_threads: caching.Map) -> None:
+        """A loader with `num_threads` calls this before it reads these samples."""
+        if positions := self._positions(list(filter(_is_one, indices))):
+            self._reader.try_as_a_batch(positions)
+            self._reader.preload(positions, in_threads)
 
     def stats(self) -> CacheStats:
         """Hits, misses and size, over all processes. It never waits."""
@@ -212,6 +223,10 @@ class CachedDataset:
 
     def __repr__(self) -> str:
         return f"<shmstage.CachedDataset of {len(self.dataset)} samples>"
+
+
+def _is_one(index: Any) -> bool:
+    return hasattr(index, "__index__") and not getattr(index, "ndim", 0)
 
 
 @functools.cache

@@ -1,7 +1,10 @@
 """A digest of any object's value, which is the same in every process. Pickles of equal objects often differ."""
 
+import functools
 import hashlib
 import marshal
+import os
+import pathlib
 import pickle
 import sys
 import types
@@ -10,26 +13,37 @@ from typing import Any
 
 import numpy as np
 
+from shmstage._base.generators import has_state
 from shmstage._containers.base import Container
-from shmstage._datasets.generators import is_generator
+from shmstage._datasets.scope import is_filled
 
 MOST_BYTES = 64 << 20  # of one array. Of a larger one, evenly spaced pieces count.
 PIECES = 1024
 DEEPEST = 100
 _SCALARS = (type(None), bool, int, float, complex, str)
+_FOUNDATIONS = {*sys.stdlib_module_names, "torch", "numpy"}
 _MANY = 256  # items, which are worth handing to marshal at once
 
 
 class Digester:
-    """Digests objects as pickle sees them. A random generator counts by its type, and is added to `generators`."""
+    """Digests objects as pickle sees them, and classes by their names and the code of their methods.
+
+    Attributes:
+        generators: The random generators that it has met. Each counts only by its type.
+        texts: The strings and paths that it has met, of which some may name files.
+        is_partial: It has met memory that may change and that it has not read in full.
+    """
 
     def __init__(self) -> None:
         self.generators: list[Any] = []
+        self.texts: list[str] = []
+        self.is_partial = False
         self._known: dict[int, tuple[Any, bytes]] = {}  # the object is kept, so that its id stays its own
         self._depth = 0
 
     def __call__(self, value: Any) -> bytes:
         if type(value) in _SCALARS:
+            self.texts += [value] * (type(value) is str)
             return marshal.dumps(value, 2)
         if id(value) not in self._known and self._depth < DEEPEST:
             self._known[id(value)] = value, b"cycle"
@@ -47,20 +61,25 @@ class Digester:
             yield from self._items(value)
         elif kind is dict:
             yield from (self(list(value)), self(list(value.values())))
+        elif issubclass(kind, pathlib.PurePath):
+            yield self(os.fspath(value))
         elif kind in (set, frozenset):
-            yield from sorted(map(self, value))
+            count, digests = len(self.texts), sorted(map(self, value))
+            self.texts[count:] = sorted(self.texts[count:])
+            yield from digests
         elif kind in (bytes, bytearray, pickle.PickleBuffer):
             yield from self._array(np.asarray(memoryview(value)))
         elif issubclass(kind, np.ndarray):
             yield from self._array(value)
-        elif is_generator(value):
+        elif has_state(value):
             self.generators.append(value)
         elif issubclass(kind, type | types.ModuleType):
             yield value.__name__.encode()
+            yield from map(_digest_of_code, _methods(value) if issubclass(kind, type) else ())
         elif kind is types.CodeType:
-            yield self((value.co_code, value.co_consts, value.co_names))
+            yield _digest_of_code(value)
         elif kind is types.FunctionType:
-            cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
+            cells = [cell.cell_contents for cell in value.__closure__ or () if is_filled(cell)]
             yield self((value.__code__, value.__defaults__, value.__kwdefaults__, cells))
         elif torch and issubclass(kind, torch.Tensor) and value.layout is torch.strided and value.is_cpu:
             yield self((str(value.dtype), tuple(value.shape), vars(value)))
@@ -71,6 +90,9 @@ class Digester:
         elif hasattr(kind, "_digested"):
             yield self(value._digested())
         elif not issubclass(kind, Container):
+            self.is_partial |= bool(torch and issubclass(kind, torch.Tensor))  # on a GPU, or sparse
+            if kind.__module__ == "pyarrow.lib" and kind.__name__.endswith("StringArray"):  # as in a DataFrame
+                self.texts += filter(None, value.to_pylist())
             yield self(_recipe(value))
 
     def _items(self, items: Any) -> Iterator[bytes]:
@@ -80,6 +102,8 @@ class Digester:
             try:
                 if len(chunk) == _MANY and all(type(part) in _SCALARS for part in first):
                     yield marshal.dumps(chunk, 2)  # which, unlike later versions, ignores which items are one object
+                    fields = (part for item in chunk for part in (item if type(item) is tuple else (item,)))
+                    self.texts += [part for part in fields if type(part) is str] if str in map(type, first) else []
                     continue
             except ValueError:  # not all are plain
                 pass
@@ -87,8 +111,10 @@ class Digester:
 
     def _array(self, array: Any) -> Iterator[Any]:
         yield self((str(array.dtype), array.shape, np.ma.getmask(array) if np.ma.isMaskedArray(array) else None))
+        self.is_partial |= array.nbytes > MOST_BYTES and array.flags.writeable
+        self.texts += [os.fspath(name)] if (name := isinstance(array, np.memmap) and array.filename) else []
         array = np.asarray(array)
-        if array.dtype.hasobject:
+        if array.dtype.hasobject or (array.dtype.kind == "U" and array.nbytes <= MOST_BYTES):
             yield self(array.reshape(-1).tolist())
         elif array.nbytes <= MOST_BYTES:
             yield array.tobytes()
@@ -96,6 +122,19 @@ class Digester:
             length = max(4096 // array.itemsize, 1)
             starts = np.linspace(0, max(array.size - length, 0), PIECES).astype(int)
             yield from (array.flat[start : start + length].tobytes() for start in starts)
+
+
+def _methods(kind: type) -> list[types.CodeType]:
+    """Its own and its bases', except for those of Python and torch, which others patch."""
+    bases = (base for base in kind.__mro__ if str(base.__module__).partition(".")[0] not in _FOUNDATIONS)
+    members = (member for base in bases for _, member in sorted(vars(base).items()))
+    functions = (member.__func__ if isinstance(member, staticmethod | classmethod) else member for member in members)
+    return [function.__code__ for function in functions if type(function) is types.FunctionType]
+
+
+@functools.lru_cache(4096)
+def _digest_of_code(code: types.CodeType) -> bytes:
+    return Digester()((code.co_code, code.co_consts, code.co_names))
 
 
 def _recipe(value: Any) -> Any:

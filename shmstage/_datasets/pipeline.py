@@ -1,6 +1,7 @@
 """Where a dataset keeps its transforms, and which steps those have."""
 
 import copy
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -41,6 +42,19 @@ def settings(holder: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield from settings(value, (*path, name))
         else:
             yield (*path, name), value
+
+
+def _part(holder: Any, key: str | int) -> Any:
+    return holder[key] if isinstance(key, int) else vars(holder)[key]
+
+
+def holders(dataset: Any) -> Iterator[Any]:
+    """The dataset, and those inside it."""
+    return (functools.reduce(_part, path[:-1], dataset) for path, _ in settings(dataset) if path[-1:] == ("__class__",))
+
+
+def all_steps(dataset: Any) -> Iterator[Any]:
+    return (step for path, value in settings(dataset) if is_transform(path, value) for step in steps_of(value))
 
 
 def is_transform(path: Path, value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 A sample is loaded from a shallow copy of the dataset, whose transforms are stand-ins. Each runs its steps up to the
 first that draws, and gives a placeholder for what the others would make. Those are run whenever the sample is read.
+Stored pickles name Call, Unfinished and Placeholder, so none can be renamed or moved.
 """
 
 from __future__ import annotations
@@ -15,8 +16,8 @@ from typing import Any, NamedTuple
 
 from shmstage._base.arguments import refuse
 from shmstage._base.errors import InvalidArgumentError
+from shmstage._base.generators import Generators, Snapshot
 from shmstage._datasets import pipeline
-from shmstage._datasets.generators import Snapshot
 from shmstage._datasets.pipeline import Path
 
 REMEDY = (
@@ -145,11 +146,11 @@ class Split:
         starts: The first step of each that this process has seen draw.
     """
 
-    def __init__(self, dataset: Any, generators: list[Any], starts: dict[Path, int]) -> None:
+    def __init__(self, dataset: Any, generators: Generators, starts: dict[Path, int]) -> None:
         transforms = {path: value for path, value in pipeline.settings(dataset) if pipeline.is_transform(path, value)}
         self.steps = {path: pipeline.steps_of(transform) for path, transform in transforms.items()}
         self.starts = {path: start for path, start in starts.items() if start < len(self.steps.get(path, ()))}
-        self.generators, self._dataset, self._twin = generators, dataset, dataset
+        self.generators, self.dataset, self._twin = generators, dataset, dataset
         for path, transform in transforms.items():
             self._twin = pipeline.with_replaced(self._twin, path, _StandIn(self, path, transform))
 
@@ -157,7 +158,7 @@ class Split:
         """All of a sample that no draw decides: the sample itself, or an Unfinished. It leaves no generator moved."""
         strikes = 0  # one may be another thread's draw
         while strikes < 2:
-            token = _load.set(load := _Load(Snapshot(self.generators), []))
+            token = _load.set(load := _Load(self.generators.snapshot(), []))
             try:
                 sample = sample_of(self._twin, index)
                 if not load.before.has_moved():
@@ -168,12 +169,21 @@ class Split:
             except Exception as error:
                 if not load.calls:
                     raise
-                sample_of(self._dataset, index)  # which raises if the error is the dataset's own
+                sample_of(self.dataset, index)  # which raises if the error is the dataset's own
                 raise self.refusal("goes on to use the result of a random transform") from error
             finally:
                 _load.reset(token)
             load.before.restore()
         raise self.refusal("draws random numbers outside its transform")
+
+    def load_unwatched(self, index: int) -> Any:
+        """The same beside other threads. It holds only if no generator has moved by the time they have all ended."""
+        token = _load.set(load := _Load(Snapshot([]), []))
+        try:
+            sample = sample_of(self._twin, index)
+        finally:
+            _load.reset(token)
+        return Unfinished(sample, load.calls) if load.calls else sample
 
     def finish(self, loaded: Any) -> Any:
         """The sample, from what `load` gave in any process."""
@@ -190,5 +200,5 @@ class Split:
         return _filled(loaded.sample, results)
 
     def refusal(self, cause: str) -> InvalidArgumentError:
-        name = type(self._dataset).__name__
+        name = type(self.dataset).__name__
         return InvalidArgumentError(f"this {name} {cause}, so a cache would change its samples. {REMEDY}")

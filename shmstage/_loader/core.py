@@ -61,6 +61,8 @@ class Core:
         for name, timeout in (("timeout", plan.timeout), ("worker_timeout", plan.options.worker_timeout)):
             if timeout and not plan.num_workers:
                 warn_caller(f"{name} has no effect with num_workers=0, where nothing is waited for.", UserWarning)
+        if plan.options.num_threads > 1 and not plan.can_use_threads:
+            warn_caller("num_threads has no effect on a dataset whose __getitems__ loads whole batches.", UserWarning)
         if plan.persistent_workers and (running := self._running()) is not None:
             running.end(CancelledError("a newer iterator has taken over this loader's persistent workers"))
         current = self._next_pass(loader, plan)

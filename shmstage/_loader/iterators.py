@@ -19,7 +19,7 @@ from shmstage._loader.order.position import Event, Pass, Phase
 from shmstage._loader.order.sampling import rank_of_process
 from shmstage._loader.order.schedule import Schedule
 from shmstage._loader.plan import Plan
-from shmstage._loader.stats import LoaderStats, Times, add_batch
+from shmstage._loader.stats import Meter, add_batch
 from shmstage._loader.workers.pool import Assignment, Pool
 from shmstage._loader.workers.receiver import Result
 from shmstage._loader.workers.recovery import Recovery, count_error
@@ -40,7 +40,7 @@ class PassIterator:
 
     def __init__(self, plan: Plan, current: Pass, schedule: Schedule | None) -> None:
         self._plan, self._pass, self.schedule = plan, current, schedule
-        self.stats = LoaderStats()
+        self.stats = plan.new_stats()
         self._returned_at = 0.0
         self._ended: Exception | None = None
 
@@ -73,6 +73,8 @@ class PassIterator:
         else:
             stats.first_batch_seconds += now - called_at
         stats.batches += 1
+        if self._plan.cache:
+            stats._cache_refusal = self._plan.cache.refusal
         self._returned_at = now
         return batch
 
@@ -104,12 +106,12 @@ class _InProcessIterator(PassIterator):
 
     def _next_batch(self) -> Any:
         collate = self._fetcher.collate
-        collate.seconds, start = 0.0, time.monotonic()
+        collate.seconds, meter = 0.0, Meter()
         try:
             batch = self._load()
         except StopIteration as error:  # it would end the caller's loop without a word
             raise RuntimeError("the dataset or collate_fn raised StopIteration for a sample") from error
-        add_batch(self.stats, self._task, Times(time.monotonic() - start - collate.seconds, collate.seconds))
+        add_batch(self.stats, self._task, meter.costs(collate.seconds))
         return self._plan.pinning.pin(batch) if self._plan.pinning else batch
 
     def _load(self) -> Any:
@@ -218,20 +220,22 @@ class ParallelIterator(PassIterator):
             if not self.pool.pending:
                 raise Exhausted
             try:
-                (task, inbox), (_, batch, note, _, times) = self._await_result()
+                (task, inbox), (_, batch, note, _, costs) = self._await_result()
             except (KeyboardInterrupt, WorkerLost) as error:
                 self.pool.kill()
                 self.end(CancelledError(f"this epoch was ended by {type(error).__name__}. Iterate the loader anew."))
                 raise
             if note.warning:
                 warn_caller(note.warning)
+            if note.cache_refusal and self._plan.cache:
+                self._plan.cache.refusal = note.cache_refusal
             if not note.exhausted:
                 break
             if not self.schedule:
                 current.cursor = current.cursor.after_end(inbox, note.stream_state)
         self._submit(inbox)
         current.deliver(current.cursor.after(task) if self.schedule else current.cursor.after(inbox, note.stream_state))
-        add_batch(self.stats, task if self.schedule else None, times)
+        add_batch(self.stats, task if self.schedule else None, costs)
         for index, failure, summary in note.left_out:
             count_error(self.stats, self._plan.options, index, failure.error(), summary)
         if note.failure or note.is_empty:

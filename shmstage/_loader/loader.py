@@ -59,6 +59,7 @@ class Loader(BaseLoader[T_co]):
         seed: Makes each map-style epoch the same for any number of workers, random augmentations included.
         memory_limit: The most bytes of finished batches that wait to be read.
         pad: Pad ragged arrays and lists of numbers to the largest in the batch.
+        pad_to_multiple_of: Pad, and round up each dimension in which samples differ to a multiple of this.
         padding_values: One fill value, or a dict or sequence in the structure of a sample. The default is 0.
         return_shapes: Yield (batch, shapes): per field, the unpadded shapes as int64 [n, rank].
         max_restarts: How many dead workers are replaced in one epoch.
@@ -66,6 +67,7 @@ class Loader(BaseLoader[T_co]):
         max_errors: How many samples may raise in one epoch. Each is left out of its batch, with a warning. So is one
             that kills or hangs its worker twice. A batch with none left is skipped, unless there are several ranks.
         worker_timeout: A worker that spends more seconds than this on loading one batch is replaced.
+        num_threads: Threads in each worker, or in the caller, that load a batch's samples at once from slow storage.
 
     Raises:
         InvalidArgumentError: An argument is wrong, or excludes another.
@@ -149,7 +151,7 @@ class Loader(BaseLoader[T_co]):
             forbid("batch_sampler", batch_size=sized, shuffle=shuffle, drop_last=self.drop_last, shard=shard)
         if self.batch_size is None:
             forbid("batch_size=None", drop_last=self.drop_last)
-        self._options.require_samples_to_leave_out(batches=self.batch_size is not None or batch_sampler, stream=stream)
+        self._options.require_indexed_batches(batches=self.batch_size is not None or batch_sampler, stream=stream)
         self._options.require_default_collation(
             batches=self.batch_size is not None, custom_collate=self.collate_fn is not None
         )

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
 from shmstage._base.arguments import byte_count, flag, integer, refuse, seconds
 from shmstage._base.errors import InvalidArgumentError
+
+MOST_THREADS, MOST_MULTIPLE = 1024, 1 << 20
+PADDING = ("pad", "pad_to_multiple_of", "padding_values", "return_shapes")
 
 
 def forbid(cause: str, **given: object) -> None:
@@ -21,12 +25,14 @@ class OptionKeywords(TypedDict, total=False):
     seed: int | None
     memory_limit: int | str | None
     pad: bool
+    pad_to_multiple_of: int | None
     padding_values: Any
     return_shapes: bool
     max_restarts: int
     shard: bool | tuple[int, int]
     max_errors: int
     worker_timeout: float | None
+    num_threads: int
 
 
 def _option(default: Any, check: Callable[[str, Any], Any] = lambda name, value: value) -> Any:
@@ -46,11 +52,13 @@ class Options:
     seed: int | None = _option(None, integer)
     memory_limit: int | None = _option(None, byte_count)
     pad: bool = _option(False, flag)
+    pad_to_multiple_of: int | None = _option(None, functools.partial(integer, least=1, most=MOST_MULTIPLE))
     padding_values: Any = _option(None)  # noqa: RUF009
     return_shapes: bool = _option(False, flag)
     max_restarts: int = _option(3, integer)
     max_errors: int = _option(0, integer)
     worker_timeout: float | None = _option(None, _positive_seconds)
+    num_threads: int = _option(1, functools.partial(integer, least=1, most=MOST_THREADS))
 
     @classmethod
     def checked(cls, keywords: Mapping[str, Any]) -> Options:
@@ -63,8 +71,10 @@ class Options:
         values = {field.name: field.metadata["check"](field.name, keywords[field.name]) for field in given}
         if keywords.get("shard"):
             values.setdefault("seed", 0)  # ranks must shuffle alike
+        if "pad_to_multiple_of" in values and "pad" not in keywords:
+            values["pad"] = True
         if not values.get("pad"):
-            forbid("pad=False", padding_values="padding_values" in values)
+            forbid("pad=False", **{name: name in values for name in ("padding_values", "pad_to_multiple_of")})
         return cls(**values)
 
     def given(self) -> dict[str, Any]:
@@ -81,7 +91,8 @@ class Options:
         if not batches or custom_collate:
             forbid("collate_fn" if batches else "batch_size=None", pad=self.pad, return_shapes=self.return_shapes)
 
-    def require_samples_to_leave_out(self, *, batches: bool, stream: bool) -> None:
-        """An iterable dataset cannot go on after an error, and a sample that is its own batch leaves nothing."""
+    def require_indexed_batches(self, *, batches: bool, stream: bool) -> None:
+        """To leave a sample out of a batch, or to load it beside the others, it must have an index of its own."""
         if stream or not batches:
-            forbid("an iterable dataset" if stream else "batch_size=None", max_errors=self.max_errors)
+            cause = "an iterable dataset" if stream else "batch_size=None"
+            forbid(cause, max_errors=self.max_errors, num_threads=self.num_threads > 1)

@@ -10,13 +10,16 @@ from typing import Any
 from shmstage._base import torch_internals
 from shmstage._base.arguments import refuse
 from shmstage._base.cached import cached_property
+from shmstage._base.caching import LoaderCache
 from shmstage._loader.batch.collate import Collator
 from shmstage._loader.batch.fetch import Fetcher, TimedCollate
+from shmstage._loader.batch.threads import Threads, loads_whole_batches
 from shmstage._loader.options import Options
 from shmstage._loader.order import schedule
 from shmstage._loader.order.chain import SamplerChain
 from shmstage._loader.order.position import Rules
 from shmstage._loader.order.sampling import batch_count, rank_of_process
+from shmstage._loader.stats import LoaderStats, Setup
 from shmstage._loader.workers.receiver import Pinning
 
 MOST_WORKERS = 1024
@@ -55,6 +58,7 @@ class Plan:
     worker_init_fn: Callable[[int], object] | None
     multiprocessing_context: Any
     pinning: Pinning | None = None
+    cache: LoaderCache | None = None  # that `enable(cache=)` has put in front of the dataset
 
     @classmethod
     def read(cls, loader: Any, *, stream: bool, tensors: bool, options: Options, collate_fn: Any) -> Plan:
@@ -123,7 +127,33 @@ class Plan:
         collate = self.collate_fn
         if collate is None:
             collate = collator if self.batches else collator.convert
-        return Fetcher(self.dataset, self.batches, self.batch_size or 1, self.drop_last, TimedCollate(collate))
+        options = self.options
+        threads = Threads(self.dataset, options.num_threads, seeded=options.seed is not None)
+        return Fetcher(
+            self.dataset,
+            self.batches,
+            self.batch_size or 1,
+            self.drop_last,
+            TimedCollate(collate),
+            threads if options.num_threads > 1 and self.can_use_threads else None,
+            self.cache,
+            # With max_errors, a sample that kills its worker must be met only in its own batch.
+            collator if options.pad_to_multiple_of and not options.max_errors else None,
+        )
+
+    @property
+    def can_use_threads(self) -> bool:
+        return self.batches and not self.stream and not loads_whole_batches(self.dataset)
+
+    def new_stats(self) -> LoaderStats:
+        setup = Setup(
+            num_workers=self.num_workers,
+            persistent_workers=self.persistent_workers,
+            has_memory_limit=bool(self.options.memory_limit),
+            could_add_threads=self.options.num_threads == 1 and self.can_use_threads,
+            could_cache=not self.stream,
+        )
+        return LoaderStats(_setup=setup)
 
 
 def uses_torch_generator(generator: Any, *, tensors: bool) -> bool:

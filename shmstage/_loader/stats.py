@@ -1,20 +1,53 @@
-"""Where an epoch's time went."""
+"""Where an epoch's time went, and what would save the most of it."""
 
 import dataclasses
+import os
+import resource
+import time
 from typing import Any, NamedTuple
 
+from shmstage._base.caching import reads
 from shmstage._loader.order.cursors import Task
 
 NOTICEABLE_SHARE = 0.1
 SLOWEST_KEPT = 5
 
 
-class Times(NamedTuple):
-    """Of one batch, in seconds."""
+class Costs(NamedTuple):
+    """Of one batch: times in seconds, and reads of caches."""
 
     loading: float = 0.0
     collating: float = 0.0
     waiting_for_room: float = 0.0
+    waiting_for_storage: float = 0.0
+    cache_hits: float = 0
+    cache_misses: float = 0
+
+
+class Meter:
+    """Measures this thread's loading of one batch."""
+
+    def __init__(self) -> None:
+        self._hits, self._misses = reads.hits, reads.misses
+        self._usage, self._start = resource.getrusage(resource.RUSAGE_THREAD), time.monotonic()
+
+    def costs(self, collating: float) -> Costs:
+        seconds, then, now = time.monotonic() - self._start, self._usage, resource.getrusage(resource.RUSAGE_THREAD)
+        idle = seconds - (now.ru_utime + now.ru_stime - then.ru_utime - then.ru_stime)
+        # A thread that only waits for a core is switched out against its will.
+        is_blocked = now.ru_nvcsw - then.ru_nvcsw > now.ru_nivcsw - then.ru_nivcsw
+        blocked = min(max(idle, 0.0), seconds - collating) * is_blocked
+        return Costs(seconds - collating, collating, 0.0, blocked, reads.hits - self._hits, reads.misses - self._misses)
+
+
+class Setup(NamedTuple):
+    """What advice must know of the loader."""
+
+    num_workers: int = 0
+    persistent_workers: bool = False
+    has_memory_limit: bool = False
+    could_add_threads: bool = False
+    could_cache: bool = False
 
 
 class SlowBatch(NamedTuple):
@@ -27,6 +60,8 @@ class SlowBatch(NamedTuple):
 class LoaderStats:
     """The latest epoch so far. The workers' times are sums over the batches that have been yielded.
 
+    `str()` gives a summary, with the one change that would help most.
+
     Attributes:
         batches: How many have been yielded.
         first_batch_seconds: Inside iter(), and inside next() until the first batch.
@@ -38,6 +73,9 @@ class LoaderStats:
         collating_seconds: In `collate_fn`, and writing batches to shared memory.
         waiting_for_room_seconds: With a finished batch, because of `memory_limit`.
         slowest: The five slowest batches, slowest first, as (seconds, number in the epoch, sample indices).
+        waiting_for_storage_seconds: The part of `loading_seconds` in which the dataset was blocked.
+        cache_hits: Samples that came from a cache.
+        cache_misses: Samples that a cache had to load.
     """
 
     batches: int = 0
@@ -50,19 +88,71 @@ class LoaderStats:
     collating_seconds: float = 0.0
     waiting_for_room_seconds: float = 0.0
     slowest: tuple[SlowBatch, ...] = ()
+    waiting_for_storage_seconds: float = 0.0
+    cache_hits: int = 0
+    cache_misses: int = 0
+    _setup: Setup = dataclasses.field(default=Setup(), repr=False, compare=False)
+    _cache_refusal: str | None = dataclasses.field(default=None, repr=False, compare=False)  # that of enable(cache=)
 
     @property
     def waited_for_data(self) -> bool:
         """Whether more than a tenth of the time went on waiting."""
         return self.waited_seconds > NOTICEABLE_SHARE * (self.waited_seconds + self.training_seconds)
 
+    def __str__(self) -> str:
+        if not self.batches:
+            return "No batch has been loaded in this epoch."
+        waited = self.first_batch_seconds + self.waited_seconds
+        total, workers = waited + self.training_seconds, self._setup.num_workers
+        lines = [
+            f"{self.batches} batches in {total:.2f} s: the loop waited {waited:.2f} s for data "
+            f"({waited / (total or 1):.0%}), of which {self.first_batch_seconds:.2f} s for the first batch.",
+            f"With num_workers={workers}, loading took {self.loading_seconds:.2f} s, of which "
+            f"{self.waiting_for_storage_seconds:.2f} s blocked, and collating {self.collating_seconds:.2f} s.",
+        ]
+        if read := self.cache_hits + self.cache_misses:
+            lines.append(f"The cache had {self.cache_hits} of {read} samples ({self.cache_hits / read:.0%}).")
+        if self.restarts or self.errors:
+            lines.append(f"Workers replaced: {self.restarts}. Samples left out: {self.errors}.")
+        keeps_up = waited <= NOTICEABLE_SHARE * total
+        return "\n".join([*lines, "Loading keeps up, so there is nothing to change." if keeps_up else _advice(self)])
 
-def add_batch(stats: LoaderStats, task: Task | None, times: Times) -> None:
+
+def _advice(stats: LoaderStats) -> str:
+    """For a loop that has waited for its data."""
+    setup, work = stats._setup, stats.loading_seconds + stats.collating_seconds
+    cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    starting = stats.first_batch_seconds - work / stats.batches
+    if setup.num_workers and starting > (stats.first_batch_seconds + stats.waited_seconds) / 2:
+        if setup.persistent_workers:
+            return "Most of the wait came before the first batch, as when workers start. These ones persist."
+        return "Pass persistent_workers=True: most of the wait was for the workers to start."
+    if setup.has_memory_limit and stats.waiting_for_room_seconds > work:
+        return "Raise the loader's memory_limit: workers mostly waited for room."
+    if stats.waiting_for_storage_seconds > work / 2 and setup.could_add_threads:
+        return "Pass num_threads=16 to shmstage's loader: the dataset mostly waited for storage."
+    if stats.cache_misses > stats.cache_hits / 8 and stats.loading_seconds > work / 2:
+        return "The cache lacked samples. If it still does after its first epoch, give it more memory."
+    if setup.num_workers < cores:
+        return f"Pass num_workers={cores}: that many cores are there to load."
+    if stats.collating_seconds > stats.loading_seconds:
+        return "Make batches cheaper to collate: use the default collate_fn, and convert uint8 to float in the loop."
+    if stats.cache_hits:
+        return "Shorten the random steps, which no cache can keep: resize before them, or run them on the GPU."
+    if setup.could_cache and not stats._cache_refusal:
+        return "Wrap the dataset in a CachedDataset, or use `shmstage run --cache SIZE`: all cores are loading."
+    return "Make samples cheaper to load, or add cores: all of them are loading."
+
+
+def add_batch(stats: LoaderStats, task: Task | None, costs: Costs) -> None:
     """`task` is None for an iterable dataset."""
-    stats.loading_seconds += times.loading
-    stats.collating_seconds += times.collating
-    stats.waiting_for_room_seconds += times.waiting_for_room
-    seconds = times.loading + times.collating
+    stats.loading_seconds += costs.loading
+    stats.collating_seconds += costs.collating
+    stats.waiting_for_room_seconds += costs.waiting_for_room
+    stats.waiting_for_storage_seconds += costs.waiting_for_storage
+    stats.cache_hits += round(costs.cache_hits)
+    stats.cache_misses += round(costs.cache_misses)
+    seconds = costs.loading + costs.collating
     if len(stats.slowest) < SLOWEST_KEPT or seconds > stats.slowest[-1].seconds:
         # A sampler may refill the list that it has yielded.
         indices = task and (task.indices.copy() if type(task.indices) is list else task.indices)

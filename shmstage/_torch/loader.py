@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +14,7 @@ from shmstage._base.arguments import integer, refuse, seconds
 from shmstage._base.errors import InvalidArgumentError, warn_caller
 from shmstage._loader.base import BaseLoader, T_co, check_functions, counter_for
 from shmstage._loader.core import Core
-from shmstage._loader.options import OptionKeywords, Options, forbid
+from shmstage._loader.options import PADDING, OptionKeywords, Options, forbid
 from shmstage._loader.order import sampling
 from shmstage._loader.order.chain import SamplerChain
 from shmstage._loader.plan import MOST_WORKERS, Plan, is_stream
@@ -40,7 +39,7 @@ def _inherited(options: Options, collate_fn: Any, dataset: Any) -> Options:
         return options
     carried = collate_fn.options.given()
     if not collate_fn.was_made_for(dataset):
-        carried = {name: carried[name] for name in carried.keys() & {"pad", "padding_values", "return_shapes"}}
+        carried = {name: carried[name] for name in carried.keys() & PADDING}
     return Options(**carried | options.given())
 
 
@@ -86,7 +85,7 @@ class DataLoader(BaseLoader[T_co], TorchLoader):  # type: ignore[misc]
         )
         source = sampler if batch_sampler is None else batch_sampler
         stream, seeded = is_stream(dataset, has_sampler=source is not None), SamplerChain(source).seeded
-        options.require_samples_to_leave_out(batches=batch_size is not None or batch_sampler is not None, stream=stream)
+        options.require_indexed_batches(batches=batch_size is not None or batch_sampler is not None, stream=stream)
         counter = counter_for(source, dataset)
         if stream:
             shuffles_itself = torch_internals.is_instance(dataset, "IterDataPipe")
@@ -170,7 +169,7 @@ class DataLoader(BaseLoader[T_co], TorchLoader):  # type: ignore[misc]
                 "pad and return_shapes are done by the former collate_fn. They hold only if the new one calls it.",
                 UserWarning,
             )
-            options = dataclasses.replace(options, pad=False, padding_values=None, return_shapes=False)
+            options = Options(**{name: value for name, value in options.given().items() if name not in PADDING})
         self._set_options(options)
 
     def __iter__(self) -> Iterator[T_co]:

@@ -26,6 +26,7 @@ class CollateWithOptions:
     def __init__(self, function: Callable[[Any], Any], options: Options, counter: EpochCounter, dataset: Any):
         self.function, self.options, self.counter = function, options, counter
         self._dataset = dataset
+        self._collator = Collator.of(options, tensors=True, deferred=False)
         self._has_warned = False
 
     def was_made_for(self, dataset: Any) -> bool:
@@ -34,7 +35,9 @@ class CollateWithOptions:
     def __call__(self, samples: Any) -> Any:
         self.warn_if_torch_is_driving()
         if self.function is default_collate:
-            return Collator.of(self.options, tensors=True, deferred=False)(samples)
+            if not torch_internals.is_instance(self._dataset, "IterableDataset"):
+                self._collator.prepare(self._dataset)
+            return self._collator(samples)
         return self.function(samples)
 
     def warn_if_torch_is_driving(self) -> None:

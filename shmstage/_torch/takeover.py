@@ -1,6 +1,7 @@
 """enable() and disable(): every DataLoader of this process iterates through shmstage, or through torch again."""
 
 import functools
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,9 @@ from torch.utils.data.dataloader import DataLoader
 
 from shmstage._base import torch_internals
 from shmstage._base.errors import warn_caller
+from shmstage._datasets.cached import checked_limit
 from shmstage._loader.base import BaseLoader
+from shmstage._torch import budget, report
 from shmstage._torch.iterator import DataLoaderIterator, iterator_for
 from shmstage._workers.supervisor import can_start_workers
 
@@ -24,6 +27,7 @@ def _make_iterator(loader: Any) -> Any:
 
 
 def _warn_once(loader: Any) -> None:
+    report.left_alone(loader)
     if (kind := type(loader)) not in _warned_of and can_start_workers(loader.multiprocessing_context):
         _warned_of.add(kind)
         warn_caller(
@@ -56,11 +60,17 @@ def _warning_init(torchs_init: Callable[..., None]) -> Callable[..., None]:
     return initialize
 
 
-def enable() -> None:
-    """From now on, every torch DataLoader in this process iterates through shmstage. Calling it again does nothing.
+def enable(*, cache: int | str | None = None) -> None:
+    """From now on, every torch DataLoader in this process iterates through shmstage.
 
     That includes subclasses and existing loaders. A subclass with an iterator of its own is left alone, with a warning.
+
+    Args:
+        cache: The most bytes, or text such as "8GiB", in which to keep the samples of all map-style datasets that can
+            be cached bit for bit. 0 is no limit. None leaves it as it is, which at first is off.
     """
+    if cache is not None:
+        budget.set_limit(checked_limit("cache", cache))
     if _torchs_own:
         return
     base = torch_internals.iterator_class()
@@ -74,8 +84,15 @@ def enable() -> None:
         setattr(owner, name, replacement)
 
 
+def enable_for_run() -> None:
+    """With the options of `shmstage run`."""
+    report.is_on = bool(os.environ.get("SHMSTAGE_RUN_REPORT"))
+    enable(cache=os.environ.get("SHMSTAGE_RUN_CACHE") or None)
+
+
 def disable() -> None:
     """Undo `enable`. Epochs that are under way finish as they began."""
+    budget.set_limit(None)
     while _torchs_own:
         (owner, name), original = _torchs_own.popitem()
         setattr(owner, name, original)

@@ -8,7 +8,7 @@ import sys
 import av
 import pytest
 
-from tests.helpers import ROOT, finish, segments, start
+from tests.helpers import ROOT, finish, segments, shmstage_command, start
 
 pytestmark = pytest.mark.timeout(300)
 PATIENCE = 280
@@ -78,3 +78,15 @@ def test_one_loader_feeds_trainers_that_start_before_and_after_it(jpegs):
     results = [numbers(r"loss (\S+) -> (\S+) over (\d+)", finish(trainer)) for trainer in trainers]
     assert all(last < first and count == 192 for first, last, count in results)
     assert results[0] == results[1] != results[2] and not segments()
+
+
+def test_an_unchanged_script_reaches_the_same_losses_under_run_with_a_cache(tmp_path):
+    for name in ("carphone_pristine", "bikes"):
+        (tmp_path / name).mkdir()
+        for number, frame in enumerate(itertools.islice(frames_of(video(name)), 24)):
+            frame.to_image().save(tmp_path / name / f"{number}.jpg")
+    script = ROOT / "tools/examples/unchanged_script.py", tmp_path, "--epochs=4"
+    out, report = shmstage_command("run", "--cache", "64MiB", "--report", *script).communicate(timeout=PATIENCE)
+    expected = start(sys.executable, *script).communicate(timeout=PATIENCE)[0]
+    assert re.findall(r"loss \S+", out) == re.findall(r"loss \S+", expected) and out.count("loss") == 4
+    assert "ImageFolder (48 samples)" in report and "hit rate: 75%" in report

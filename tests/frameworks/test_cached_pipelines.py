@@ -1,12 +1,22 @@
 """Wrapping a real image dataset in a cache changes none of its epochs."""
 
+import os
+import random
+
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or its import asks the internet for a newer release
+
+import albumentations
 import monai
+import numpy as np
 import pytest
+import timm.data
 import torch
+from albumentations.pytorch import ToTensorV2
 from torch.utils import data
 from torchvision import datasets, transforms, tv_tensors
 from torchvision.transforms import v2
 
+import shmstage
 from shmstage import CachedDataset
 from shmstage.torch import DataLoader
 from tests.frameworks.test_torchvision import described, folder, version_1, version_2  # noqa: F401
@@ -58,7 +68,18 @@ def medical(root):
     )
 
 
+class Albumented(datasets.ImageFolder):
+    def __init__(self, root):
+        steps = [albumentations.Resize(40, 40), albumentations.RandomCrop(32, 32), albumentations.HorizontalFlip()]
+        super().__init__(root, albumentations.Compose([*steps, ToTensorV2()], seed=0))
+
+    def __getitem__(self, index):
+        path, label = self.samples[index]
+        return self.transform(image=np.array(self.loader(path)))["image"], label
+
+
 DATASETS = {
+    "albumentations": Albumented,
     "v1": lambda root: version_1(root)["dataset"],
     "v2": lambda root: version_2(root)["dataset"],
     "resized first": resized_first,
@@ -88,3 +109,26 @@ def test_it_is_a_torch_dataset_that_keeps_the_resized_image(folder):  # noqa: F8
     assert isinstance(cached, data.Dataset) and cached.classes == ["0", "1", "2"] and len(cached + cached) == 36
     cached[0]
     assert 70 * 70 * 3 < cached.stats().nbytes < 90 * 130 * 3
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("is_training", [True, False])
+@pytest.mark.parametrize("how", ["wrapped", "enabled"])
+def test_timms_loader_which_assigns_the_transform_gives_the_same_epochs(folder, workers, is_training, how):  # noqa: F811
+    def epochs(dataset):
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        options = {"num_workers": workers, "persistent_workers": bool(workers), "device": torch.device("cpu")}
+        options |= {"is_training": is_training, "auto_augment": "rand-m9-mstd0.5", "re_prob": 0.5}
+        loader = timm.data.create_loader(dataset, (3, 32, 32), 3, **options)
+        return described([list(loader) for _ in range(3)]), loader.loader
+
+    expected, dataset = epochs(timm.data.ImageDataset(str(folder)))[0], timm.data.ImageDataset(str(folder))
+    if how == "wrapped":
+        assert epochs(cached := CachedDataset(dataset, 0))[0] == expected and cached.stats().hits == 2 * len(cached)
+        return
+    shmstage.torch.enable(cache="64MiB")
+    try:
+        found, loader = epochs(dataset)
+    finally:
+        shmstage.torch.disable()
+    assert found == expected and loader._shmstage.stats.cache_hits == len(dataset)

@@ -11,7 +11,7 @@ import pytest
 import shmstage
 from shmstage import CachedDataset, InvalidArgumentError
 from shmstage._containers import stores
-from shmstage._datasets import reader
+from shmstage._datasets import checks, reader
 from tests.helpers import (
     START_METHODS,
     Child,
@@ -30,7 +30,7 @@ SIZE = 20_000
 @pytest.fixture
 def unchecked(monkeypatch):
     """No sample is loaded again for a comparison."""
-    monkeypatch.setattr(reader, "COMPARED", 0)
+    monkeypatch.setattr(checks, "COMPARED", 0)
 
 
 class Logged:

@@ -11,8 +11,11 @@ import pytest
 
 import shmstage
 from shmstage import CachedDataset, InvalidArgumentError, Loader
+from shmstage._base.generators import Generators
+from shmstage._datasets import checks
 from shmstage._datasets.digest import Digester
 from shmstage._datasets.fingerprint import EpochWatch
+from tests.helpers import Child, die, segments
 
 MODULES_GENERATOR = np.random.default_rng(0)
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
@@ -131,11 +134,85 @@ def test_a_setting_is_seen_to_change_when_there_is_no_time_for_a_fingerprint(mon
         assert cached[1] == rows.scale
 
 
+def unseen(row):
+    """No fingerprint covers the environment, and sample 0 does not show it."""
+    return row * int(os.getenv("FACTOR", "1"))
+
+
 @WORKERS
 def test_a_change_that_no_fingerprint_covers_is_found_by_comparing(workers, monkeypatch):
-    epochs(cached := CachedDataset(Rows(), 0), workers)
-    monkeypatch.setattr(Rows, "scale", 5)
-    assert epochs(cached, workers) == epochs(Rows(), workers)
+    epochs(cached := CachedDataset(Rows(before=unseen), 0), workers)
+    monkeypatch.setenv("FACTOR", "5")
+    assert epochs(cached, workers) == epochs(Rows(before=unseen), workers)
+
+
+CORRECTIONS = {}
+
+
+def corrected(row):
+    return CORRECTIONS.get(row, row)
+
+
+class Relabelled(Rows):
+    swaps = ()
+
+    def __getitem__(self, index):
+        return -1 if index in self.swaps else corrected(index)
+
+
+@WORKERS
+@pytest.mark.parametrize("where", ["global", "class attribute"])
+def test_a_change_to_one_sample_from_outside_the_dataset_is_seen(workers, where, monkeypatch):
+    monkeypatch.setattr(checks, "COMPARED", 0)
+    epochs(cached := CachedDataset(Relabelled(), 0), workers)
+    monkeypatch.setitem(CORRECTIONS, 5, -1) if where == "global" else monkeypatch.setattr(Relabelled, "swaps", (5,))
+    assert [sorted(epoch) for epoch in epochs(cached, workers)] == [[-1, 0, 1, 2, 3, 4, 6, 7]] * 3
+
+
+class Counts(Rows):
+    def __init__(self, period):
+        self.rows, self.loads, self.period = range(8), 0, period
+
+    def __getitem__(self, index):
+        self.loads += 1
+        return index + self.loads // self.period
+
+
+def test_a_dataset_may_count_its_loads_unless_its_samples_depend_on_that():
+    assert list(CachedDataset(Counts(10**9), 0)) == list(range(8))
+    with pytest.raises(InvalidArgumentError, match="changes its attribute 'loads' as it loads"):
+        CachedDataset(Counts(1000), 0)[0]
+
+
+class Ramp:
+    calls = 0
+
+    def __call__(self, row):
+        self.calls += 1
+        return row + self.calls * random.random()
+
+
+def test_comparisons_do_not_advance_a_random_step_that_counts_its_calls():
+    assert epochs(CachedDataset(Rows(Ramp()), 0), 0) == epochs(Rows(Ramp()), 0)
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (random.Random, lambda generator: generator.gauss(0, 1)),
+        (np.random.RandomState, np.random.RandomState.normal),
+        (np.random.default_rng, lambda generator: generator.integers(9, dtype="u4")),
+    ],
+)
+def test_every_draw_is_seen_and_undone_also_one_that_was_kept_from_the_last(make, draw):
+    watched = Generators([generator := make(0)])
+    for _ in range(4):
+        before = watched.snapshot()
+        assert not before.has_moved()
+        drawn = draw(generator)
+        assert before.has_moved()
+        before.restore()
+        assert not before.has_moved() and draw(generator) == drawn
 
 
 def test_a_dataset_whose_samples_depend_on_their_batch_is_refused():
@@ -186,18 +263,34 @@ def test_two_folds_under_one_name_each_get_their_own_samples():
     assert first.stats().misses == 6
 
 
-def test_a_name_whose_files_have_changed_is_refused_until_it_is_cleared(tmp_path):
+def test_a_name_with_other_samples_than_its_dataset_is_refused_until_it_is_cleared(monkeypatch):
     def job():
-        return CachedDataset(Rows(before=lambda _: (tmp_path / "file").read_text()), 0, shared_name="a")
+        return CachedDataset(Rows(before=unseen), 0, shared_name="a")
 
-    (tmp_path / "file").write_text("1")
     first = job()
-    assert first[0] == 1
-    (tmp_path / "file").write_text("2")
-    with pytest.raises(InvalidArgumentError, match=r"another sample 0.*clear\(\)"):
-        job()[0]
+    assert first[1] == 1
+    monkeypatch.setenv("FACTOR", "2")
+    with pytest.raises(InvalidArgumentError, match=r"another sample 1.*clear\(\)"):
+        job()[1]
     first.clear()
-    assert (job()[0], first[0]) == (2, 2)
+    assert (job()[1], first[1]) == (2, 2)
+
+
+def test_jobs_that_differ_in_sample_0_share_nothing_and_those_that_differ_in_random_steps_share_all(monkeypatch):
+    def job(transform):
+        return CachedDataset(Rows(transform, before=lambda row: unseen(row + 1)), 0, shared_name="a")
+
+    first = job(noisy)
+    assert [int(row) for row in first] == [int(row) for row in job(seldom)] == list(range(1, 9))
+    monkeypatch.setenv("FACTOR", "2")
+    assert [int(row) for row in job(noisy)] == list(range(2, 18, 2)) and first.stats().misses == 16
+
+
+def test_a_named_cache_that_a_killed_job_has_left_is_reclaimed_by_the_next():
+    Child(lambda: die(list(cache := CachedDataset(Rows(), 0, shared_name="a")), cache)).wait()
+    assert len(segments()) == 1
+    other = CachedDataset(range(3), 0, shared_name="a")
+    assert list(other) == [0, 1, 2] and len(segments()) == 1
 
 
 def test_it_has_the_datasets_attributes_and_takes_what_that_takes():

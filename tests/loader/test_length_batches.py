@@ -1,3 +1,4 @@
+import gzip
 import json
 import pickle
 
@@ -7,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shmstage import InvalidArgumentError, LengthBatches, Loader
+from tests.helpers import DATA
 
 LENGTHS = np.random.default_rng(0).lognormal(4, 0.8, 3000).astype(int).clip(1, 512)
 
@@ -120,3 +122,25 @@ def test_a_few_long_samples_do_not_pad_a_batch_of_short_ones():
 def test_a_loader_refuses_lengths_that_are_not_one_for_each_sample(lengths):
     with pytest.raises(InvalidArgumentError, match=f"{lengths}.*10"):
         Loader(range(10), batch_sampler=LengthBatches([1] * lengths, 4))
+
+
+def test_ranks_have_like_lengths_in_each_step_and_none_always_has_the_longest():
+    lengths = np.random.default_rng(0).lognormal(4, 1.2, 20_000).astype(int).clip(1, 2048)
+    longest = np.array([[lengths[batch].max() for batch in epoch_of(3, lengths, shard=(rank, 8))] for rank in range(8)])
+    assert np.median(longest.max(0) / longest.min(0)) < 1.2 and len(set(longest.argmax(0))) == 8
+    assert longest[0].tolist() != sorted(longest[0], reverse=True)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_state_of_version_2_finishes_its_epoch_in_the_order_that_it_began(rank):
+    """The file has rank 0's state after 3 batches, and what each rank had left, from release 0.2."""
+
+    def make(state):
+        loader = Loader(range(3000), batch_sampler=LengthBatches(LENGTHS, 2048, shard=(rank, 2)))
+        loader.load_state_dict(state)
+        return loader
+
+    stored = json.loads(gzip.decompress((DATA / "length-batches-2.json.gz").read_bytes()))
+    first = next(iter(loader := make(stored["state"]))).tolist()
+    assert [first, *listed(again := make(loader.state_dict()))] == stored["left"][rank]
+    assert listed(again) == epoch_of(1, shard=(rank, 2))

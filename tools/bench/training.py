@@ -18,6 +18,7 @@ from loaders import BATCH, WORKERS, Samples
 import shmstage
 
 PHOTOGRAPHS, STORED, CROPPED = 768, 256, 224
+LATENCY = 0.02
 RECORDS, READERS = 2_000_000, 4
 TOKENIZER, MAX_TOKENS = "sentence-transformers/all-MiniLM-L6-v2", 4096
 
@@ -42,7 +43,7 @@ def image_folder(root: Path, resizes_first: bool) -> Any:
     return datasets.ImageFolder(root, transforms.Compose(steps))
 
 
-def loader_of(ours: bool, dataset: Any) -> Any:
+def loader_of(ours: bool, dataset: Any, **options: Any) -> Any:
     import torch
 
     import shmstage.torch
@@ -50,7 +51,7 @@ def loader_of(ours: bool, dataset: Any) -> Any:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     kind = shmstage.torch.DataLoader if ours else torch.utils.data.DataLoader
-    return kind(dataset, BATCH, shuffle=True, num_workers=WORKERS, persistent_workers=True)
+    return kind(dataset, BATCH, shuffle=True, num_workers=WORKERS, persistent_workers=True, **options)
 
 
 def rate_of(loader: Any, at_least_seconds: float) -> float:
@@ -68,6 +69,56 @@ def epochs(ours: bool, resizes_first: bool, later: bool, limit: int) -> Figures:
         loader = loader_of(ours, shmstage.CachedDataset(dataset, limit) if ours else dataset)
         first = rate_of(loader, 0)
         return {"samples/s": rate_of(loader, 2) if later else first}
+
+
+def second_job(ours: bool) -> Figures:
+    """Its first epoch, from the making of its dataset's cache on. On both sides the files are in the page cache."""
+    with tempfile.TemporaryDirectory() as root, tempfile.TemporaryDirectory() as path:
+        dataset = image_folder(Path(root), resizes_first=True)
+
+        def job() -> float:
+            start = time.monotonic()
+            rate_of(loader_of(ours, shmstage.CachedDataset(dataset, 0, path=path) if ours else dataset), 0)
+            return len(dataset) / (time.monotonic() - start)
+
+        job()
+        return {"samples/s": job()}
+
+
+def slow_storage(ours: bool) -> Figures:
+    """Each read waits for 20 ms. The JPEGs are small, so that two cores can decode them as fast as they come."""
+    from torchvision import datasets, transforms
+
+    def read(path: str) -> Any:
+        time.sleep(LATENCY)
+        return datasets.folder.default_loader(path)
+
+    with tempfile.TemporaryDirectory() as root:
+        dataset = image_folder(Path(root), resizes_first=True)
+        dataset.loader(dataset.samples[0][0]).resize((64, 75)).save(small := Path(root, "small.jpg"))
+        dataset.samples, dataset.loader = [(small, 0)] * len(dataset), read
+        dataset.transform = transforms.Compose([transforms.RandomCrop(56), *dataset.transform.transforms[2:]])
+        rate_of(loader := loader_of(ours, dataset, **{"num_threads": 16} if ours else {}), 0)
+        return {"samples/s": rate_of(loader, 2)}
+
+
+def cache_memory(samples: int) -> Figures:
+    """Two epochs of 20 KB samples, of which 5,000 fit the limit."""
+    import psutil
+
+    def used() -> int:
+        processes = psutil.Process(), *psutil.Process().children()
+        return sum(process.memory_full_info().pss for process in processes)
+
+    def growth(dataset: Any) -> int:
+        before, loader = used(), shmstage.Loader(dataset, BATCH, True, num_workers=WORKERS, persistent_workers=True)
+        for _ in range(2):
+            sum(map(len, loader))
+        return used() - before
+
+    dataset = Samples(samples, lambda index: np.full(20_000, index % 251, np.uint8))
+    without = growth(dataset)
+    return {"MB more than without it": (growth(shmstage.CachedDataset(dataset, "100MB")) - without) / 1e6}
 
 
 def two_jobs() -> Figures:
@@ -165,6 +216,19 @@ CASES = {
     "cache-resized-crop": _beside_torch("JPEGs, later epochs, RandomResizedCrop", resizes_first=False),
     "cache-first": _beside_torch("JPEGs, first epoch", later=False),
     "cache-half": _beside_torch("JPEGs, later epochs, room for half", limit=PHOTOGRAPHS // 2 * 256 * 300 * 3),
+    "cache-disk": Case(
+        "JPEGs, a second job's first epoch",
+        {"shmstage, from path=": partial(second_job, True), "torch": partial(second_job, False)},
+    ),
+    "cache-memory": Case(
+        "a cache with a limit of 100 MB",
+        {"50,000 samples": partial(cache_memory, 50_000), "5,000 samples": partial(cache_memory, 5_000)},
+        lower_is_better=True,
+    ),
+    "threads": Case(
+        "storage with 20 ms of latency",
+        {"shmstage, 16 threads": partial(slow_storage, True), "torch": partial(slow_storage, False)},
+    ),
     "cache-two-jobs": Case("two jobs with one cache", {"shmstage": two_jobs}),
     "list-memory": Case(
         "2 million records, 4 workers",

@@ -11,6 +11,7 @@ import numpy as np
 
 from shmstage._base import torch_internals
 from shmstage._base.errors import InvalidArgumentError
+from shmstage._loader.batch.rounding import Rounding
 from shmstage._loader.batch.stack import AsTensor, Stack, UnequalSamples, name_of
 from shmstage._loader.options import Options
 from shmstage._schema.tensors import is_plain_tensor
@@ -76,14 +77,21 @@ class Collator:
     padding_values: Any = None
     return_shapes: bool = False
     deferred: bool = False
+    rounding: Rounding | None = None
 
     @classmethod
     def of(cls, options: Options, *, tensors: bool, deferred: bool) -> "Collator":
-        return cls(tensors, options.pad, options.padding_values, options.return_shapes, deferred)
+        rounding = Rounding(options.pad_to_multiple_of) if options.pad_to_multiple_of else None
+        return cls(tensors, options.pad, options.padding_values, options.return_shapes, deferred, rounding)
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         batch, shapes = self._collate(samples, "the sample", self.padding_values)
         return (batch, shapes) if self.return_shapes else batch
+
+    def prepare(self, dataset: Any) -> None:
+        """Looks at some samples of a map-style dataset, if dimensions are to be rounded and it has not yet."""
+        if self.rounding and not self.rounding.is_surveyed and hasattr(dataset, "__len__"):
+            self.rounding.survey(dataset, self)
 
     def convert(self, sample: Any) -> Any:
         """What becomes of a sample when there are no batches."""
@@ -166,22 +174,23 @@ class Collator:
 
     def _stack(self, rows: Sequence[Any], where: str, fill: Any) -> tuple[Any, Any]:
         kinds = set(map(type, rows))
+        least = self.rounding.shape(where, [tuple(np.shape(row)) for row in rows]) if self.rounding else None
         plain = len(kinds) == 1 and (kinds == {np.ndarray} or (self.tensors and is_plain_tensor(rows[0])))
         if not plain or len({row.dtype for row in rows}) > 1:
             is_subclass = len(kinds) == 1 and _is_tensor(rows[0]) and not plain
             if self.tensors and (is_subclass or not self.pad):
-                padded = _padded_by_torch(rows, fill or 0) if self.pad else rows
+                padded = _padded_by_torch(rows, fill or 0, least) if self.pad else rows
                 return self._other(padded, where), self._shapes([tuple(row.shape) for row in rows])
             rows = _as_arrays(rows, where)
             common = np.result_type(*{row.dtype for row in rows})
             rows = [row.astype(common, copy=False) for row in rows]
         if isinstance(rows[0], np.ndarray) and not _is_ordinary(rows[0].dtype):
             shapes = [row.shape for row in rows]
-            if self.pad and len(set(shapes)) > 1 and not self.tensors and not rows[0].dtype.hasobject:
+            if self.pad and len({*shapes, least or shapes[0]}) > 1 and not self.tensors and not rows[0].dtype.hasobject:
                 padding = np.zeros((), rows[0].dtype) if fill is None else fill
-                return Stack(rows, where, False, padding).built(), self._shapes(shapes)
+                return Stack(rows, where, False, padding, least).built(), self._shapes(shapes)
             return self._other(rows, where) if self.tensors else np.stack(rows), self._shapes(shapes)
-        stack = Stack(rows, where, self.tensors, (0 if fill is None else fill) if self.pad else None)
+        stack = Stack(rows, where, self.tensors, (0 if fill is None else fill) if self.pad else None, least)
         if self.deferred:
             return AsTensor(stack, stack.tensor_dtype) if stack.tensor_dtype else stack, self._shapes(stack.row_shapes)
         # Outside a worker, torch stacks rows whose channels are last in memory into a batch that is so too.
@@ -189,9 +198,10 @@ class Collator:
         return self._other(rows, where) if strided else stack.built(), self._shapes(stack.row_shapes)
 
 
-def _padded_by_torch(rows: Sequence[Any], fill: Any) -> Sequence[Any]:
+def _padded_by_torch(rows: Sequence[Any], fill: Any, least: tuple[int, ...] | None) -> Sequence[Any]:
     """A subclass of tensor decides for itself what its operations give, so these go through them."""
-    if len({row.ndim for row in rows}) > 1 or len(shapes := {tuple(row.shape) for row in rows}) == 1:
+    shapes = {tuple(row.shape) for row in rows} | {least or tuple(rows[0].shape)}
+    if len(set(map(len, shapes))) > 1 or len(shapes) == 1:
         return rows
     largest, pad = list(map(max, *shapes)), sys.modules["torch"].nn.functional.pad
     lacking = ([most - size for most, size in zip(largest, row.shape, strict=True)][::-1] for row in rows)

@@ -1,13 +1,15 @@
 """Loading one batch, in a worker or in the caller's process."""
 
-import contextlib
 import dataclasses
 import reprlib
 import time
 from collections.abc import Callable
 from typing import Any
 
+from shmstage._base.caching import LoaderCache
 from shmstage._base.errors import add_note
+from shmstage._loader.batch.collate import Collator
+from shmstage._loader.batch.threads import Threads, UnsafeInThreads
 from shmstage._loader.order import randomness
 
 NO_SAMPLE = -1
@@ -60,17 +62,26 @@ class Fetcher:
     batch_size: int
     drop_last: bool
     collate: TimedCollate
+    threads: Threads | None = None
+    cache: LoaderCache | None = None
+    rounder: Collator | None = None  # the collator, if it is to look at some samples before its first batch
 
     def fetch(self, indices: Any, tolerance: Tolerance | None = None) -> Any:
         """A batch of a map-style dataset. An error gets a note of the samples that it came from."""
         dataset, index, samples = self.dataset, indices, []
         one_sample = not self.batches
         try:
+            if self.rounder:
+                self.rounder.prepare(dataset)
+            if self.cache and not (tolerance and tolerance.one_by_one):
+                in_threads = self.threads.map if self.threads else None
+                if cached := self.cache.samples(indices if self.batches else [indices], in_threads):
+                    return self.collate(cached if self.batches else cached[0])
             if not self.batches:
                 return self.collate(dataset[index])
             if tolerance:
                 return self.collate(self._those_that_load(indices, tolerance))
-            if get_many := getattr(dataset, "__getitems__", None):
+            if get_many := self._get_many():
                 return self.collate(get_many(indices))
             one_sample = True
             for index in indices:
@@ -82,18 +93,25 @@ class Fetcher:
             add_note(error, f"The loader was loading {what}.")
             raise
 
+    def _get_many(self) -> Any:
+        return self.threads.samples if self.threads else getattr(self.dataset, "__getitems__", None)
+
     def _those_that_load(self, indices: Any, tolerance: Tolerance) -> Any:
         """What __getitems__ returns need not be a list. So it is called on each sample only to find the bad ones."""
-        get_many = getattr(self.dataset, "__getitems__", None)
-        if get_many and not tolerance.one_by_one:
-            with contextlib.suppress(Exception):
-                return get_many(indices)
+        get_many = None if self.threads else self._get_many()
+        if (at_once := self._get_many()) and not tolerance.one_by_one:
+            try:
+                return at_once(indices)
+            except UnsafeInThreads:
+                raise
+            except Exception:
+                tolerance.restart_clock()
         sound, samples, given = [], [], list(indices)
         draws = randomness.raw_global_states() if get_many else {}
         for position, index in enumerate(given):
             if position in tolerance.left_out:
                 continue
-            if get_many or tolerance.one_by_one:  # so that no sample is blamed for the time of others
+            if at_once or tolerance.one_by_one:  # so that no sample is blamed for the time of others
                 tolerance.restart_clock()
             tolerance.announce(position)
             try:

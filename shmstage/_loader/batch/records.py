@@ -1,7 +1,7 @@
 """What a worker hands back for a task, as one element: a pickle and its arrays, as in a Queue, and then a trailer.
 
-The trailer has the key of a note, and the Times in nanoseconds. The note has all else that the worker has to say. It
-travels apart, so that `memory_limit` can never hold it up. Key 0 means that there is none.
+The trailer has the key of a note, and the batch's Costs. The note has all else that the worker has to say. It
+travels apart, so that `memory_limit` can never hold it up. Key 0 means that there is none, and all are exact as floats.
 """
 
 import collections
@@ -20,14 +20,14 @@ from shmstage._containers.internals import Arrays
 from shmstage._containers.reservation import Reservation
 from shmstage._loader.batch.stack import Stack
 from shmstage._loader.order.cursors import StreamState
-from shmstage._loader.stats import Times
+from shmstage._loader.stats import Costs
 from shmstage._workers.failures import Failure
 
 CHEAP_SHARE = 1 / 8  # of a batch
 WATCHED_BATCHES = 4
 NOTE_KEY_BYTES = 8
-TIMES_BYTES = 8 * len(Times._fields)  # which memory_limit allows on top
-_TRAILER = np.empty(1 + len(Times._fields), np.int64)
+COSTS_BYTES = 8 * len(Costs._fields)  # which memory_limit allows on top
+_TRAILER = np.empty(1 + len(Costs._fields), np.float64)
 Reserve = Callable[[Sequence[Any]], Reservation]
 
 
@@ -37,6 +37,7 @@ class Note(NamedTuple):
     stream_state: StreamState | None = None  # in that dataset, unless it is just one batch further on
     is_empty: bool = False  # every sample has been left out
     warning: str | None = None
+    cache_refusal: str | None = None  # why the cache of `enable(cache=)` has turned itself off
     left_out: tuple[tuple[Any, Failure, str], ...] = ()  # for each sample that has raised: its index, error and summary
 
     @property
@@ -65,33 +66,33 @@ def _fill(target: NDArray[Any], source: NDArray[Any] | Stack) -> None:
         target[...] = source
 
 
-def _write(reserve: Reserve, sources: list[Any], note_key: int, times: Times, began: float) -> None:
+def _write(reserve: Reserve, sources: list[Any], note_key: int, costs: Costs, began: float) -> None:
     packed = time.monotonic()
     with reserve([*sources, _TRAILER]) as (*targets, trailer):
         reserved = time.monotonic()
         for target, source in zip(targets, sources, strict=True):
             _fill(target, source)
-        collating = times.collating + (packed - began) + (time.monotonic() - reserved)
-        trailer[:] = note_key, int(1e9 * times.loading), int(1e9 * collating), int(1e9 * (reserved - packed))
+        collating = costs.collating + (packed - began) + (time.monotonic() - reserved)
+        trailer[:] = note_key, costs.loading, collating, reserved - packed, *costs[3:]
 
 
-def write(reserve: Reserve, note_key: int, batch: Any, times: Times) -> None:
+def write(reserve: Reserve, note_key: int, batch: Any, costs: Costs) -> None:
     began = time.monotonic()
-    _write(reserve, codec.pack(batch, _Pickler), note_key, times, began)
+    _write(reserve, codec.pack(batch, _Pickler), note_key, costs, began)
 
 
-def write_without_batch(reserve: Reserve, note_key: int, times: Times) -> None:
-    _write(reserve, [], note_key, times, time.monotonic())
+def write_without_batch(reserve: Reserve, note_key: int, costs: Costs) -> None:
+    _write(reserve, [], note_key, costs, time.monotonic())
 
 
 def nbytes(sources: Sequence[Any]) -> int:
     """As memory_limit counts them."""
-    return sum(math.prod(source.shape) * source.dtype.itemsize for source in sources) - TIMES_BYTES
+    return sum(math.prod(source.shape) * source.dtype.itemsize for source in sources) - COSTS_BYTES
 
 
-def read_trailer(element: Arrays) -> tuple[int, Times]:
-    note_key, loading, collating, waiting = element[-1].tolist()
-    return note_key, Times(loading / 1e9, collating / 1e9, waiting / 1e9)
+def read_trailer(element: Arrays) -> tuple[int, Costs]:
+    note_key, *costs = element[-1].tolist()
+    return int(note_key), Costs(*costs)
 
 
 class BatchReader:

@@ -33,9 +33,14 @@ class AsTensor:
 
 
 class Stack:
-    """Rows of one dtype: all arrays, or all plain tensors. `fill` is None unless they may be padded."""
+    """Rows of one dtype: all arrays, or all plain tensors. `fill` is None unless they may be padded.
 
-    def __init__(self, rows: Sequence[Any], where: str, as_tensor: bool, fill: Any) -> None:
+    `least` is a shape that they are padded to, even if they are all alike.
+    """
+
+    def __init__(
+        self, rows: Sequence[Any], where: str, as_tensor: bool, fill: Any, least: tuple[int, ...] | None = None
+    ) -> None:
         first = rows[0]
         self._of_tensors = not isinstance(first, np.ndarray)
         self.dtype: np.dtype[Any] = (tensor_bits(first) if self._of_tensors else first).dtype.newbyteorder("=")
@@ -52,6 +57,7 @@ class Stack:
                     f"{where} has shapes {shape} and {other} in one batch, and stack expects each tensor to be equal "
                     f"size. {remedy}"
                 )
+        if len(different := different | {least or first.shape}) > 1:
             shape = tuple(map(max, zip(*different, strict=True)))
             self._fill = self._checked_fill(fill, where)
         self.shape = (len(rows), *shape)

@@ -110,7 +110,7 @@ class LengthBatches(sampling.Seeded):
         shuffle: Each epoch has other batches, in another order. Otherwise the longest come first.
         seed: Of the shuffling. It must be the same on all ranks.
         shard: Give only this rank's share: True under torchrun, or (rank, world_size). All ranks get equally many
-            batches. Leave it out under Accelerate, which deals them out itself.
+            batches, of like length in each step. Leave it out under Accelerate, which deals them out itself.
 
     Raises:
         InvalidArgumentError: A length is above `max_tokens`.
@@ -190,13 +190,16 @@ class LengthBatches(sampling.Seeded):
         return (count + -count % self._ranks()) // self.num_replicas
 
     def __iter__(self) -> Iterator[list[int]]:
-        borders = _borders(self._sizes, self._ranks())
+        borders = _borders(self._sizes, ranks := self._ranks())
         indices, numbers = np.arange(len(self._lengths)), np.arange(len(borders) - 1)
+        steps = numbers.reshape(-1, ranks if self.aligns_ranks else 1)  # neighbours in length, one for each rank
         if self._shuffle:
             # NumPy keeps RandomState's stream from release to release.
             generator = np.random.RandomState(randomness.numpy_seed(randomness.mixed(self.seed, self._epoch)))
             generator.shuffle(indices)
-            generator.shuffle(numbers)
+            steps = steps[generator.permutation(len(steps))]
+            # So that no rank always has the longest of its step.
+            numbers = np.take_along_axis(steps, generator.random_sample(steps.shape).argsort(), 1).reshape(-1)
         indices = indices[np.argsort(-self._lengths[indices], kind="stable")]
         ours = numbers[self.rank :: self.num_replicas].tolist()
         return (indices[borders[number] : borders[number + 1]].tolist() for number in ours)

@@ -57,6 +57,7 @@ class Draws:
     first_batch: int | None = None  # a checksum of that rank's first indices; None until the order is fixed
     base_seed: int | None = None  # of the workers
     pipe_seed: int | None = None  # of a DataPipe's shufflers
+    aligns_ranks: bool = True  # see Seeded.aligns_ranks
 
 
 @dataclasses.dataclass

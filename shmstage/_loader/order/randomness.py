@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from shmstage._base.generators import get_state, global_generators, set_state
+
 T = TypeVar("T")
 
 
@@ -30,8 +32,9 @@ def seed_for_dataset(seed: int) -> None:
 def _seed(seed: int, seed_of_random: int) -> None:
     random.seed(seed_of_random)
     np.random.seed(numpy_seed(seed))
-    for generator in _torch_generators().values():
-        generator.manual_seed(seed)
+    for generator in global_generators().values():
+        if hasattr(generator, "manual_seed"):
+            generator.manual_seed(seed)
 
 
 def numpy_seed(seed: int) -> list[int]:
@@ -52,31 +55,6 @@ def branch_off(salt: int) -> None:
     seed_for_dataset(mixed(salt, *seeds))
 
 
-def _torch_generators() -> dict[str, Any]:
-    """The CPU's, and the current GPU's once the process uses one."""
-    if not (torch := sys.modules.get("torch")):
-        return {}
-    gpu = {"cuda": torch.cuda.default_generators[torch.cuda.current_device()]} if torch.cuda.is_initialized() else {}
-    return {"torch": torch.default_generator, **gpu}
-
-
-def _globals() -> dict[str, Any]:
-    return {"random": random, "numpy": np.random, **_torch_generators()}
-
-
-def _raw_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
-
-
-def _set_raw_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
-
-
 def plain(state: Any) -> Any:
     if isinstance(state, dict):
         return {key: plain(value) for key, value in state.items()}
@@ -86,14 +64,14 @@ def plain(state: Any) -> Any:
 
 
 def state_of(generator: Any) -> Any:
-    return plain(_raw_state(generator))
+    return plain(get_state(generator))
 
 
 def restore(generator: Any, state: Any) -> None:
-    current = _raw_state(generator)
+    current = get_state(generator)
     if isinstance(current, tuple):
         state = tuple(tuple(part) if isinstance(part, list) else part for part in state)
-    _set_raw_state(generator, current.new_tensor(state) if hasattr(current, "new_tensor") else state)
+    set_state(generator, current.new_tensor(state) if hasattr(current, "new_tensor") else state)
 
 
 def is_generator(value: Any) -> bool:
@@ -105,14 +83,14 @@ def global_states() -> dict[str, Any]:
 
 
 def restore_globals(states: dict[str, Any]) -> None:
-    for name, generator in _globals().items():
+    for name, generator in global_generators().items():
         if name in states:
             restore(generator, states[name])
 
 
 def raw_global_states() -> dict[str, Any]:
     """As each library gives them, which is much quicker than plain data."""
-    return {name: _raw_state(generator) for name, generator in _globals().items()}
+    return {name: get_state(generator) for name, generator in global_generators().items()}
 
 
 def changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
@@ -127,6 +105,6 @@ def borrowed(start: Callable[[T], None], argument: T) -> Iterator[None]:
         start(argument)
         yield
     finally:
-        generators = _globals()
+        generators = global_generators()
         for name, state in saved.items():
-            _set_raw_state(generators[name], state)
+            set_state(generators[name], state)

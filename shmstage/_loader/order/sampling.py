@@ -72,6 +72,7 @@ class Seeded:
     seed: int | None
     counter: EpochCounter
     counts_epochs = True  # each iteration takes the counter's next epoch. If not, the loader calls set_epoch.
+    aligns_ranks = True  # ranks get like lengths in each step, except in the rest of an older state's epoch
 
     @property
     def epoch(self) -> int:

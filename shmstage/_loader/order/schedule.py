@@ -58,13 +58,23 @@ class Schedule:
             if self._was_drawn:
                 self._samplers.restore_generators(self._draws.generators or [])
                 self._samplers.set_epoch(self._draws.sampler_epoch)
-            if self._seed is not None:
-                first, rest = self._draw_seeded(self._seed)
             else:
-                first, rest = self._draw_again() if self._was_drawn else self._draw()
+                self._draws.aligns_ranks = True
+            first, rest = self._draw_any()
             self._tasks = self._undelivered(itertools.chain(first, rest), self._pass.cursor, self._expected_checksums())
             self._draws.rank, self._draws.first_batch = self._samplers.rank, checksum(first[0] if first else None)
         return self._tasks
+
+    def _draw_any(self) -> tuple[list[Any], Iterator[Any]]:
+        """The first batch in a list, and an iterator of the others."""
+        seeded = self._samplers.seeded or sampling.Seeded()
+        seeded.aligns_ranks = self._draws.aligns_ranks
+        try:
+            if self._seed is not None:
+                return self._draw_seeded(self._seed)
+            return self._draw_again() if self._was_drawn else self._draw()
+        finally:
+            del seeded.aligns_ranks
 
     def next_task(self) -> Task | None:
         return next(self._tasks or self.draw_first(), None)

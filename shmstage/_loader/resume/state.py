@@ -14,7 +14,7 @@ from shmstage._loader.order.cursors import IndexCursor, StreamCursor, StreamStat
 from shmstage._loader.order.position import Draws, Pass, Phase
 from shmstage._loader.order.schedule import other_order
 
-VERSION = 3
+VERSION = 4
 _NUMBERS = "a list of numbers"
 _FIELDS: dict[str, tuple[int, Any, Any]] = {
     # The version that added it, its type, and its value where it does not apply. Only None allows None.
@@ -38,6 +38,7 @@ _FIELDS: dict[str, tuple[int, Any, Any]] = {
     "next_worker": (2, int, 0),
     "to_discard": (2, int, 0),
     "repeat": (3, int, 0),
+    "aligns_ranks": (4, bool, False),
 }
 _ONLY_WITHIN_AN_EPOCH = ("batch_size", "drop_last", "world size", "number of ranks", "num_workers")
 _EXPECTED = "what a loader's state_dict() returned"

@@ -53,7 +53,7 @@ class Pool:
         self.pending: dict[int, Assignment] = {}  # by key, in order
         self.supervisor = Supervisor(context, job.num_workers)
         self._status = self.supervisor.status
-        self._results = ArrayMap(memory_limit and max(memory_limit, records.NOTE_KEY_BYTES) + records.TIMES_BYTES)
+        self._results = ArrayMap(memory_limit and max(memory_limit, records.NOTE_KEY_BYTES) + records.COSTS_BYTES)
         self._notes = MapStagingArea("uint8", (-1,))
         self._tasks = [Queue() for _ in range(job.num_workers if take_turns else 1)]
         self._receiver = Receiver(self._results, self._notes, self._status)

@@ -11,7 +11,7 @@ from shmstage._containers.array_map import ArrayMap
 from shmstage._containers.map import MapStagingArea
 from shmstage._loader.batch import records
 from shmstage._loader.batch.records import NOTHING_TO_NOTE, Note
-from shmstage._loader.stats import Times
+from shmstage._loader.stats import Costs
 from shmstage._workers.failures import Failure
 from shmstage._workers.status import Status
 
@@ -28,7 +28,7 @@ class Result(NamedTuple):
     batch: Any
     note: Note
     nbytes: int  # in shared memory
-    times: Times
+    costs: Costs
 
 
 class Receiver:
@@ -42,13 +42,13 @@ class Receiver:
             key, element = self._results.get(key, timeout=timeout)
         except DeadlineExceededError:
             return None
-        note_key, times = records.read_trailer(element)
+        note_key, costs = records.read_trailer(element)
         note = self._note(key, note_key) if note_key else NOTHING_TO_NOTE
         try:
             batch = None if note.replaces_batch else self._reader.read(element)
-            return Result(key, batch, note, sum([array.nbytes for array in element]), times)
+            return Result(key, batch, note, sum([array.nbytes for array in element]), costs)
         except Exception as error:
-            return Result(key, None, note._replace(failure=Failure.of(error, "unpickling a batch")), 0, times)
+            return Result(key, None, note._replace(failure=Failure.of(error, "unpickling a batch")), 0, costs)
 
     def _note(self, key: int, note_key: int) -> Note:
         # A note is put before its element, so it is missing only if its epoch has been given up.

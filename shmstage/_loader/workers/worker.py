@@ -34,7 +34,7 @@ from shmstage._loader.batch.stream import Stream
 from shmstage._loader.integrations import datapipes, hugging_face
 from shmstage._loader.order import randomness
 from shmstage._loader.order.cursors import StreamState
-from shmstage._loader.stats import Times
+from shmstage._loader.stats import Costs, Meter
 from shmstage._workers import inside
 from shmstage._workers.failures import Failure, summary_of
 from shmstage._workers.status import Status
@@ -105,6 +105,7 @@ class _Work:
     def __init__(self, job: Job, number: int) -> None:
         global _info
         self.max_errors, self.collate = job.max_errors, job.fetcher.collate
+        self._cache_refusal = job.fetcher.cache.refusal if job.fetcher.cache else None  # as the loader knows it
         self._round, self._dataset_epoch = -1, job.dataset_epoch
         self._resumed_state = job.stream_states[number] if job.stream_states else None
         # A resumed stream must be as it was, so only its global generators may change.
@@ -153,7 +154,10 @@ class _Work:
 
     def note(self) -> Note:
         """On the latest batch."""
-        stream = self._stream
+        stream, cache = self._stream, self._fetcher.cache
+        if cache and cache.refusal != self._cache_refusal:
+            self._cache_refusal = cache.refusal
+            return Note(cache_refusal=cache.refusal)
         if not stream or not (stream.has_new_state or stream.warning):
             return NOTHING_TO_NOTE
         warning, stream.warning = stream.warning, None
@@ -186,7 +190,7 @@ class _Worker:
                 time.sleep(0.01)
             except ResourceExhaustedError:
                 limit = self._channels.results.stats().memory_limit
-                if limit and records.nbytes(sources) > limit - records.TIMES_BYTES:
+                if limit and records.nbytes(sources) > limit - records.COSTS_BYTES:
                     raise ResourceExhaustedError(
                         f"a batch of {records.nbytes(sources)} bytes can never fit the loader's memory_limit. "
                         "Raise that, or lower batch_size."
@@ -196,7 +200,7 @@ class _Worker:
     def _leave(self, note: Note) -> int:
         if note is NOTHING_TO_NOTE:
             return 0
-        key = 1 + (int.from_bytes(os.urandom(8), "little") >> 2)  # not the task's, which another worker may have too
+        key = 1 + (int.from_bytes(os.urandom(8), "little") >> 12)  # not the task's, which another worker may have too
         self._channels.notes.put(key, np.frombuffer(pickle.dumps(note), np.uint8))
         return key
 
@@ -227,28 +231,28 @@ class _Worker:
         status, number = self._status, self._number
         status.steps[number], status.tasks[number] = NO_SAMPLE, key
         if isinstance(work := self._work, Failure):
-            batch, note, times = None, Note(failure=work), Times()
+            batch, note, costs = None, Note(failure=work), Costs()
         else:
             announce = functools.partial(status.steps.__setitem__, number)
             limit = work.max_errors
             tolerance = Tolerance(limit, announce, left_out, one_by_one, self._restart_clock) if limit else None
             if not work.is_resuming():  # which may replay any number of batches
                 self._restart_clock()
-            work.collate.seconds, start = 0.0, time.monotonic()
+            work.collate.seconds, meter = 0.0, Meter()
             # Even if its epoch has been given up: torch's workers load these too, and later draws depend on that.
             batch, note = self._load(work, of_round, indices, seed, tolerance)
             status.steps[number], status.timed[number] = NO_SAMPLE, 0
-            times = Times(time.monotonic() - start - work.collate.seconds, work.collate.seconds)
+            costs = meter.costs(work.collate.seconds)
         if key < self._status.least_wanted:
             return
         reserve = functools.partial(self._reserve, key)
         if not note.replaces_batch:
             try:
-                records.write(reserve, self._leave(note), batch, times)
+                records.write(reserve, self._leave(note), batch, costs)
             except Exception as error:
                 note = note._replace(failure=self._failure(error))
         if note.replaces_batch:
-            records.write_without_batch(reserve, self._leave(note), times)
+            records.write_without_batch(reserve, self._leave(note), costs)
         if key < self._status.least_wanted:
             with contextlib.suppress(DeadlineExceededError):
                 self._channels.results.get(key, timeout=0)

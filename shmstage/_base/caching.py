@@ -1,0 +1,37 @@
+"""What loaders and caches know of each other. Neither imports the other."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+Map = Callable[[Callable[[Any], Any], Iterable[Any]], list[Any]]
+"""Calls a function on each item, in a loader's threads."""
+
+
+class LoaderCache(Protocol):
+    """A cache that a loader puts in front of its dataset. `refusal` says why it is off."""
+
+    refusal: str | None
+
+    def samples(self, indices: Any, in_threads: Map | None) -> list[Any] | None:
+        """None if the loader is to ask the dataset."""
+
+
+@dataclasses.dataclass
+class Reads:
+    hits: int = 0
+    misses: int = 0
+
+
+reads = Reads()  # of all this process's caches
+_thread = threading.local()
+
+
+def mark_loading_thread() -> None:
+    _thread.is_loading = True
+
+
+def in_loading_thread() -> bool:
+    """Whether this thread is one of a loader's `num_threads`."""
+    return hasattr(_thread, "is_loading")

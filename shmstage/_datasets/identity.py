@@ -1,0 +1,124 @@
+"""A number for a dataset as it is now, which differs whenever the samples that a cache would keep do."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from shmstage._base import generators
+from shmstage._base.generators import Generators
+from shmstage._datasets import checks
+from shmstage._datasets.digest import Digester
+from shmstage._datasets.files import ListedFiles
+from shmstage._datasets.fingerprint import FILES, GLOBALS, EpochWatch, Fingerprint, outline
+from shmstage._datasets.pipeline import Path
+from shmstage._datasets.split import Split, sample_of
+
+WATCHED_LOADS = 2  # a process's first loads, which show the attributes that loading itself changes
+
+
+class Identity:
+    """The number is a digest of the fingerprint and of what is kept of sample 0, which each process loads for it.
+
+    Attributes:
+        number: Valid once `look` has been called.
+        settings: The same without the files and the sample. A dataset keeps it when only its data is replaced.
+        has_changed: The dataset is not as it was when it was wrapped.
+        changed_by_loading: Attributes such as a file that is opened late. A change to them is not a change of dataset.
+    """
+
+    def __init__(self, dataset: Any, *, freeze: bool, is_shared: bool) -> None:
+        self.dataset, self._freeze, self._files = dataset, freeze, ListedFiles(is_shared=is_shared)
+        self.fingerprint = self._basis = self._take_fingerprint()  # the latest, and the one that the number is of
+        self.number = self.settings = 0
+        self.has_changed, self.watch = False, EpochWatch()
+        self.changed_by_loading: set[Path] = set()
+        self._left_out: set[Path] = set()  # of the basis
+        self._sample_0: bytes | None = None
+        self._starts: dict[Path, int] = {}  # of each transform, the first step that draws for sample 0
+        self._seen_to_draw: dict[Path, int] = {}  # the same for any sample
+        self._generators: list[Any] | None = None if freeze else generators.of_this_process()
+        self._outline: dict[Path, Any] = {}
+        self._watched_loads = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_generators": None, "watch": EpochWatch()}
+
+    def _take_fingerprint(self) -> Fingerprint:
+        return Fingerprint(self.dataset, self._files, self._freeze)
+
+    def forget_files(self) -> None:
+        """Has the next look go to all of the files and to sample 0 again."""
+        self._files.forget()
+        self._sample_0 = None
+
+    def should_look(self) -> bool:
+        watch = self.watch
+        if (watch.is_suspected or watch.is_put_off) and watch.has_time():
+            return True
+        if not watch.is_suspected:
+            return False
+        now, watch.is_suspected, watch.is_put_off = outline(self.dataset), False, True
+        return any(
+            now.get(path) != self._outline.get(path) for path in now | self._outline if not self._may_change(path)
+        )
+
+    def look(self) -> Split:
+        """Takes up the dataset as it is now."""
+        began, now = time.monotonic(), self._take_fingerprint()
+        if self._generators is None:
+            self._generators = [] if self._freeze else generators.of_this_process()
+        watched = Generators([*self._generators, *now.generators])
+        changes = now.differences(self.fingerprint) - self.changed_by_loading
+        if changes or self._sample_0 is None:
+            self._load_sample_0(watched, now)
+            if not all(map(self._may_change, changes)):
+                self._basis, self._left_out, self._seen_to_draw = now, set(self.changed_by_loading), {}
+                self.has_changed = True
+            self.number = self._basis.number(self._counts, self._sample_0)
+            self.settings = self._basis.number(lambda path: self._counts(path) and FILES not in path)
+        self.fingerprint, self._outline = now, outline(self.dataset)
+        lowest = {path: min(start, self._seen_to_draw.get(path, start)) for path, start in self._starts.items()}
+        split = Split(self.dataset, watched, self._seen_to_draw | lowest)
+        self._seen_to_draw = split.starts
+        self.watch.has_looked(began)
+        return split
+
+    def _load_sample_0(self, watched: Generators, now: Fingerprint) -> None:
+        split, self._sample_0 = Split(self.dataset, watched, {}), b""
+        if checks.COMPARED and len(self.dataset):
+            trial = checks.Trial(split)
+            with contextlib.suppress(Exception):  # whoever reads that sample gets the error
+                if self._freeze:
+                    sample_of(self.dataset, 0)
+                else:
+                    self._sample_0 = Digester()(checks.as_if_kept(split.load(0)))
+            trial.undo()
+            if self._watched_loads < WATCHED_LOADS:
+                self.changed_by_loading |= self._take_fingerprint().differences(now)
+        self._starts = split.starts
+
+    def _is_run_anew(self, path: Path) -> bool:
+        path = path[: path.index(GLOBALS)] if GLOBALS in path else path
+        return bool(path) and isinstance(step := path[-1], int) and step >= self._starts.get(path[:-1], step + 1)
+
+    def _counts(self, path: Path) -> bool:
+        outlives_jobs = FILES in path or GLOBALS in path  # such as a log or a counter of loads
+        is_a_log = outlives_jobs and path in self.changed_by_loading
+        return not (self._is_run_anew(path) or is_a_log or path in self._left_out)
+
+    def _may_change(self, path: Path) -> bool:
+        """Whether what is kept outlasts a change here. A step that draws may note what it did, as MONAI's do."""
+        draws = bool(path) and self._seen_to_draw.get(path[:-1]) == path[-1] and path[:-1] not in self._starts
+        return draws or self._is_run_anew(path) or path in self.changed_by_loading
+
+    @contextlib.contextmanager
+    def noting_changes_by_loading(self) -> Iterator[None]:
+        """Notes the attributes that the block changes, so that a change to them does not empty the cache."""
+        before = self._take_fingerprint() if self._watched_loads < WATCHED_LOADS else None
+        yield
+        if before:
+            self.changed_by_loading |= self._take_fingerprint().differences(before)
+            self._watched_loads += 1

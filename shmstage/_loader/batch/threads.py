@@ -1,0 +1,109 @@
+"""`num_threads`: loading the samples of one batch at the same time."""
+
+import bisect
+import contextlib
+import io
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from shmstage._base import caching, torch_internals
+from shmstage._base.errors import InvalidArgumentError, add_note
+from shmstage._base.generators import Generators
+
+
+class UnsafeInThreads(InvalidArgumentError):
+    """It is no sample's fault, so `max_errors` does not excuse it."""
+
+
+def _is_torchs(dataset: Any, name: str) -> bool:
+    return torch_internals.is_instance(dataset, name) and type(dataset).__module__.startswith("torch.")
+
+
+def _is_cache(dataset: Any) -> bool:
+    return hasattr(type(dataset), "_preload")
+
+
+def _located(dataset: Any, index: Any) -> tuple[Any, Any]:
+    """The dataset inside torch's Subset and ConcatDataset that has this sample, and its index there."""
+    if _is_torchs(dataset, "Subset"):
+        return _located(dataset.dataset, dataset.indices[index])
+    if _is_torchs(dataset, "ConcatDataset") and 0 <= index < len(dataset):
+        part = bisect.bisect_right(dataset.cumulative_sizes, index)
+        return _located(dataset.datasets[part], index - (part and dataset.cumulative_sizes[part - 1]))
+    return dataset, index
+
+
+def loads_whole_batches(dataset: Any) -> bool:
+    """Whether it has a `__getitems__` of its own, which threads cannot share out."""
+    if _is_torchs(dataset, "Subset"):
+        return loads_whole_batches(dataset.dataset)
+    return hasattr(dataset, "__getitems__") and not _is_cache(dataset)
+
+
+def _offsets(dataset: Any) -> dict[tuple[str, int], int]:
+    """Of the files that it has open for reading, by attribute. One that has a lock is taken to use it."""
+    attributes = dict(getattr(dataset, "__dict__", {}))
+    if _is_cache(dataset) or _is_torchs(dataset, "Subset"):
+        return _offsets(dataset.dataset)
+    if _is_torchs(dataset, "ConcatDataset"):
+        return {key: offset for part in dataset.datasets for key, offset in _offsets(part).items()}
+    found = {}
+    for name, value in attributes.items():
+        file = value.fileobj if type(value).__name__ == "TarFile" else value
+        with contextlib.suppress(OSError, ValueError):  # it is closed, or has no offset
+            if isinstance(file, io.IOBase) and file.readable():
+                found[name, id(file)] = file.tell()
+    return {} if found and any(hasattr(type(value), "acquire") for value in attributes.values()) else found
+
+
+class Threads:
+    """They last as long as this object, so that a dataset can keep a connection in each."""
+
+    def __init__(self, dataset: Any, count: int, *, seeded: bool) -> None:
+        self._dataset, self._count, self._seeded = dataset, count, seeded
+        self._executor: Any = None
+
+    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        """Every call has ended before it returns, or raises the error of the first that has failed."""
+        from concurrent import futures
+
+        if self._executor is None:
+            self._executor = futures.ThreadPoolExecutor(self._count, "shmstage-load", caching.mark_loading_thread)
+        before = _offsets(self._dataset)
+        calls = [self._executor.submit(function, item) for item in items]
+        try:
+            futures.wait(calls)
+        finally:
+            for call in calls:  # after Ctrl-C
+                call.cancel()
+        if moved := [key[0] for key, offset in _offsets(self._dataset).items() if offset != before.get(key, 0)]:
+            raise UnsafeInThreads(
+                f"the dataset reads from one open file, its attribute {moved[0]!r}, so threads could get each other's "
+                "bytes. Open the file for each sample, read it with os.pread or under a lock, or leave out num_threads."
+            )
+        return [call.result() for call in calls]
+
+    def samples(self, indices: Any) -> list[Any]:
+        """A cache loads what it lacks in the threads, and then makes its draws in this one, in order."""
+        indices = list(indices)
+        places = [_located(self._dataset, index) for index in indices]
+        for cache in {id(holder): holder for holder, _ in places if _is_cache(holder)}.values():
+            cache._preload([index for holder, index in places if holder is cache], self.map)
+
+        def load(position: int) -> Any:
+            holder, index = places[position]
+            try:
+                return holder[index]
+            except Exception as error:
+                add_note(error, f"The loader was loading sample {indices[position]!r}.")
+                raise
+
+        before = Generators().snapshot() if self._seeded else None
+        direct = [position for position, (holder, _) in enumerate(places) if not _is_cache(holder)]
+        loaded = dict(zip(direct, self.map(load, direct), strict=True))
+        if before and before.has_moved():
+            raise UnsafeInThreads(
+                "the dataset draws from a global random generator, which threads would do in any order, so seed= "
+                "could not hold. Leave out seed= or num_threads, or wrap the dataset in a CachedDataset."
+            )
+        return [loaded[position] if position in loaded else load(position) for position in range(len(places))]

@@ -1,0 +1,94 @@
+"""`shmstage run --report`: what each loader of this process has done, on standard error at exit."""
+
+import dataclasses
+import multiprocessing.util
+import os
+import sys
+import textwrap
+import traceback
+from typing import Any
+
+from shmstage._base import torch_internals
+from shmstage._base.arguments import printable
+from shmstage._loader.plan import Plan
+from shmstage._loader.stats import LoaderStats
+from shmstage._torch import budget
+
+is_on = False
+_PLUMBING = ("shmstage.", "torch.")
+
+
+@dataclasses.dataclass
+class _Entry:
+    """Of one loader, or of those that one line makes anew for each epoch. It does not keep a loader alive."""
+
+    passes: int = 0
+    stats: LoaderStats | None = None  # of the latest pass; None if shmstage has not served it
+    earlier_hits: int = 0
+    earlier_misses: int = 0
+    refusal: str | None = None  # why it is not cached
+
+    def lines(self) -> list[str]:
+        if self.stats is None:
+            return ["Not served by shmstage: it has an iterator of its own, or workers that are not multiprocessing's."]
+        hits = self.earlier_hits + self.stats.cache_hits
+        reads = hits + self.earlier_misses + self.stats.cache_misses
+        lines = [f"Served by shmstage. Epochs: {self.passes}."]
+        if reads:
+            lines.append(f"Cache hit rate: {hits / reads:.0%} of {reads} samples.")
+        if refusal := self.refusal or self.stats._cache_refusal:
+            lines.append(f"Not cached: {refusal}.")
+        return [*lines, "The last epoch:", *textwrap.indent(str(self.stats), "  ").splitlines()]
+
+
+_entries: dict[tuple[str, int | None, str], _Entry] = {}
+_pid = 0
+
+
+def _entry_of(loader: Any) -> _Entry:
+    global _pid
+    if _pid != os.getpid():
+        _pid = os.getpid()
+        _entries.clear()
+        multiprocessing.util.Finalize(None, _print, exitpriority=-1)  # unlike atexit, it runs in a forked Process too
+    if (key := vars(loader).get("_shmstage_reported")) is None:
+        frames = (each for each in traceback.walk_stack(None) if not _module_of(each[0]).startswith(_PLUMBING))
+        place = next((f"{os.path.basename(frame.f_code.co_filename)}:{line}" for frame, line in frames), "")
+        dataset = loader.dataset
+        length = len(dataset) if hasattr(dataset, "__len__") and not torch_internals.is_iterable(loader) else None
+        key = vars(loader)["_shmstage_reported"] = _name_of(dataset), length, place
+    return _entries.setdefault(key, _Entry())
+
+
+def _module_of(frame: Any) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _name_of(dataset: Any) -> str:
+    name = type(dataset).__name__
+    return f"{name} of {_name_of(dataset.dataset)}" if name in ("Subset", "CachedDataset") else name
+
+
+def served(loader: Any, plan: Plan, stats: LoaderStats) -> None:
+    """A pass has begun."""
+    if is_on:
+        entry = _entry_of(loader)
+        if entry.stats:
+            entry.earlier_hits += entry.stats.cache_hits
+            entry.earlier_misses += entry.stats.cache_misses
+        entry.passes, entry.stats = entry.passes + 1, stats
+        entry.refusal = "it is an iterable dataset" if plan.stream and budget.is_on() else None
+
+
+def left_alone(loader: Any) -> None:
+    if is_on:
+        _entry_of(loader)
+
+
+def _print() -> None:
+    rank = f", rank {rank}" if (rank := os.environ.get("RANK") or os.environ.get("LOCAL_RANK")) else ""
+    lines = []
+    for (name, length, place), entry in _entries.items():
+        lines.append(f"shmstage{rank}: the loader of {name}{f' ({length} samples)' * bool(length)} at {place}")
+        lines += [f"  {line}" for line in entry.lines()]
+    sys.stderr.write("".join(f"{printable(line)}\n" for line in lines))  # at once, so that ranks' lines do not mix
