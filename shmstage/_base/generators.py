@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import pickle
 import random
 import sys
@@ -34,7 +35,10 @@ def has_state(value: Any) -> bool:
 def of_this_process() -> list[Any]:
     """Wherever they are kept. Look before a fork, since this writes to every object's reference count."""
     names = getattr(vars(tempfile).get("_name_sequence"), "_rng", None)  # those of temporary files are no samples
-    found = [one for one in gc.get_objects() if issubclass(type(one), _KINDS)]
+    objects, kinds = gc.get_objects(), list(_KINDS)
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    found = itertools.compress(objects, map(set(kinds).__contains__, map(type, objects)))  # a million, with torch
     return [one for one in found if has_state(one) and one not in (names, *global_generators().values())]
 
 

@@ -8,6 +8,8 @@ import sys
 from typing import Any
 
 _PR_SET_PDEATHSIG, _PR_GET_DUMPABLE = 1, 3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MALLOC_SETTINGS = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"}  # the user's own, which hold
 
 
 def start_module(module: str, *arguments: object, **options: Any) -> "subprocess.Popen[bytes]":
@@ -34,3 +36,10 @@ def fate(exit_code: int | None) -> str:
         return f"exited with code {exit_code}"
     names = {int(known): known.name for known in signal.Signals}
     return f"was killed by {names.get(-exit_code, 'a real-time signal')} (signal {-exit_code})"
+
+
+def reuse_freed_memory() -> None:
+    """glibc would give a batch's samples back to the kernel, and fault their pages in again for the next batch."""
+    if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) and not os.environ.keys() & _MALLOC_SETTINGS:
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 512 << 20)

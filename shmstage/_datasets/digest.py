@@ -43,7 +43,8 @@ class Digester:
 
     def __call__(self, value: Any) -> bytes:
         if type(value) in _SCALARS:
-            self.texts += [value] * (type(value) is str)
+            if type(value) is str:
+                self.texts.append(value)
             return marshal.dumps(value, 2)
         if id(value) not in self._known and self._depth < DEEPEST:
             self._known[id(value)] = value, b"cycle"

@@ -50,8 +50,16 @@ def _arrays(record: bytes) -> Arrays:
     return tuple(arrays)
 
 
+def _is_in_page_cache(fd: int, offset: int) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT))
+    return False
+
+
 class DiskStore:
     """It keeps no file open, so it can be forked and pickled, and it sees at once what other processes remove."""
+
+    has_waited = False  # the latest sample came from the device, and not from the kernel's memory
 
     def __init__(self, path: Any, version: str) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
@@ -124,6 +132,7 @@ class DiskStore:
         if place := self.place_of(index):
             offset, length, checksum = place
             with contextlib.suppress(OSError), self._open("samples", os.O_RDONLY) as fd:
+                self.has_waited = not _is_in_page_cache(fd, offset + length - 1)
                 record = os.pread(fd, length, offset)
                 if record and self._checksum(index, record) == checksum:
                     return _arrays(record)

@@ -27,9 +27,13 @@ def _parts(dataset: Any) -> Iterator[tuple[Path, Any, bool]]:
 
 
 class Fingerprint:
-    """A digest of each of a dataset's settings and steps, and of the globals and files that they use."""
+    """A digest of each of a dataset's settings and steps, and of the globals and files that they use.
 
-    def __init__(self, dataset: Any, files: ListedFiles, *extra: Any) -> None:
+    Args:
+        files: What looks at the files. With `brief`, only at those that are an attribute by themselves, as a log is.
+    """
+
+    def __init__(self, dataset: Any, files: ListedFiles, *extra: Any, brief: bool = False) -> None:
         digest, parts = Digester(), list(_parts(dataset))
         for path, code, is_step in list(parts):
             if is_step or isinstance(code, type | types.FunctionType):
@@ -40,7 +44,7 @@ class Fingerprint:
         for path, value, is_step in parts:
             digest.texts = []
             self.parts[path] = digest(value)
-            if digest.texts and not is_step:
+            if digest.texts and not is_step and not (brief and len(digest.texts) > 1):
                 self.parts[(*path, FILES)] = files.stamp(path, self.parts[path], digest.texts, folders)
         self.parts["__len__",] = digest((len(dataset), extra))
         self.generators, self.is_partial = digest.generators, digest.is_partial

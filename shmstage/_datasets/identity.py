@@ -46,8 +46,8 @@ class Identity:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_generators": None, "watch": EpochWatch()}
 
-    def _take_fingerprint(self) -> Fingerprint:
-        return Fingerprint(self.dataset, self._files, self._freeze)
+    def _take_fingerprint(self, *, brief: bool = False) -> Fingerprint:
+        return Fingerprint(self.dataset, self._files, self._freeze, brief=brief)
 
     def forget_files(self) -> None:
         """Has the next look go to all of the files and to sample 0 again."""
@@ -73,7 +73,7 @@ class Identity:
         watched = Generators([*self._generators, *now.generators])
         changes = now.differences(self.fingerprint) - self.changed_by_loading
         if changes or self._sample_0 is None:
-            self._load_sample_0(watched, now)
+            self._load_sample_0(watched)
             if not all(map(self._may_change, changes)):
                 self._basis, self._left_out, self._seen_to_draw = now, set(self.changed_by_loading), {}
                 self.has_changed = True
@@ -86,18 +86,15 @@ class Identity:
         self.watch.has_looked(began)
         return split
 
-    def _load_sample_0(self, watched: Generators, now: Fingerprint) -> None:
+    def _load_sample_0(self, watched: Generators) -> None:
         split, self._sample_0 = Split(self.dataset, watched, {}), b""
         if checks.COMPARED and len(self.dataset):
             trial = checks.Trial(split)
-            with contextlib.suppress(Exception):  # whoever reads that sample gets the error
-                if self._freeze:
-                    sample_of(self.dataset, 0)
-                else:
-                    self._sample_0 = Digester()(checks.as_if_kept(split.load(0)))
-            trial.undo()
-            if self._watched_loads < WATCHED_LOADS:
-                self.changed_by_loading |= self._take_fingerprint().differences(now)
+            with self.noting_changes_by_loading(counts=False):
+                with contextlib.suppress(Exception):  # whoever reads that sample gets the error
+                    loaded = sample_of(self.dataset, 0) if self._freeze else split.load(0)
+                    self._sample_0 = b"" if self._freeze else Digester()(checks.as_if_kept(loaded))
+                trial.undo()
         self._starts = split.starts
 
     def _is_run_anew(self, path: Path) -> bool:
@@ -115,10 +112,10 @@ class Identity:
         return draws or self._is_run_anew(path) or path in self.changed_by_loading
 
     @contextlib.contextmanager
-    def noting_changes_by_loading(self) -> Iterator[None]:
+    def noting_changes_by_loading(self, *, counts: bool = True) -> Iterator[None]:
         """Notes the attributes that the block changes, so that a change to them does not empty the cache."""
-        before = self._take_fingerprint() if self._watched_loads < WATCHED_LOADS else None
+        before = self._take_fingerprint(brief=True) if self._watched_loads < WATCHED_LOADS else None
         yield
         if before:
-            self.changed_by_loading |= self._take_fingerprint().differences(before)
-            self._watched_loads += 1
+            self.changed_by_loading |= self._take_fingerprint(brief=True).differences(before)
+            self._watched_loads += counts

@@ -175,7 +175,7 @@ class Reader:
             return None
         if self._compared["hits"] < checks.COMPARED and not self._freeze and not self._confirm(split, index, arrays):
             return None
-        if not in_memory and not self._is_full:
+        if not in_memory and self._disk and self._disk.has_waited and not self._is_full:  # or memory has it already
             self._is_full = not self.store.keep(self._first_key + index, list(arrays))
         elif in_memory and self._disk and self._name and not self._disk.place_of(index):  # another job has loaded it
             self._disk.keep(index, arrays)

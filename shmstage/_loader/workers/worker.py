@@ -23,6 +23,7 @@ from shmstage._base.errors import (
     add_note,
     reason_of,
 )
+from shmstage._base.process import reuse_freed_memory
 from shmstage._containers.array_map import ArrayMap
 from shmstage._containers.map import MapStagingArea
 from shmstage._containers.objects import Queue
@@ -274,6 +275,7 @@ def main(number: int, status: Status, open_job: Callable[[], Job], channels: Cha
     if channels is None:
         return
     inside.end_with_owner(lambda: channels.tasks.stats().producers_lost)  # the loader is the producer of tasks
+    reuse_freed_memory()
     worker = _Worker(open_job, number, channels, status)
     with contextlib.suppress(Error):  # the loader is stopping, or has died
         while True:
