@@ -7,12 +7,6 @@ import warnings
 from typing import Any, NamedTuple
 
 
-class KeyInUse(NamedTuple):
-    """The key has one of the components that were put, or someone is writing it."""
-
-    key: int
-
-
 class OtherElement(NamedTuple):
     """The next element is not what the read expects."""
 
@@ -29,7 +23,11 @@ class Error(Exception):
 class InvalidArgumentError(Error, ValueError):
     """A wrong dtype, shape, structure, index, option or ordinal, or a mismatch on attach."""
 
-    _reason: KeyInUse | OtherElement | None = None
+    _reason: OtherElement | None = None
+
+
+class DuplicateKeyError(InvalidArgumentError):
+    """A map has this key or one of these components already, or someone is writing or has leased it."""
 
 
 class OutOfRangeError(Error, EOFError):
@@ -83,15 +81,15 @@ def warn_caller(text: str, category: type[Warning] = RuntimeWarning) -> None:
     warnings.warn(text, category, stacklevel=len(list(ours)) + 1)
 
 
-def with_reason(error: InvalidArgumentError, reason: KeyInUse | OtherElement) -> InvalidArgumentError:
+def with_reason(error: InvalidArgumentError, reason: OtherElement) -> InvalidArgumentError:
     """Marks an error that our own code must tell from others. A subclass would change the type that users see."""
     error._reason = reason
     return error
 
 
-def reason_of(error: InvalidArgumentError) -> KeyInUse | OtherElement | None:
+def reason_of(error: InvalidArgumentError) -> OtherElement | None:
     return error._reason
 
 
-for _error in (Error, *Error.__subclasses__()):
+for _error in (Error, DuplicateKeyError, *Error.__subclasses__()):
     _error.__module__ = "shmstage"

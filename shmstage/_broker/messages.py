@@ -170,8 +170,12 @@ def explain(
                 f"{description.memory_limit} bytes. Raise the limit, or split the element."
             )
         case _core.ST_DUPLICATE:
-            text = f"{label}: key {detail} already has one of these components. Get it first, or use another key."
-            return errors.with_reason(errors.InvalidArgumentError(text), errors.KeyInUse(detail))
+            return errors.DuplicateKeyError(
+                f"{label}: key {detail} already has one of these components, or is leased. Get it first, use another "
+                "key, or pass replace=True."
+            )
+        case _core.ST_PARTIAL:
+            return errors.InvalidArgumentError(f"{label}: replace=True needs a whole element. Give every component.")
         case _core.ST_TAKEN:
             return errors.InvalidArgumentError(
                 f"{label}: a requested component of key {detail} has been taken. Ask for the rest with indices."

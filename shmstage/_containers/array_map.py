@@ -21,7 +21,7 @@ class ArrayMap(Container, kind=kinds.ARRAY_MAP):
         """Waits for room for arrays with the `dtype` and `shape` of each model. The caller must fill all of them.
 
         Raises:
-            InvalidArgumentError: With a KeyInUse as its reason, if the key is there or is being written.
+            DuplicateKeyError: The key is there or is being written.
         """
         sources = [elements.source_like(model.dtype, model.shape) for model in models]
         return Reservation(self._handle, *self._core.reserve_unguarded(key, sources, None), timeout=None)

@@ -182,13 +182,13 @@ class Container:
         description = self._handle.description
         return f"<shmstage.{description.kind.name} {description.label if description.shared_name else '(private)'}>"
 
-    def _reserve(self, key: int, shapes: Any, timeout: float | None) -> Reservation:
+    def _reserve(self, key: int, shapes: Any, timeout: float | None, *, replace: bool = False) -> Reservation:
         sources = self._fixed_sources if shapes is None else None
         if sources is None:
             sources = self._callbacks.labelled(elements.reserved_sources, self._callbacks.schema, shapes)
             if shapes is None:
                 self._fixed_sources = sources
-        reserved, arrays = self._core.reserve(key, sources, timeout)
+        reserved, arrays = (self._core.reserve_replacing if replace else self._core.reserve)(key, sources, timeout)
         return Reservation(self._handle, reserved, arrays, timeout)
 
     def _is_readable(self, patience: Any) -> bool:

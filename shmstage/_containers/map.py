@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any
 
+from shmstage._base.arguments import flag
 from shmstage._broker import kinds
-from shmstage._containers.aio import Aio, reserve_twin, twin
+from shmstage._containers.aio import Aio, lease_twin, reserve_twin, twin
 from shmstage._containers.base import Container
+from shmstage._containers.lease import Lease
 from shmstage._containers.options import Options, Request, checked
 from shmstage._containers.reservation import Reservation
 from shmstage._schema.elements import parse_indices, selection
@@ -41,19 +44,27 @@ class MapStagingArea(Container, kind=kinds.MAP):
     ) -> None:
         self._adopt(Request(kinds.MAP, dtypes, shapes, capacity, ordered=ordered, **checked(self, options)).open())
 
-    def put(self, key: int, values: Any, indices: Any = None, *, timeout: float | None = None) -> None:
+    def put(
+        self, key: int, values: Any, indices: Any = None, *, replace: bool = False, timeout: float | None = None
+    ) -> None:
         """Copy in an element, or just the components in `indices`, waiting for room.
 
-        Readers see a key once all its components have come.
+        Readers see a key once all its components have come. With `replace`, a whole element takes the place of whatever
+        the key has, in one step.
 
         Raises:
-            InvalidArgumentError: The key already has one of these components.
+            DuplicateKeyError: The key already has one of these components, or is leased.
         """
-        self._core.put_key(key, values, indices, timeout)
+        if replace is False or not flag("replace", replace):
+            self._core.put_key(key, values, indices, timeout)
+        else:
+            self._core.replace_key(key, values, indices, timeout)
 
-    def reserve(self, key: int, shapes: Any = None, *, timeout: float | None = None) -> Reservation:
-        """Wait for room for a whole element, to fill in place."""
-        return self._reserve(key, shapes, timeout)
+    def reserve(
+        self, key: int, shapes: Any = None, *, replace: bool = False, timeout: float | None = None
+    ) -> Reservation:
+        """Wait for room for a whole element, to fill in place. With `replace`, the old one stays meanwhile."""
+        return self._reserve(key, shapes, timeout, replace=flag("replace", replace))
 
     def get(
         self,
@@ -77,6 +88,19 @@ class MapStagingArea(Container, kind=kinds.MAP):
         key_found, arrays = self._core.get_key(key, components, copy, timeout)
         return key_found, selection(self._callbacks.schema, positions, arrays)
 
+    def lease(self, key: int | None = None, copy: bool | None = None, *, timeout: float | None = None) -> Lease:
+        """Like `get`, but `(key, values)` comes back unless it is acknowledged. Until then the key stays taken."""
+        return self._core.lease_key(key, copy, timeout, Lease, self._handle)
+
+    def leases(self, copy: bool | None = None) -> Iterator[Lease]:
+        """Iterate over leases of the smallest keys until it is closed and drained, and every lease is settled."""
+        return self._until_closed(functools.partial(self.lease, None, copy))
+
+    def keys(self, *, timeout: float | None = None) -> list[int]:
+        """The keys that can be read now, in ascending order. Incomplete and leased ones are left out."""
+        self.size()  # which takes back the leases of the dead
+        return self._core.keys(timeout)
+
     def peek(self, key: int, indices: Any = None, copy: bool | None = True, *, timeout: float | None = None) -> Any:
         """Copy a key's values without removing them, waiting until it is complete.
 
@@ -87,13 +111,13 @@ class MapStagingArea(Container, kind=kinds.MAP):
         positions, components = self._choose(indices)
         return selection(self._callbacks.schema, positions, self._core.peek_key(key, components, copy, timeout))
 
-    def discard(self, key: int, *, timeout: float | None = None) -> bool:
-        """Drop a key with all its components, and return whether it was there. It never waits for the key.
+    def discard(self, key: int, *, or_next: bool = False, timeout: float | None = None) -> bool:
+        """Drop a key with all its components, even if it is leased, and return whether it was there.
 
-        If it was not, the element that is put next under it is dropped, unless `clear` is called or this handle
+        If it was not, `or_next` drops the element that is put next under it, unless `clear` is called or this handle
         detaches first.
         """
-        return self._core.discard(key, timeout)
+        return self._core.discard(key, timeout, flag("or_next", or_next))
 
     def incomplete_size(self) -> int:
         """How many keys still lack components. It never waits."""
@@ -119,6 +143,11 @@ class AioMap(Aio):
     get = twin(MapStagingArea.get)
     peek = twin(MapStagingArea.peek)
     discard = twin(MapStagingArea.discard)
+    lease = lease_twin(MapStagingArea.lease)
+    keys = twin(MapStagingArea.keys)
+
+    def leases(self, copy: bool | None = None) -> AsyncIterator[Lease]:
+        return self._until_closed(functools.partial(self.lease, None, copy))
 
     def __aiter__(self) -> AsyncIterator[tuple[int, Any]]:
         return self._until_closed(self.get)

@@ -84,7 +84,8 @@ class _Methods:
         reserve = getattr(CLASSES[self._description.kind], "reserve")  # noqa: B009
         given = inspect.signature(reserve).bind(self, *args, **kwargs).arguments
         key = (given["key"],) if "key" in given else ()
-        insert = functools.partial(self._call, self._description.kind.insert, *key, timeout=given.get("timeout"))
+        options = {name: given[name] for name in ("timeout", "replace") if name in given}
+        insert = functools.partial(self._call, self._description.kind.insert, *key, **options)
         return _LocalReservation(self._description, given.get("shapes"), insert)
 
     def _batches(
@@ -92,19 +93,20 @@ class _Methods:
     ) -> Any:
         return self._until_closed(batch_reader(self, integer("n", n, least=1), drop_remainder, max_wait, return_shapes))
 
-    def _lease(self, copy: bool | None = None, *, timeout: float | None = None) -> Any:
+    def _lease(self, *args: Any, timeout: float | None = None, **kwargs: Any) -> Any:
         is_object = self._description.kind.holds_objects
         finish = functools.partial(RemoteLease, self._link, is_object=is_object)
         if is_object:
+            copy = args[0] if args else kwargs.get("copy")
             return self._leasing(finish, "_lease_as", Lease, copy, timeout=patience(True, timeout))
-        return self._leasing(finish, "lease", copy, timeout=timeout)
+        return self._leasing(finish, "lease", *args, timeout=timeout, **kwargs)
 
     def _lease_up_to(self, n: int, **options: Any) -> Any:
         finish = functools.partial(RemoteLease, self._link, is_object=False)
         return self._leasing(finish, "lease_up_to", n, **options)
 
     def _leases(self, copy: bool | None = None) -> Any:
-        return self._until_closed(functools.partial(self._lease, copy))
+        return self._until_closed(functools.partial(self._lease, copy=copy))
 
     # A Queue's objects cross as arrays, so the actor never needs their classes.
     def _put(self, obj: Any, block: bool = True, timeout: float | None = None) -> Any:

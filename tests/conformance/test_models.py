@@ -289,7 +289,7 @@ class MapMachine(Machine):
     @rule(key=KEYS)
     def discard(self, key):
         was_there = bool(self.complete.pop(key, None) or self.partial.pop(key, None))
-        assert self.container.discard(key) is was_there
+        assert self.container.discard(key, or_next=True) is was_there
         if not was_there:
             self.discards.add(key)
 

@@ -156,7 +156,7 @@ def leave_leases_subscriptions_and_discards():
         leases = [queue.enqueue({"pair": (number, [1])}) or queue.lease() for number in range(4)]
         leases[0].abort(), leases[2].abort()
         subscriptions = stream.subscribe(), stream.subscribe(latest=True)
-        stream.put(1), stream.put(2), table.discard(5)
+        stream.put(1), stream.put(2), table.discard(5, or_next=True)
         with table.consuming():
             die(subscriptions)
 

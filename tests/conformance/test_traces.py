@@ -48,7 +48,9 @@ def test_behaves_as_tensorflow_did(trace):
         except shmstage.DeadlineExceededError:
             found = "blocks"
         except shmstage.Error as error:
-            found = {"error": type(error).__name__}
+            found = {
+                "error": next(kind for kind in type(error).__mro__ if kind is not shmstage.DuplicateKeyError).__name__
+            }
         expected = op["out"]
         if "values" in expected:
             assert_same(found.pop("values"), [tensor(*value) for value in expected["values"]])

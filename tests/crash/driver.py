@@ -340,9 +340,8 @@ def end_of_a_run(kind, temporary):
 
     def read():
         with (u := opened()).container:
-            for lease in [] if kind in MAP else u.container.leases():
+            for lease in u.container.leases():
                 lease.ack()
-            list(u)
 
     def rest():
         """What a later reader gets, after which nothing may be left."""

@@ -110,7 +110,7 @@ def leased(lease):
 
 
 def discard(container, given):
-    container.discard(np.int8(2))
+    container.discard(np.int8(2), or_next=True)
 
 
 def broadcast():

@@ -422,12 +422,12 @@ def claim_in_the_place_of_an_absent_reader(u):
         faults.poll_interval = 0
 
 
-@scenario([0, 1], [1], kinds=RINGS)
+@scenario([0, 1], [1])
 def lease_and_acknowledge(u):
     u.container.lease().ack()
 
 
-@scenario([0, 1], kinds=RINGS, size=LARGE)
+@scenario([0, 1], size=LARGE)
 def lease_a_view_and_abort(u):
     u.container.lease().abort()
 
@@ -442,7 +442,9 @@ def lease_a_batch_and_abort(u):
     u.container.lease_up_to(3).abort()
 
 
-@scenario([0, 1], kinds=RINGS)
+@scenario(
+    [0, 1],
+)
 def lease_that_fails(u):
     starving(u.container.lease)
 
@@ -458,14 +460,14 @@ def get_that_sorts_what_has_returned(u):
     u.take()
 
 
-@scenario(
-    [0, 1], kinds=RINGS, size=LARGE, prepare=lambda u: in_child(lambda: die(u.container.lease(), u.container.lease()))
-)
+@scenario([0, 1], size=LARGE, prepare=lambda u: in_child(lambda: die(u.container.lease(), u.container.lease())))
 def return_the_leases_of_the_dead(u):
     u.container.stats()
 
 
-@scenario([0, 1], kinds=RINGS)
+@scenario(
+    [0, 1],
+)
 def detach_with_a_lease(u):
     with shmstage.attach("victim") as other:
         u.kept = other.lease()
@@ -502,13 +504,13 @@ def discard_a_key(u):
 
 @scenario([0, 1], kinds=MAP)
 def discard_what_is_yet_to_come(u):
-    u.container.discard(2), u.container.discard(3)
+    u.container.discard(2, or_next=True), u.container.discard(3, or_next=True)
     u.put(2)
     u.put(3, LARGE)
 
 
 def discard_is_pending_unless_it_has_dropped_the_key(u):
-    u.container.discard(2)
+    u.container.discard(2, or_next=True)
     put_number(u)
 
     def finish():
@@ -523,9 +525,37 @@ def complete_a_discarded_key(u):
     put_payload(u)
 
 
-@scenario([0, 1], [], kinds=MAP, setup=lambda u: u.container.discard(5) or None)
+@scenario([0, 1], [], kinds=MAP, setup=lambda u: u.container.discard(5, or_next=True) or None)
 def clear_a_pending_discard(u):
     u.container.clear()
+
+
+def replace(u, key, number, size=8):
+    u.container.put(key, element(number, size), replace=True)
+
+
+@scenario([0, 1], [0, 7], [8, 7], kinds=MAP, capacity=2)
+def replace_keys(u):
+    replace(u, 1, 7), replace(u, 0, 8, LARGE)
+
+
+@scenario([0, 1], [0, 1, 7], kinds=MAP, setup=put_number)
+def replace_an_incomplete_key(u):
+    replace(u, 2, 7)
+
+
+@scenario([0, 1], [7, 1], [7], kinds=MAP)
+def replace_and_discard_leased_keys(u):
+    first, second = u.container.lease(), u.container.lease()
+    replace(u, 0, 7), u.container.discard(1)
+    first.abort(), second.abort()
+
+
+@scenario([0, 1], [0], kinds=MAP)
+def clear_around_a_lease(u):
+    lease = u.container.lease()
+    u.container.clear()
+    lease.abort()
 
 
 def in_the_lane(*numbers, then=lambda u: None):

@@ -150,7 +150,7 @@ def the_last_consumer_or_a_discard_wakes_a_writer(kind):
     u = full(kind)
     if kind == "MapStagingArea":
         writer = blocked(u.container, u.put, 1)
-        u.container.discard(1)
+        u.container.discard(1, or_next=True)
         ends(writer)
     with u.container.consuming():
         writer = blocked(u.container, u.put, 1)

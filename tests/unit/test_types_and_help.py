@@ -79,7 +79,7 @@ def test_help_explains_every_argument_field_and_method(kind):
         names = [*(name for name in names if name != "options"), *OptionKeywords.__annotations__]
     if issubclass(kind, shmstage.Container):
         names += [*Options.__annotations__, "Lifetime"]
-    assert [name for name in names if not re.search(rf"\b{name}:", kind.__doc__)] == []
+    assert [name for name in names if name[0] != "_" and not re.search(rf"\b{name}:", kind.__doc__)] == []
     members = inspect.getmembers(kind, lambda each: inspect.isroutine(each) or isinstance(each, property))
     assert [name for name, member in members if not name.startswith("_") and not inspect.getdoc(member)] == []
 

@@ -307,6 +307,7 @@ PyObject *structured(const Handle *self, PyObject *arrays, bool single);        
 /* put.c */
 METHOD(put);
 METHOD(put_key);
+METHOD(replace_key);
 METHOD(put_many);
 Status reserve_element(Handle *self, Wait *w, Element *e, Insert *in); /* sets `in->reservation` */
 Status write_large(Record *r, const Element *e);
@@ -316,6 +317,7 @@ Operation publish_own;
 extern PyTypeObject ReservationType;
 void reservations_disconnect(Handle *self); /* from now on no write to their arrays reaches a record */
 METHOD(reserve);
+METHOD(reserve_replacing);
 METHOD(reserve_unguarded);
 METHOD(reserve_filled);
 
@@ -327,7 +329,15 @@ METHOD(peek_expected);
 METHOD(get_key);
 METHOD(peek_key);
 METHOD(lease);
+METHOD(lease_key);
 METHOD(get_next);
+
+/* ---- keys.c ---- */
+
+METHOD(discard);
+METHOD(withdraw);
+METHOD(key_state);
+METHOD(keys);
 
 /* batch.c */
 METHOD(get_batch);

@@ -110,6 +110,8 @@ static Status read_subscribed(Segment *s, Call *call, void *argument) {
 
 /* Takes over the element of a read that was no peek. If it is NULL, what was taken is put back. */
 static PyObject *conclude(Handle *self, const Request *request, Read *read, Hold *view, PyObject *element) {
+    if (request->terms && request->with_key)
+        forget_miss(&self->s, read->record->key);
     if (request->terms) /* without a view, releasing the ticket puts it back */
         return view ? lease_open(view, read, element, request->terms) : NULL;
     if (element && self->receipts && !request->subscription && !receipt_keep(view, read))
@@ -251,6 +253,16 @@ METHOD(get_key) {
     request.indices = args[1];
     request.with_key = true;
     return read_one(self, &request, args[3]);
+}
+
+/* (key or None, copy, patience, the terms) -> a lease of (key, values) */
+METHOD(lease_key) {
+    Request request = taking_next(args[1]);
+    request.waits_as = args[0] == Py_None ? TICKET_READER : TICKET_WATCHER;
+    request.chosen = args[0];
+    request.with_key = true;
+    request.terms = args + 3;
+    return require_format_2(self, "lease()") ? read_one(self, &request, args[2]) : NULL;
 }
 
 /* (key, indices, copy, patience) */

@@ -95,6 +95,7 @@ static METHOD(detach) {
     Segment *s = &self->s;
     if (s->me && self->state != ST_DETACHED) {
         peer_of(s, s->me)->detached = 1;
+        STORE(s->h->peer_left_at, os_now());
         leases_return(self);
         subscriptions_end(self);
         if (EXTENDED(s, discards)) /* ours among them are orphans now */
@@ -139,28 +140,6 @@ static Status close_stream(Segment *s, Call *call, void *cancel) {
 static Status clear_stream(Segment *s, Call *call, void *unused) {
     stream_clear(s);
     return ST_OK;
-}
-
-typedef struct {
-    i64 key;
-    bool was_there;
-} Discarding;
-
-static Status discard(Segment *s, Call *call, void *argument) {
-    Discarding *discarding = argument;
-    return discard_key(s, discarding->key, &discarding->was_there);
-}
-
-/* (key, patience) */
-static METHOD(discard) {
-    Discarding discarding;
-    PyObject *done = require_format_2(self, "discard()") && key_read(self, args[0], &discarding.key)
-                         ? call_simply(self, args[1], discard, &discarding)
-                         : NULL;
-    if (!done)
-        return NULL;
-    Py_DECREF(done);
-    return PyBool_FromLong(discarding.was_there);
 }
 
 /* (cancel, patience) */
@@ -229,6 +208,12 @@ PyTypeObject HandleType = {
             FAST(subscribe),
             FAST(get_next),
             FAST(discard),
+            FAST(withdraw),
+            FAST(key_state),
+            FAST(keys),
+            FAST(lease_key),
+            FAST(replace_key),
+            FAST(reserve_replacing),
             FAST(is_readable),
             FAST(begin_consuming),
             FAST(tally),

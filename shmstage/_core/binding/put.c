@@ -147,8 +147,9 @@ static Status write_reserved(Handle *self, Wait *w, const Element *e) {
     return status;
 }
 
-static Status insert_row(Handle *self, Wait *w, Element *e, i64 key, u64 rows_left) {
-    Insert in = {.arrival = {key, e->mask}, .elements_left = rows_left, .fill = write_small, .source = e};
+static Status insert_row(Handle *self, Wait *w, Element *e, i64 key, bool replaces, u64 rows_left) {
+    Insert in = {
+        .arrival = {key, e->mask, .replaces = replaces}, .elements_left = rows_left, .fill = write_small, .source = e};
     bool small = lay_out(e, &in);
     Status status = prepare_to_wait(self, w, &in);
     if (status)
@@ -172,7 +173,8 @@ static Status insert_row(Handle *self, Wait *w, Element *e, i64 key, u64 rows_le
 }
 
 /* `key` is NULL for a ring. */
-static PyObject *put_one(Handle *self, PyObject *key, PyObject *values, PyObject *indices, PyObject *patience) {
+static PyObject *put_one(Handle *self, PyObject *key, PyObject *values, PyObject *indices, bool replaces,
+                         PyObject *patience) {
     Wait own, *w = call_begin(self, &own, patience);
     if (!w)
         return NULL;
@@ -180,16 +182,20 @@ static PyObject *put_one(Handle *self, PyObject *key, PyObject *values, PyObject
     Element e;
     if ((key && !key_read(self, key, &checked_key)) || !element_read(&e, self, values, indices, false))
         return call_end(self, w, ST_RAISED, NULL);
-    Status status = insert_row(self, w, &e, checked_key, 1);
+    bool lacks_some = replaces && self->component_count && e.count < self->component_count;
+    Status status = lacks_some ? ST_PARTIAL : insert_row(self, w, &e, checked_key, replaces, 1);
     element_clear(&e);
     return call_end(self, w, status, status ? NULL : Py_NewRef(Py_None));
 }
 
 /* (values, patience) */
-METHOD(put) { return put_one(self, NULL, args[0], Py_None, args[1]); }
+METHOD(put) { return put_one(self, NULL, args[0], Py_None, false, args[1]); }
 
 /* (key, values, indices, patience) */
-METHOD(put_key) { return put_one(self, args[0], args[1], args[2], args[3]); }
+METHOD(put_key) { return put_one(self, args[0], args[1], args[2], false, args[3]); }
+
+/* (key, values, indices, patience) */
+METHOD(replace_key) { return put_one(self, args[0], args[1], args[2], true, args[3]); }
 
 static void tell_rows_done(u64 rows) {
     PyObject *type, *error, *traceback;
@@ -209,7 +215,7 @@ static Status insert_rows(Handle *self, Wait *w, PyObject *values) {
     Status status = ST_OK;
     while (!status && w->rows_done < e.rows) {
         element_select_row(&e, w->rows_done);
-        status = PyErr_CheckSignals() ? ST_RAISED : insert_row(self, w, &e, 0, e.rows - w->rows_done);
+        status = PyErr_CheckSignals() ? ST_RAISED : insert_row(self, w, &e, 0, false, e.rows - w->rows_done);
         w->rows_done += !status;
     }
     element_clear(&e);

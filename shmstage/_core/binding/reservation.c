@@ -136,9 +136,9 @@ static PyObject *reserved_arrays(Reservation *reservation) {
     return arrays;
 }
 
-static Status open_reservation(Hold *reservation, Wait *w, Element *e, i64 key) {
+static Status open_reservation(Hold *reservation, Wait *w, Element *e, i64 key, bool replaces) {
     Handle *self = reservation->handle;
-    Insert in = {.arrival = {key, e->mask}, .elements_left = 1};
+    Insert in = {.arrival = {key, e->mask, .replaces = replaces}, .elements_left = 1};
     Status status = reserve_element(self, w, e, &in);
     if (!status) {
         reservation->ticket = in.reservation;
@@ -148,7 +148,7 @@ static Status open_reservation(Hold *reservation, Wait *w, Element *e, i64 key) 
     return status;
 }
 
-static PyObject *reserve(Handle *self, PyObject *const *args, bool is_guarded) {
+static PyObject *reserve(Handle *self, PyObject *const *args, bool is_guarded, bool replaces) {
     Wait own, *w = call_begin(self, &own, args[2]);
     if (!w)
         return NULL;
@@ -157,7 +157,7 @@ static PyObject *reserve(Handle *self, PyObject *const *args, bool is_guarded) {
     Reservation *reservation = reservation_new(self);
     Status status = ST_RAISED;
     if (reservation && key_read(self, args[0], &key) && element_adopt(&e, self, args[1])) {
-        status = open_reservation(&reservation->hold, w, &e, key);
+        status = open_reservation(&reservation->hold, w, &e, key, replaces);
         if (!status && is_guarded && !guard(reservation))
             status = ST_RAISED;
         element_clear(&e);
@@ -168,10 +168,11 @@ static PyObject *reserve(Handle *self, PyObject *const *args, bool is_guarded) {
 }
 
 /* (key, sources, patience) -> (reservation, arrays) */
-METHOD(reserve) { return reserve(self, args, true); }
+METHOD(reserve) { return reserve(self, args, true, false); }
+METHOD(reserve_replacing) { return reserve(self, args, true, true); }
 
 /* The same for our own code, which writes every byte and keeps no array. Those point straight into the record. */
-METHOD(reserve_unguarded) { return reserve(self, args, false); }
+METHOD(reserve_unguarded) { return reserve(self, args, false, false); }
 
 /* (values, patience) -> a reservation that holds them, in a ring */
 METHOD(reserve_filled) {
@@ -182,7 +183,7 @@ METHOD(reserve_filled) {
     Hold *reservation = (Hold *)reservation_new(self);
     Status status = ST_RAISED;
     if (reservation && element_read(&e, self, args[0], Py_None, false)) {
-        if (!(status = open_reservation(reservation, w, &e, 0)))
+        if (!(status = open_reservation(reservation, w, &e, 0, false)))
             status = write_large(reservation->record, &e);
         element_clear(&e);
     }

@@ -32,6 +32,7 @@ typedef struct {
     u64 file_size;
     Entry *entries;
     u64 count, staged_bytes;
+    u64 hidden; /* entries of leased keys, less the leases that have been found for them */
 } Audit;
 
 static bool is_block(const Segment *s, u64 offset, u64 file_size) {
@@ -66,8 +67,7 @@ const char *check_header(const Segment *s, u64 file_size) {
                 EXTENDED(s, leased) <= file_size / LINE && EXTENDED(s, disordered) <= h->count,
             "ledger: the counts contradict each other");
     if (s->storage->has_keys)
-        REQUIRE(!h->ring && !h->claimed && !EXTENDED(s, leased) && !EXTENDED(s, disordered) &&
-                    (h->complete_index || !h->count),
+        REQUIRE(!h->ring && !h->claimed && !EXTENDED(s, disordered) && (h->complete_index || !h->count),
                 "index: missing");
     else
         REQUIRE(!(h->ring_size & (h->ring_size - 1)) && h->count + h->reserved + EXTENDED(s, leased) <= h->ring_size &&
@@ -255,9 +255,11 @@ static bool is_ticket(const Segment *s, u64 offset) { return slab_of(s, offset, 
 typedef const char *LeafCheck(Audit *, u64 offset, i64 key);
 
 static const char *check_keyed_record(Audit *a, u64 offset, i64 key) {
-    TRY(check_staged(a, offset));
-    REQUIRE(((Record *)AT(a->s, offset))->key == key, "index: a key names another's record");
-    return NULL;
+    TRY(hold(a, offset, 0));
+    const Record *r = AT(a->s, offset);
+    REQUIRE(r->key == key, "index: a key names another's record");
+    a->hidden += record_is_hidden(r);
+    return record_is_hidden(r) ? NULL : check_staged(a, offset);
 }
 
 static const char *check_discard(Audit *a, u64 offset, i64 key) {
@@ -288,10 +290,10 @@ static const char *check_node(Audit *a, u64 offset, const Node *parent, i64 leas
 }
 
 static const char *check_index(Audit *a, u64 root, LeafCheck *check_leaf, u64 expected) {
-    u64 keys = 0;
+    u64 keys = 0, hidden = a->hidden;
     if (root)
         TRY(check_node(a, root, NULL, INT64_MIN, INT64_MAX, check_leaf, &keys));
-    REQUIRE(keys == expected, "ledger: the count is not that of the index");
+    REQUIRE(keys == expected + a->hidden - hidden, "ledger: the count is not that of the index");
     return NULL;
 }
 
@@ -340,6 +342,10 @@ static const char *check_ticket(Audit *a, const Ticket *t) {
         REQUIRE(t->elements && t->elements <= (t->flags & WANT_BATCH ? a->count : 1), "holders: a lease is broken");
         for (u64 offset = t->record, left = t->elements; left--; offset = ((Record *)AT(a->s, offset))->next_in_batch)
             TRY(check_record(a, offset));
+        Record *r = AT(a->s, t->record);
+        a->hidden -= record_is_hidden(r);
+        REQUIRE(!a->s->storage->has_keys || record_is_hidden(r) == (keyed_entry(a->s, r->key) == r),
+                "index: it disagrees with a lease");
     }
     return NULL;
 }
@@ -365,7 +371,7 @@ static const char *check_tickets(Audit *a) {
         bytes += t->kind == TICKET_RESERVATION ? t->bytes : 0;
         leased += t->kind == TICKET_LEASE ? t->elements : 0;
     }
-    REQUIRE(leased == EXTENDED(s, leased) && of_kind[TICKET_DISCARD] == EXTENDED(s, discards),
+    REQUIRE(leased == EXTENDED(s, leased) && !a->hidden && of_kind[TICKET_DISCARD] == EXTENDED(s, discards),
             "ledger: it differs from what is leased and discarded");
     REQUIRE(of_kind[TICKET_FREE] == h->free_tickets, "holders: the count of free tickets is wrong");
     for (u64 slab = KEPT_SLABS; s->extension && slab < h->slab_count; slab++) {

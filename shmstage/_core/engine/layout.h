@@ -60,6 +60,7 @@ enum {
     RECORD_SINGLE = 1,    /* it was put as a bare array, not as a tuple of one */
     RECORD_ML_DTYPES = 2, /* its reader needs the ml_dtypes package */
     RECORD_DISCARDED = 4, /* so a read that has taken some of its components must not put them back */
+    RECORD_HIDDEN = 8,    /* its key is leased: it keeps its entry in the index, and is in no count but `leased` */
     /* The bits from here up count its leases, outside the journal: one that is killed as it begins may count too. */
     RECORD_LEASED_ONCE = 256,
 };
@@ -124,7 +125,7 @@ typedef enum {
     TICKET_BATCH = 9, /* holds a chain of records that its owner is stacking */
     TICKET_BELL = 10, /* has the one semaphore that wakes all the waiters of an event loop */
     /* From format 2. */
-    TICKET_LEASE = 11,   /* holds a record or a chain, which returns to the ring unless it is acknowledged */
+    TICKET_LEASE = 11,   /* holds a record or a chain, which goes back unless it is acknowledged */
     TICKET_DISCARD = 12, /* the next element under its key is dropped. It is in the index of discards. */
     /* Each of these has a list in the Extension. */
     TICKET_SUBSCRIPTION = 16,  /* a reader of a broadcast */
@@ -138,16 +139,17 @@ enum {
     EXTENSION_LISTS = 16,
 };
 enum {
-    WANT_BATCH = 1,     /* a reader that takes all its elements at once */
-    WANT_UP_TO = 2,     /* and makes do with fewer once no more can come */
-    WANT_PEEK = 4,      /* a watcher that removes nothing */
-    WANT_URGENT = 8,    /* a writer whose key a reader is waiting for */
-    WANT_ANY = 16,      /* a watcher for whichever element can be read; a batch that will make do with one */
-    WANT_PATIENT = 32,  /* it goes on waiting when a producer or the last consumer is lost */
-    WANT_LATEST = 64,   /* a subscription that skips to the newest element */
-    ENDED_WELL = 128,   /* the last consumer did */
-    WANT_LEASE = 256,   /* a batch that is leased, so an element that has come back makes one by itself */
-    BEGAN_CLOSED = 512, /* a producer that came after the close, so its failure says nothing of the stream */
+    WANT_BATCH = 1,      /* a reader that takes all its elements at once */
+    WANT_UP_TO = 2,      /* and makes do with fewer once no more can come */
+    WANT_PEEK = 4,       /* a watcher that removes nothing */
+    WANT_URGENT = 8,     /* a writer whose key a reader is waiting for */
+    WANT_ANY = 16,       /* a watcher for whichever element can be read; a batch that will make do with one */
+    WANT_PATIENT = 32,   /* it goes on waiting when a producer or the last consumer is lost */
+    WANT_LATEST = 64,    /* a subscription that skips to the newest element */
+    ENDED_WELL = 128,    /* the last consumer did */
+    WANT_LEASE = 256,    /* a batch that is leased, so an element that has come back makes one by itself */
+    BEGAN_CLOSED = 512,  /* a producer that came after the close, so its failure says nothing of the stream */
+    WANT_REPLACE = 1024, /* a reservation that takes the place of whatever its key has */
 };
 enum {
     FATE_HELD = 0,
@@ -326,8 +328,9 @@ typedef struct {
 
     /* The rest is outside the journal. */
     _Alignas(LINE) _Atomic u64 next_sweep; /* when someone should next look for dead peers */
-    _Alignas(LINE) _Atomic u64 role_word;  /* from the handle with the role to the others; the engine ignores it */
-    _Atomic u64 canary;                    /* readers raise it, to see that a private mapping still shows new stores */
+    _Atomic u64 peer_left_at; /* when one last died or detached; 0 once a writer has passed the limits for that */
+    _Alignas(LINE) _Atomic u64 role_word; /* from the handle with the role to the others; the engine ignores it */
+    _Atomic u64 canary;                   /* readers raise it, to see that a private mapping still shows new stores */
     _Alignas(LINE) Journal journals[JOURNALS];
     Peer peers[PEER_LIMIT];
 } Header;

@@ -15,13 +15,11 @@ import numpy as np
 from shmstage._base import torch_internals
 from shmstage._base.errors import (
     DeadlineExceededError,
+    DuplicateKeyError,
     Error,
-    InvalidArgumentError,
-    KeyInUse,
     NotFoundError,
     ResourceExhaustedError,
     add_note,
-    reason_of,
 )
 from shmstage._base.process import reuse_freed_memory
 from shmstage._containers.array_map import ArrayMap
@@ -185,9 +183,7 @@ class _Worker:
         while True:
             try:
                 return self._channels.results.reserve_like(key, sources)
-            except InvalidArgumentError as error:
-                if reason_of(error) != KeyInUse(key):
-                    raise
+            except DuplicateKeyError:
                 time.sleep(0.01)
             except ResourceExhaustedError:
                 limit = self._channels.results.stats().memory_limit

@@ -39,6 +39,7 @@
     X(NO_RANGE)     /* in the address range. detail: the bytes needed */                        \
     X(DUPLICATE)    /* the key has one of these components already. detail: the key */          \
     X(TAKEN)        /* one of these components has been read already. detail: the key */        \
+    X(PARTIAL)      /* only a whole element can replace another */                               \
     X(DAMAGED)
 /* clang-format on */
 #define AS_ENUM(name) ST_##name,

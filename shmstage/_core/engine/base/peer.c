@@ -76,6 +76,7 @@ void peer_sweep(Segment *s) {
         if (owner & PEER_LIVE && !peer_is_alive(s, owner)) {
             atomic_compare_exchange_strong(&peer->owner, &owner, owner & ~(u64)PEER_LIVE);
             CRASH_POINT();
+            STORE(s->h->peer_left_at, os_now());
             atomic_exchange(&s->h->untidy, 1);
         }
     }

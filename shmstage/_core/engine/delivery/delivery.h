@@ -73,7 +73,10 @@ bool key_is_discarded(const Segment *s, i64 key);                    /* its next
 bool key_is_awaited(const Segment *s, i64 key); /* by a discard, or by a get, now or when it timed out */
 bool key_is_incomplete(const Segment *s, i64 key);
 bool key_has_no_writer(const Segment *s, i64 key); /* none is waiting for room, or has reserved it */
-bool keys_may_overtake(const Segment *s);          /* a writer may be able to go though one before it must wait */
+bool key_is_leased(const Segment *s, i64 key);
+/* Whether a blocked writer is to pass the limits, because a peer that has left may have owed a reader its key. */
+bool keys_are_stalled(const Segment *s);
+bool keys_may_overtake(const Segment *s); /* a writer may be able to go though one before it must wait */
 
 /* ---- verdict.c ---- */
 
@@ -133,7 +136,7 @@ void subscription_advance(Segment *s, Ticket *t, Record *read); /* past that ele
 
 /* ---- discard.c ---- */
 
-Status discard_key(Segment *s, i64 key, bool *was_there); /* may commit */
+Status discard_key(Segment *s, i64 key, bool or_next, bool *was_there); /* may commit */
 void discard_end(Segment *s, Ticket *t);
 void discard_spend(Segment *s, i64 key);     /* ends the one that is pending for this key */
 void discard_arrival(Segment *s, Record *r); /* in place of adding what completes a key that is discarded */

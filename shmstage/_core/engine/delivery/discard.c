@@ -1,22 +1,12 @@
-/* Discards. One of a key that is not there stays pending, as a ticket in an index of its own, until that key is put. */
+/* Discards. With `or_next`, one of a key that is not there stays pending, as a ticket in an index of its own, until
+ * that key is put. */
 #include "delivery.h"
 
-#include <string.h>
-
-/* The journal deals in whole words, and the flags share theirs with the count of fields. */
-static void mark_discarded(Segment *s, Record *r) {
-    u64 word;
-    memcpy(&word, (uint32_t[]){r->fields, r->flags | RECORD_DISCARDED}, sizeof word);
-    SET(s, r->fields, word);
-}
-
-Status discard_key(Segment *s, i64 key, bool *was_there) {
+Status discard_key(Segment *s, i64 key, bool or_next, bool *was_there) {
     MAY_COMMIT(s);
     Extension *x = s->extension;
-    Record *r = s->storage->find(s, key);
-    if (r)
-        mark_discarded(s, r);
-    if ((*was_there = keyed_drop(s, key)))
+    s->wakes_watchers = true; /* one may wait only because this key is leased */
+    if ((*was_there = keyed_drop(s, key)) || !or_next)
         return ST_OK;
     Ticket *t = index_find(s, x->discard_index, key);
     if (t) {

@@ -2,6 +2,8 @@
  * All that can fail or commit comes first. Then one transaction makes the element appear. */
 #include "delivery.h"
 
+static bool needs_capacity(Effect effect) { return effect.completes && !effect.frees_room; }
+
 /* Waits for the call's turn, and makes room in the storage. A call that was in line before a close still goes on. */
 static Status admit(Segment *s, Call *call, const Insert *in, Effect *effect) {
     if (s->h->closed && !call->place)
@@ -11,9 +13,10 @@ static Status admit(Segment *s, Call *call, const Insert *in, Effect *effect) {
         return status;
     if (key_is_being_written(s, &in->arrival))
         return ST_DUPLICATE;
-    Want want = {TICKET_WRITER, .elements = effect->completes ? in->elements_left : 0,
-                 .bytes = in->arrival.cost * in->elements_left, .next_bytes = in->arrival.cost,
-                 .key_or_position = in->arrival.key};
+    const Record *replaced = effect->replaced;
+    u64 cost = in->arrival.cost - (replaced && !record_is_hidden(replaced) ? MIN(replaced->cost, in->arrival.cost) : 0);
+    Want want = {TICKET_WRITER, .elements = needs_capacity(*effect) ? in->elements_left : 0,
+                 .bytes = cost * in->elements_left, .next_bytes = cost, .key_or_position = in->arrival.key};
     if ((status = line_ask(s, call, &want)))
         return status;
     return s->storage->make_room(s, &in->arrival, *effect);
@@ -78,8 +81,8 @@ Status insert_reserve(Segment *s, Call *call, void *insert) {
     if ((status = admit(s, call, in, &effect)) || (status = ticket_ensure(s)) || (status = new_record(s, in, &r)))
         return status;
     Ticket *t = in->reservation = ticket_new(s, TICKET_RESERVATION, OFFSET(s, r));
-    SET(s, t->flags, 0);
-    SET(s, t->elements, effect.completes);
+    SET(s, t->flags, in->arrival.replaces ? WANT_REPLACE : 0);
+    SET(s, t->elements, needs_capacity(effect));
     SET(s, t->bytes, in->arrival.cost);
     SET(s, t->key, in->arrival.key);
     ADD(s, s->h->reserved, t->elements);
@@ -95,12 +98,14 @@ Status insert_publish(Segment *s, Call *call, void *insert) {
     if (s->h->closed == CANCELLED)
         return ST_CLOSED;
     in->arrival.is_reserved = true;
+    in->arrival.replaces = t->flags & WANT_REPLACE;
     Effect effect;
     Status status = s->storage->foresee(s, &in->arrival, &effect);
     if (status)
         return status;
-    /* If the key's other components have arrived during the copy, it needs capacity that was not reserved. */
-    if (effect.completes && !t->elements &&
+    /* If the key's other components have arrived during the copy, or what it was to replace has gone, it needs capacity
+     * that was not reserved. */
+    if (needs_capacity(effect) && !t->elements &&
         (status = line_ask(s, call, &(Want){TICKET_WRITER, .elements = 1, .key_or_position = in->arrival.key})))
         return status;
     if ((status = s->storage->make_room(s, &in->arrival, effect)))

@@ -2,6 +2,9 @@
  * writers who have filled the container with later keys. */
 #include "delivery.h"
 
+#define TIME_TO_RETURN                                                                                                 \
+    (300 * MILLISECOND) /* in which other containers also find a dead peer, and take back its leases */
+
 static bool has_ticket(const Segment *s, TicketKind kind, i64 key) {
     FOR_LIST(s, t, kind)
         if (t->key == key && !(t->flags & WANT_PEEK))
@@ -17,7 +20,7 @@ static bool shares_a_component(const Segment *s, const u64 *mask, const u64 *oth
 }
 
 bool key_is_being_written(const Segment *s, const Arrival *arrival) {
-    if (!s->storage->has_keys)
+    if (!s->storage->has_keys || arrival->replaces)
         return false;
     FOR_LIST(s, t, TICKET_RESERVATION)
         if (t->key == arrival->key && shares_a_component(s, record_mask(AT(s, t->record)), arrival->mask) &&
@@ -27,10 +30,13 @@ bool key_is_being_written(const Segment *s, const Arrival *arrival) {
 }
 
 /* A reader that polls with a timeout is in line only now and then, so its last miss counts too. */
+static bool has_missed(const Peer *peer) {
+    return __atomic_load_n(&peer->has_missed, __ATOMIC_ACQUIRE) && LOAD(peer->owner) & PEER_LIVE && !peer->detached;
+}
+
 static bool was_missed(const Segment *s, i64 key) {
     for (const Peer *peer = s->h->peers; peer < s->h->peers + s->h->peers_used; peer++)
-        if (__atomic_load_n(&peer->has_missed, __ATOMIC_ACQUIRE) && peer->missed_key == key &&
-            LOAD(peer->owner) & PEER_LIVE && !peer->detached)
+        if (has_missed(peer) && peer->missed_key == key)
             return true;
     return false;
 }
@@ -53,6 +59,28 @@ bool key_is_incomplete(const Segment *s, i64 key) {
 
 bool key_has_no_writer(const Segment *s, i64 key) {
     return s->storage->has_keys && !has_ticket(s, TICKET_WRITER, key) && !has_ticket(s, TICKET_RESERVATION, key);
+}
+
+bool key_is_leased(const Segment *s, i64 key) {
+    const Record *r = keyed_entry(s, key);
+    return r && record_is_hidden(r);
+}
+
+static bool is_owed(const Segment *s, i64 key) { return !keyed_entry(s, key) && key_has_no_writer(s, key); }
+
+/* A worker has died with the job of the awaited key, and the others wait here with later keys, so none can redo it.
+ * One that gets past the limits is enough. That must not happen before the death, or it would only block again. */
+bool keys_are_stalled(const Segment *s) {
+    u64 left_at = LOAD(s->h->peer_left_at);
+    if (!mask_words(s) || !left_at || os_now() - left_at < TIME_TO_RETURN)
+        return false;
+    FOR_LIST(s, t, TICKET_WATCHER)
+        if (!(t->flags & (WANT_PEEK | WANT_ANY)) && is_owed(s, t->key))
+            return true;
+    for (const Peer *peer = s->h->peers; peer < s->h->peers + s->h->peers_used; peer++)
+        if (has_missed(peer) && is_owed(s, peer->missed_key))
+            return true;
+    return false;
 }
 
 /* One that adds to an incomplete key need not wait its turn, and one that completes none needs bytes alone. */

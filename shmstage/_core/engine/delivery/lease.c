@@ -1,4 +1,4 @@
-/* Leases. A leased element has left the ring and the ledger, but its ticket can put it back, in one transaction that
+/* Leases. A leased element has left the storage and the ledger, but its ticket can put it back, in one transaction that
  * cannot fail. So the element is always staged, leased or acknowledged, wherever its reader dies. */
 #include "delivery.h"
 
@@ -23,12 +23,13 @@ u64 lease_begin(Segment *s, Ticket *t, const Selection *selection) {
 void lease_settle(Segment *s, Ticket *t, bool is_acked) {
     Selection leased = {AT(s, t->record), t->elements, .is_batch = t->flags & WANT_BATCH};
     SUBTRACT(s, s->extension->leased, leased.count);
-    if (is_acked) {
+    if (s->storage->has_keys ? !keyed_settle(s, leased.first, is_acked) : is_acked) {
         ticket_become(s, t, leased.is_batch ? TICKET_BATCH : TICKET_VIEW);
         return;
     }
     claim_release(s);
-    s->storage->restore(s, &leased);
+    if (!s->storage->has_keys)
+        s->storage->restore(s, &leased);
     ADD(s, s->extension->returned, leased.count);
     s->wakes_watchers = true;
     ticket_hand_back(s, t, leased.is_batch);

@@ -112,6 +112,10 @@ Status line_ask(Segment *s, Call *call, const Want *want) {
     Status status = verdict_in_line(s, call->place, want);
     if (status != ST_WAIT && status != ST_DEFER && status != ST_NO_CONSUMER)
         return status;
+    if (status == ST_WAIT && call->place && want->kind == TICKET_WRITER && keys_are_stalled(s)) {
+        STORE(s->h->peer_left_at, 0);
+        line_hurry_writers(s, want->key_or_position);
+    }
     if (is_urgent(s, call, want))
         return ST_OK;
     if (status == ST_NO_CONSUMER) {

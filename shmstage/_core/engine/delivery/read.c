@@ -73,6 +73,7 @@ static inline void remove_records(Segment *s, Read *read) {
     claim_release(s);
     lane_note_take(s, read->record == read->buffer ? block_size(read->record) : 0);
     read->clears = EXTENDED(s, clears);
+    read->selection.is_leased = read->is_lease;
     read->removed = s->storage->remove(s, &read->selection);
 }
 

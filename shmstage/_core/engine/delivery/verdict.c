@@ -22,8 +22,8 @@
  *             a producer has failed                                         LOST
  *             otherwise                                                     WAIT
  *
- * To block is NO_CONSUMER if the last consumer has ended, and otherwise WAIT. END is WAIT while a lease is open, as its
- * elements may come back. To a patient call, no producer has failed and no consumer has ended.
+ * To block is NO_CONSUMER if the last consumer has ended, and otherwise WAIT. END is WAIT while a lease has
+ * elements that the call could use. To a patient call, no producer has failed and no consumer has ended.
  */
 #include "delivery.h"
 
@@ -106,6 +106,8 @@ static bool can_no_longer_come(const Segment *s, const Want *want) {
 static Status watcher_verdict(const Segment *s, const Want *want) {
     if (want->flags & WANT_ANY ? s->h->count > s->h->claimed : s->storage->find(s, want->key_or_position) != NULL)
         return ST_OK;
+    if (can_no_longer_come(s, want) && s->storage->has_keys && !(want->flags & WANT_ANY))
+        return key_is_leased(s, want->key_or_position) ? ST_WAIT : ST_END;
     if (can_no_longer_come(s, want))
         return end_unless_leased(s);
     return has_lost_producer(s, want) ? ST_LOST : ST_WAIT;

@@ -36,6 +36,17 @@ void *index_first(const Segment *s, u64 root) {
     return AT(s, n->values[0]);
 }
 
+void *index_search(const Segment *s, u64 root, bool (*stops)(void *value, void *argument), void *argument) {
+    const Node *n = follow(s, root);
+    void *found = NULL;
+    for (u64 i = 0; n && !found && i < n->count; i++)
+        if (n->level)
+            found = index_search(s, n->values[i], stops, argument);
+        else if (stops(AT(s, n->values[i]), argument))
+            found = AT(s, n->values[i]);
+    return found;
+}
+
 static void put_entry(Segment *s, Node *n, u64 position, i64 key, u64 value) {
     for (u64 i = n->count; i > position; i--) {
         SET(s, n->keys[i], n->keys[i - 1]);

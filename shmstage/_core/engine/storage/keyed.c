@@ -1,17 +1,27 @@
 /* Storage by key. A key is in one of two indexes: that of the incomplete keys while its components arrive in parts,
- * and then that of the complete ones. Its mask says which components it has. */
+ * and then that of the complete ones. Its mask says which components it has.
+ *
+ * A leased key keeps its entry, so that returning it needs no room and nobody can put it meanwhile. Its record is
+ * marked as hidden, and is held by the lease alone. */
 #include "storage.h"
 
 #include <string.h>
 
 #define LARGEST_COMPACTION (16 * MIB) /* it is copied under the lock */
 
+Record *keyed_entry(const Segment *s, i64 key) { return index_find(s, s->h->complete_index, key); }
+
 static Status foresee(Segment *s, const Arrival *arrival, Effect *effect) {
     const Header *h = s->h;
     s->detail = (u64)arrival->key;
-    if (index_find(s, h->complete_index, arrival->key))
+    Record *whole = keyed_entry(s, arrival->key), *earlier = index_find(s, h->incomplete_index, arrival->key);
+    if (arrival->replaces) {
+        *effect = (Effect){
+            .completes = true, .replaced = whole ? whole : earlier, .frees_room = whole && !record_is_hidden(whole)};
+        return ST_OK;
+    }
+    if (whole)
         return ST_DUPLICATE;
-    Record *earlier = index_find(s, h->incomplete_index, arrival->key);
     u64 components = 0;
     for (u64 i = 0; i < mask_words(s); i++) {
         u64 present = earlier ? record_mask(earlier)[i] : 0;
@@ -40,9 +50,27 @@ static void join_parts(Segment *s, Record *first, Record *later) {
         SET(s, record_mask(first)[i], record_mask(first)[i] | record_mask(later)[i]);
 }
 
+/* Takes a record that has left its index out of the ledger. */
+static void forget(Segment *s, u64 *count, Record *r) {
+    bool is_leased = record_is_hidden(r);
+    record_set_flags(s, r, (r->flags | RECORD_DISCARDED) & ~RECORD_HIDDEN);
+    if (is_leased)
+        return;
+    SUBTRACT(s, *count, 1);
+    SUBTRACT(s, s->h->nbytes, r->cost);
+    record_drop(s, r, ONE_HOLDER);
+}
+
 static void add(Segment *s, Record *r, Effect effect) {
     Header *h = s->h;
     ledger_add(s, r, effect.completes);
+    if (effect.replaced && effect.replaced == keyed_entry(s, r->key)) {
+        index_replace(s, h->complete_index, r->key, r);
+        forget(s, &h->count, effect.replaced);
+        return;
+    }
+    if (effect.replaced)
+        keyed_drop(s, r->key);
     if (effect.earlier)
         join_parts(s, effect.earlier, r);
     if (effect.completes && effect.earlier) {
@@ -57,9 +85,14 @@ static void add(Segment *s, Record *r, Effect effect) {
     }
 }
 
-static Record *first(const Segment *s) { return index_first(s, s->h->complete_index); }
+static bool is_shown(void *record, void *unused) { return !record_is_hidden(record); }
 
-static Record *find(const Segment *s, i64 key) { return index_find(s, s->h->complete_index, key); }
+static Record *first(const Segment *s) { return index_search(s, s->h->complete_index, is_shown, NULL); }
+
+static Record *find(const Segment *s, i64 key) {
+    Record *r = keyed_entry(s, key);
+    return r && !record_is_hidden(r) ? r : NULL;
+}
 
 static u64 cost_of(const Segment *s, Record *r, const u64 *mask) {
     u64 cost = 0;
@@ -74,7 +107,10 @@ static bool remove_components(Segment *s, const Selection *selection) {
     Record *r = selection->first;
     const u64 *mask = selection->mask;
     if (memcmp(record_mask(r), mask, mask_words(s) * sizeof(u64)) == 0) {
-        index_remove(s, &s->h->complete_index, r->key);
+        if (selection->is_leased)
+            record_set_flags(s, r, r->flags | RECORD_HIDDEN);
+        else
+            index_remove(s, &s->h->complete_index, r->key);
         ledger_remove(s, 1, r->cost);
         return true;
     }
@@ -87,7 +123,7 @@ static bool remove_components(Segment *s, const Selection *selection) {
 }
 
 static Status make_room_again(Segment *s, const Selection *selection) {
-    const Record *r = selection->first, *found = find(s, r->key);
+    const Record *r = selection->first, *found = keyed_entry(s, r->key);
     if (found == r)
         return ST_OK;
     if (found || index_find(s, s->h->incomplete_index, r->key))
@@ -106,6 +142,17 @@ static bool restore_components(Segment *s, const Selection *selection) {
         index_insert(s, s->h->complete_index, r->key, r);
     ledger_restore(s, is_gone, cost);
     return is_gone;
+}
+
+bool keyed_settle(Segment *s, Record *r, bool is_acked) {
+    if (!record_is_hidden(r)) /* it has been discarded or replaced */
+        return false;
+    record_set_flags(s, r, r->flags & ~RECORD_HIDDEN);
+    if (is_acked)
+        index_remove(s, &s->h->complete_index, r->key);
+    else
+        ledger_restore(s, 1, r->cost);
+    return !is_acked;
 }
 
 /* `head` is how many bytes come before the first payload. */
@@ -158,21 +205,19 @@ static bool drop_from(Segment *s, u64 *root, u64 *count, Record *r) {
     if (!r)
         return false;
     index_remove(s, root, r->key);
-    SUBTRACT(s, *count, 1);
-    SUBTRACT(s, s->h->nbytes, r->cost);
-    record_drop(s, r, ONE_HOLDER);
+    forget(s, count, r);
     return true;
 }
 
 bool keyed_drop(Segment *s, i64 key) {
     Header *h = s->h;
-    return drop_from(s, &h->complete_index, &h->count, find(s, key)) ||
+    return drop_from(s, &h->complete_index, &h->count, keyed_entry(s, key)) ||
            drop_from(s, &h->incomplete_index, &h->incomplete, index_find(s, h->incomplete_index, key));
 }
 
 static void drop_index(Segment *s, u64 *root, u64 *count) {
     for (; *count; journal_commit(s))
-        drop_from(s, root, count, index_first(s, *root));
+        drop_from(s, root, count, index_search(s, *root, is_shown, NULL));
 }
 
 static void drop_all(Segment *s) {

@@ -1,6 +1,8 @@
 /* What every storage does alike: counting records in and out, and freeing one when its last holder lets go. */
 #include "storage.h"
 
+#include <string.h>
+
 _Static_assert(offsetof(Record, next_part) == offsetof(Block, next), "a key's later parts can join the garbage as is");
 
 void record_drop(Segment *s, Record *r, Holders holders) {
@@ -15,6 +17,13 @@ void record_drop(Segment *s, Record *r, Holders holders) {
         heap_free_later(s, AT(s, r->later_parts), (Block *)last);
     }
     heap_free(s, r);
+}
+
+/* The journal deals in whole words, and the flags share theirs with the count of fields. */
+void record_set_flags(Segment *s, Record *r, uint32_t flags) {
+    u64 word;
+    memcpy(&word, (uint32_t[]){r->fields, flags}, sizeof word);
+    SET(s, r->fields, word);
 }
 
 void ledger_add(Segment *s, const Record *r, bool completes) {

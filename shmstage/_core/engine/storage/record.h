@@ -14,6 +14,7 @@ static inline bool mask_includes(const Segment *s, const u64 *mask, u64 index) {
 /* The components of a key that have arrived and have not been taken. */
 static inline u64 *record_mask(const Record *r) { return (u64 *)(r + 1); }
 static inline bool record_was_leased(const Record *r) { return r->flags >= RECORD_LEASED_ONCE; }
+static inline bool record_is_hidden(const Record *r) { return r->flags & RECORD_HIDDEN; }
 static inline bool record_is_being_peeked(const Record *r) { return r->holders >= ONE_PEEKER; }
 
 static inline u64 field_size(u64 rank, u64 text_length) { return sizeof(Field) + 8 * rank + round_up(text_length, 8); }

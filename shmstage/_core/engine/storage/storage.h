@@ -12,12 +12,15 @@ typedef struct {
     const u64 *mask; /* its components, where keys have masks */
     u64 cost;
     bool is_reserved; /* it has been reserved, so a ring has a cell for it already */
+    bool replaces;    /* it is whole, and takes the place of whatever its key has */
 } Arrival;
 
 /* What an arrival would do. */
 typedef struct {
-    Record *earlier; /* the first part of its key, if one has come */
-    bool completes;  /* it would leave an element that can be read */
+    Record *earlier;  /* the first part of its key, if one has come */
+    bool completes;   /* it would leave an element that can be read */
+    Record *replaced; /* what it would drop: the key's element, leased or not, or its parts so far */
+    bool frees_room;  /* and that counts against the capacity */
 } Effect;
 
 /* What a read has chosen. */
@@ -26,6 +29,7 @@ typedef struct {
     u64 count;       /* of elements from `first` on; more than one only in a ring */
     const u64 *mask; /* of their components, where keys have masks */
     bool is_batch;   /* removing them links them by `next_in_batch` */
+    bool is_leased;  /* a key that is removed stays in the index, hidden */
 } Selection;
 
 typedef struct Storage {
@@ -90,13 +94,18 @@ void stock_create(Segment *s, u64 size); /* may commit. Without memory for it, t
 void stock_empty(Segment *s);            /* may commit */
 void stock_remove(Segment *s);           /* may commit. Then there is no lane. */
 
-/* keyed.c. Drops a key, complete or not, and returns whether it was there. */
+/* keyed.c. Drops a key, whether complete, incomplete or leased, and returns whether it was there. */
 bool keyed_drop(Segment *s, i64 key);
+Record *keyed_entry(const Segment *s, i64 key); /* the complete element, even if it is leased; or NULL */
+/* Ends a lease. Returns true if the element is back, and has taken over the caller's holder. */
+bool keyed_settle(Segment *s, Record *r, bool is_acked);
 /* May commit. If most of a key has been taken, it moves the rest to a record of its own size. */
 void keyed_compact(Segment *s, i64 key);
 
 /* index.c. `root` is the root node, or the word of the header that refers to it. */
-void *index_find(const Segment *s, u64 root, i64 key);  /* or NULL */
+void *index_find(const Segment *s, u64 root, i64 key); /* or NULL */
+/* Calls `stops` on each value, in the order of their keys, and returns the first for which it is true, or NULL. */
+void *index_search(const Segment *s, u64 root, bool (*stops)(void *value, void *argument), void *argument);
 void *index_first(const Segment *s, u64 root);          /* it must not be empty */
 Status index_make_room(Segment *s, u64 *root, i64 key); /* may commit. It must precede index_insert. */
 void index_insert(Segment *s, u64 root, i64 key, void *value);
@@ -105,6 +114,7 @@ void index_remove(Segment *s, u64 *root, i64 key);              /* likewise */
 
 /* record.c */
 void record_drop(Segment *s, Record *r, Holders holders); /* frees it with its last holder */
+void record_set_flags(Segment *s, Record *r, uint32_t flags);
 void ledger_add(Segment *s, const Record *r, bool completes);
 void ledger_remove(Segment *s, u64 count, u64 cost);
 void ledger_restore(Segment *s, u64 count, u64 cost);
