@@ -2,6 +2,7 @@
 
 To load training data faster: Loader, shmstage.torch.DataLoader, CachedDataset, SharedList and LengthBatches.
 To pass data between programs: StagingArea, FIFOQueue, PaddingFIFOQueue, MapStagingArea, Broadcast and Queue.
+To work in parallel: ProcessPoolExecutor, Service and JoinableQueue.
 For TensorFlow's staging and infeed ops: shmstage.ops and DeviceEmulator.
 """
 
@@ -29,6 +30,7 @@ from shmstage._broker.listing import gc, list_containers, reset, unlink
 from shmstage._containers.base import Container, attach
 from shmstage._containers.broadcast import Broadcast, Subscription
 from shmstage._containers.fifo import FIFOQueue, PaddingFIFOQueue
+from shmstage._containers.joinable import JoinableQueue
 from shmstage._containers.lease import Lease
 from shmstage._containers.map import MapStagingArea
 from shmstage._containers.objects import Queue
@@ -44,6 +46,7 @@ from shmstage._loader.loader import Loader
 from shmstage._loader.order.length_batches import LengthBatches
 from shmstage._loader.stats import LoaderStats
 from shmstage._loader.workers.worker import get_worker_info
+from shmstage._service.service import Service
 
 __all__ = [
     "AlreadyExistsError",
@@ -60,6 +63,7 @@ __all__ = [
     "Error",
     "FIFOQueue",
     "InvalidArgumentError",
+    "JoinableQueue",
     "Lease",
     "LengthBatches",
     "Loader",
@@ -70,9 +74,11 @@ __all__ = [
     "PaddingFIFOQueue",
     "PeerInfo",
     "PeerLostError",
+    "ProcessPoolExecutor",
     "Queue",
     "Reservation",
     "ResourceExhaustedError",
+    "Service",
     "SharedList",
     "StagingArea",
     "Subscription",
@@ -92,12 +98,15 @@ __all__ = [
 if _typing.TYPE_CHECKING:  # a checker that saw __getattr__ would take any misspelt name
     from shmstage import ray as ray
     from shmstage import torch as torch
+    from shmstage._service.executor import ProcessPoolExecutor
 else:
 
     def __getattr__(name: str) -> object:
-        """`shmstage.torch` and `shmstage.ray` load on first use, as they import large optional packages."""
-        if name not in ("torch", "ray"):
-            raise AttributeError(f"module 'shmstage' has no attribute {name!r}")
+        """These load on first use, as they import large or optional packages."""
         import importlib
 
+        if name == "ProcessPoolExecutor":
+            return importlib.import_module("shmstage._service.executor").ProcessPoolExecutor
+        if name not in ("torch", "ray"):
+            raise AttributeError(f"module 'shmstage' has no attribute {name!r}")
         return importlib.import_module(f"shmstage.{name}")

@@ -214,7 +214,7 @@ def create(description: Description, address: Address | None, mode: int, if_exis
                 raise
 
 
-def _find_private(reference: Reference) -> Handle | None:
+def find_private(reference: Reference) -> Handle | None:
     path, label = reference.address.path, reference.address.label
     with files.os_errors(label):
         try:
@@ -259,7 +259,7 @@ def restore_passed(reference: Reference, fd: int) -> Handle:
 
 
 def restore(reference: Reference) -> Handle:
-    handle = _find_private(reference) if reference.private else find(reference.address)
+    handle = find_private(reference) if reference.private else find(reference.address)
     if handle and handle.description.id == reference.id and not handle.core.unlinked:
         return handle
     cause = (

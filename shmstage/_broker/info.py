@@ -127,6 +127,8 @@ class Snapshot(NamedTuple):
 
     def awaits_first_reader(self, kind: kinds.Kind) -> bool:
         """Whether it was closed well, and nobody has read from it. A lease counts once it is acknowledged."""
+        if kind is kinds.SERVICE:  # whose clients have gone too
+            return False
         was_read = self.marks & _core.MARK_READ or (kind is not kinds.BROADCAST and self.total_out > self.leased)
         return self.closed == _core.CLOSED and not was_read and not self.of_kind(_core.TICKET_LOST)
 

@@ -15,6 +15,7 @@ class Kind(NamedTuple):
     insert: str = "put"  # the name of its method that inserts one element
     read: str = "get"  # and of that by which it is read
     is_a_store: bool = False  # it is the inside of the class of that name, and not a container for programs to attach
+    is_listed: bool = True  # if not, it is a part of another container
     to_use_less: str = "Lower capacity or memory_limit"  # for errors
 
     @property
@@ -35,8 +36,8 @@ ARRAY_MAP = Kind("ArrayMap", has_keys=True, needs_dtypes=False, features=_core.F
 BROADCAST = Kind("Broadcast", needs_dtypes=False, features=_core.FEATURE_BROADCAST, read="subscribe")
 SHARED_LIST = Kind("SharedList", needs_dtypes=False, is_a_store=True, to_use_less="Store less, leave out shared_name")
 CACHE = ARRAY_MAP._replace(name="CachedDataset", is_a_store=True, to_use_less="Leave out shared_name")
+JOINABLE_QUEUE = QUEUE._replace(name="JoinableQueue")
+SERVICE = ARRAY_MAP._replace(name="Service")
+REPLIES = Kind("ServiceReplies", needs_dtypes=False, is_listed=False, to_use_less="Return less, keep fewer replies")
 
-BY_NAME = {
-    kind.name: kind
-    for kind in (STAGING_AREA, FIFO_QUEUE, PADDING_FIFO_QUEUE, MAP, QUEUE, ARRAY_MAP, BROADCAST, SHARED_LIST, CACHE)
-}
+BY_NAME = {kind.name: kind for kind in list(globals().values()) if isinstance(kind, Kind)}

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from shmstage import _core
 from shmstage._base.errors import DataLossError, InvalidArgumentError, NotFoundError
-from shmstage._broker import abandoned, files, handle, names
+from shmstage._broker import abandoned, files, handle, kinds, names
 from shmstage._broker.info import ContainerInfo, info_of
 from shmstage._broker.names import Address
 
@@ -56,7 +56,8 @@ def survey(container: str | None) -> tuple[list[ContainerInfo], list[DataLossErr
     for path in names.own_files().containers:
         try:
             with contextlib.suppress(InvalidArgumentError):
-                if (info := look(Address.of_own_file(path))) and wanted in (None, info.container):
+                info = look(Address.of_own_file(path))
+                if info and wanted in (None, info.container) and kinds.BY_NAME[info.kind].is_listed:
                     found.append(info)
         except DataLossError as error:
             unreadable.append(error)

@@ -45,11 +45,11 @@ class Queue(Container, Generic[Item], kind=kinds.QUEUE):
         **options: Such as `shared_name` and `memory_limit`. `Container` explains them.
     """
 
-    _closed_in = 0
+    _closed_in, _kind = 0, kinds.QUEUE
 
     def __init__(self, maxsize: int = 0, **options: Unpack[Options]) -> None:
         capacity = max(integer("maxsize", maxsize, least=-(2**63)), 0) or None
-        self._adopt(Request(kinds.QUEUE, capacity=capacity, **checked(self, options)).open())
+        self._adopt(Request(self._kind, capacity=capacity, **checked(self, options)).open())
 
     def put(self, obj: Item, block: bool = True, timeout: float | None = None) -> None:
         """Pickle an object and put it in, waiting for room.

@@ -27,8 +27,8 @@ os.register_at_fork(after_in_child=_disown)
 class Child:
     """SIGTERM to a whole job ends the fork server too. Its children live on, and must not be taken for dead."""
 
-    def __init__(self, context: Any, target: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-        self.process = context.Process(target=target, args=arguments, daemon=True)
+    def __init__(self, context: Any, target: Callable[..., None], arguments: tuple[Any, ...], *, daemon: bool) -> None:
+        self.process = context.Process(target=target, args=arguments, daemon=daemon)
         self.process.start()
         self.pid: int = self.process.pid
         _processes.add(self.process)

@@ -57,16 +57,16 @@ class Failure:
     ancestry: list[str]
     pickled: bytes  # the whole error
     attributes: dict[str, bytes]  # each by itself, for an error that does not unpickle
+    message: str  # likewise
 
     @classmethod
-    def of(cls, error: Exception, where: str) -> "Failure":
+    def of(cls, error: BaseException, where: str) -> "Failure":
         original = "".join(traceback.format_exception(error))
         unshown = "".join(f"{note}\n" for note in vars(error).get("__notes__", []) if note not in original)
         text = f"Caught {type(error).__name__} in {where}.\nOriginal {original}{unshown}"
-        if isinstance(error, StopIteration):  # it would end the caller's loop without a word
-            error = RuntimeError()
+        message = summary_of(error).partition(": ")[2]
         attributes = {name: _pickled(value) for name, value in vars(error).items()}
-        return cls(text, [_name(kind) for kind in type(error).__mro__], _pickled(error), attributes)
+        return cls(text, [_name(kind) for kind in type(error).__mro__], _pickled(error), attributes, message)
 
     def _rebuilt(self) -> BaseException:
         with contextlib.suppress(Exception):
@@ -77,16 +77,25 @@ class Failure:
         for name in self.ancestry:
             with contextlib.suppress(Exception):
                 error = known[name].__new__(known[name])
+                error.args = (self.message,)
                 for attribute, value in self.attributes.items():
                     vars(error)[attribute] = None
                     with contextlib.suppress(Exception):
                         vars(error)[attribute] = pickle.loads(value)
                 str(error)
                 return error
-        return RuntimeError()
+        return RuntimeError(self.message)
+
+    def as_raised(self) -> BaseException:
+        """The error with its own arguments, and the traceback as its cause, as `concurrent.futures` gives it."""
+        error = self._rebuilt()
+        error.__cause__ = WorkerTraceback(f"\n{self.text}")
+        return error
 
     def error(self) -> BaseException:
-        error = self._rebuilt()
+        """The error with the traceback in its message, as torch's loader gives it."""
+        if isinstance(error := self._rebuilt(), StopIteration):  # it would end the caller's loop without a word
+            error = RuntimeError()
         arguments, error.args = error.args, (_Verbatim(self.text),)
         with contextlib.suppress(Exception):
             if self.text in str(error):

@@ -29,21 +29,27 @@ class Start(NamedTuple):
     owner: int  # the pid of its supervisor
     is_main_threads: bool  # the owner's main thread is its parent, so the kernel can end it with the owner
     files: list[open_files.OpenFile]  # that it has inherited
+    is_helper: bool  # it leaves Ctrl-C and SIGTERM to its owner
 
 
 def run(start: Start, main: Callable[..., None], *arguments: Any) -> None:
     if start.is_main_threads:
         die_with(start.owner)
     open_files.reopen(start.files)
-    # Ctrl-C is for the owner. Unlike SIG_IGN, a handler is not passed on to the programs that a worker starts.
-    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
-        signal.signal(signal.SIGINT, lambda number, frame: None)
-        signal.siginterrupt(signal.SIGINT, False)
-    signal.signal(signal.SIGTERM, functools.partial(_on_sigterm, start.owner))
-    signal.siginterrupt(signal.SIGTERM, False)
+    if start.is_helper:
+        _leave_signals_to(start.owner)
     faulthandler.register(SHOW_STACK, start.status.fd)
     start.status.tasks[start.number] = NO_TASK
     main(start.number, start.status, *arguments)
+
+
+def _leave_signals_to(owner: int) -> None:
+    # Unlike SIG_IGN, a handler is not passed on to the programs that a worker starts.
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda number, frame: None)
+        signal.siginterrupt(signal.SIGINT, False)
+    signal.signal(signal.SIGTERM, functools.partial(_on_sigterm, owner))
+    signal.siginterrupt(signal.SIGTERM, False)
 
 
 def end_with_owner(is_lost: Callable[[], object]) -> None:

@@ -29,11 +29,16 @@ def can_start_workers(context: Any) -> bool:
 
 
 class Supervisor:
-    """The workers of one owner. It knows of their work only what they write to `status`."""
+    """The workers of one owner. It knows of their work only what they write to `status`.
 
-    def __init__(self, context: Any, count: int) -> None:
+    Args:
+        helpers: The workers are daemons that leave Ctrl-C and SIGTERM to their owner. Otherwise they are ordinary.
+    """
+
+    def __init__(self, context: Any, count: int, *, helpers: bool = True) -> None:
         import multiprocessing
 
+        self._helpers = helpers
         self._context, self._owner = context or multiprocessing, os.getpid()
         self.children: list[Child] = []
         self.status = Status.create(count)
@@ -57,8 +62,8 @@ class Supervisor:
                 open_job, files = lambda: job, open_files.to_reopen(job)
             else:
                 open_job, files = self._pickled(job, cleanup), []
-            start = inside.Start(number, self.status, self._owner, is_main_threads, files)
-            child = Child(self._context, inside.run, (start, main, open_job, *arguments))
+            start = inside.Start(number, self.status, self._owner, is_main_threads, files, self._helpers)
+            child = Child(self._context, inside.run, (start, main, open_job, *arguments), daemon=self._helpers)
         replaced, self.children[number : number + 1] = self.children[number : number + 1], [child]
         self._timers.pop(number, None)
         self._hung.discard(number)
@@ -97,9 +102,9 @@ class Supervisor:
             if time_limit and seconds > time_limit and number not in dead:
                 self._hung.add(number)
                 child.kill()
-        return list(map(self._death_of, dead))
+        return list(map(self.death_of, dead))
 
-    def _death_of(self, number: int) -> Death:
+    def death_of(self, number: int) -> Death:
         child = self.children[number]
         failed_to_start = self.status.tasks[number] == NOT_STARTED and child.process.exitcode == 1
         return Death(number, child.pid, None if number in self._hung else child.fate(), failed_to_start)

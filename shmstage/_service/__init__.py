@@ -1,0 +1,9 @@
+"""Requests and replies: Service, and the ProcessPoolExecutor that is built on it.
+
+    client --put--> [ requests: one map, in order of their keys ] --lease--> any server
+       ^                                                                        |
+       +----get---- [ replies: a queue for each client ] <-------put------------+
+
+A server acknowledges its lease only after it has put the reply. So wherever it dies, the request is either answered or
+back in the map, and the client drops a second answer. Queues of replies have no limit, so no server ever waits for one.
+"""

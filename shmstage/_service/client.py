@@ -1,0 +1,283 @@
+"""A client's side: sending requests, and waiting for replies in the caller's thread or in one that settles futures."""
+
+import contextlib
+import threading
+import time
+from concurrent import futures
+from typing import Any
+
+from shmstage import _core
+from shmstage._base.arguments import Deadline
+from shmstage._base.errors import CancelledError, DeadlineExceededError, Error, warn_caller
+from shmstage._broker.handle import Handle
+from shmstage._broker.info import Snapshot
+from shmstage._containers import codec
+from shmstage._containers.internals import Arrays, Internals
+from shmstage._service import wire
+
+CHECK_SECONDS = 0.2  # how often a client that waits looks at what has become of its requests
+NO_SERVER_SECONDS = 10.0
+LOCK_PATIENCE = 1.0  # for giving a request up, which must not hang behind a stopped process
+
+
+def timed_out(requests: Handle) -> DeadlineExceededError:
+    servers = len((seen := Snapshot.of(requests.core)).of_kind(_core.TICKET_CONSUMER))
+    return DeadlineExceededError(
+        f"{requests.description.label}: timed out waiting for a reply. It has {servers} servers, "
+        f"with {seen.leased} requests in hand and {seen.size} waiting."
+    )
+
+
+class _Client:
+    """It has a queue of replies, which one thread at a time reads."""
+
+    def __init__(self, requests: Handle) -> None:
+        self._requests, self._core = requests, requests.core
+        self.replies = wire.ReplyQueue(requests)
+        self._inbox = self.replies._core
+        Internals(self.replies).take_role()
+        self._served_at, self._has_warned = time.monotonic(), False
+
+    def _result(self, key: int, reply: Arrays, outcome: int) -> tuple[Any, BaseException | None]:
+        """What the function has returned, or what the call is to raise."""
+        try:
+            value = codec.unpack(reply[:-1])
+        except Exception as error:
+            return None, error
+        if outcome == wire.RETURNED:
+            return value, None
+        return None, value.as_raised() if outcome == wire.RAISED else self._lost(key, value)
+
+    def _lost(self, key: int, attempts: int) -> BaseException:
+        return wire.lost(self._requests, attempts)
+
+    def _verdict(self, key: int, state: tuple[bool, int] | None) -> BaseException | None:
+        """Why a request that has been sent will never be answered, if that is so. `state` is its key's."""
+        if state is None and not self.replies.size():  # a reply is put before its request goes
+            return CancelledError(
+                f"{self._requests.description.label}: this request has been dropped, by clear() or by a server that "
+                "had no access to its client or no memory for a reply."
+            )
+        is_spent = state and not state[0] and state[1] >= wire.max_attempts(self._requests)
+        if state and is_spent and not self.replies.size() and self._core.withdraw(key, None):
+            return self._lost(key, state[1])
+        return None
+
+    def _watch_for_servers(self) -> None:
+        """Is called now and then while requests are waiting."""
+        if self._has_warned or (now := time.monotonic()) < self._served_at + NO_SERVER_SECONDS:
+            return
+        self._served_at = now
+        if not Snapshot.of(self._core).of_kind(_core.TICKET_CONSUMER):
+            self._has_warned = True
+            warn_caller(
+                f"{self._requests.description.label}: a call has waited {NO_SERVER_SECONDS:g} s, and there is no "
+                "server. Call serve() on a Service with the same shared_name. The call goes on waiting."
+            )
+
+    def _give_up(self, key: int) -> None:
+        """If a server has begun it, its reply is not sent."""
+        with contextlib.suppress(Error):
+            self._core.discard(key, LOCK_PATIENCE, False)
+
+
+class DirectClient(_Client):
+    """Makes one call at a time, and waits for its reply in the caller's thread."""
+
+    def call(self, request: Any, timeout: float | None) -> Any:
+        deadline, core = Deadline(timeout), self._core
+        arrays, key = wire.pack(request, self.replies.address), core.tally(wire.KEY_TALLY, 1)
+        self._served_at = time.monotonic()
+        try:
+            self._send(key, arrays, deadline)
+            result, error = self._await(key, deadline)
+        except BaseException:
+            self._give_up(key)
+            with contextlib.suppress(Error):
+                self._inbox.clear(LOCK_PATIENCE)
+            raise
+        try:
+            if error is not None:
+                raise error
+            return result
+        finally:
+            error = None  # or its traceback would keep this frame, and the frame the error
+
+    def _send(self, key: int, arrays: list[Any], deadline: Deadline) -> None:
+        while True:
+            left = deadline.left()
+            try:
+                return self._core.put_key(key, arrays, None, NO_SERVER_SECONDS if left is None else left)
+            except DeadlineExceededError:
+                if left is not None:
+                    raise
+                self._watch_for_servers()
+
+    def _await(self, key: int, deadline: Deadline) -> tuple[Any, BaseException | None]:
+        while True:
+            left = deadline.left()
+            try:
+                reply = self._inbox.get(None, CHECK_SECONDS if left is None else min(left, CHECK_SECONDS))
+            except DeadlineExceededError:
+                if deadline.left() == 0:
+                    raise timed_out(self._requests) from None
+            else:
+                answered, outcome = reply[-1].tolist()
+                if answered == key:
+                    return self._result(key, reply, outcome)
+                continue
+            with contextlib.suppress(DeadlineExceededError):  # a stopped process has the lock
+                if error := self._verdict(key, self._core.key_state(key, CHECK_SECONDS)):
+                    return None, error
+            self._watch_for_servers()
+
+
+class Reply(futures.Future[Any]):
+    """A future that is running from the moment that a server has leased its request."""
+
+    key = 0  # until it is about to be sent
+    is_sent = False
+    nbytes = 0
+
+    def __init__(self, client: "FutureClient") -> None:
+        super().__init__()
+        self._client: FutureClient | None = client  # until it is done
+
+    def cancel(self) -> bool:
+        if (client := self._client) and client.withdraw(self):
+            self.settle_as_cancelled()
+        return self.cancelled()
+
+    def running(self) -> bool:
+        return bool((client := self._client) and client.has_begun(self)) and not self.done()
+
+    def settle(self, result: Any, error: BaseException | None) -> None:
+        self._client = None
+        with contextlib.suppress(futures.InvalidStateError):  # the program has settled it
+            self.set_result(result) if error is None else self.set_exception(error)
+
+    def settle_as_cancelled(self) -> None:
+        self._client = None
+        if super().cancel():
+            self.set_running_or_notify_cancel()  # for wait() and as_completed()
+
+
+class FutureClient(_Client):
+    """Has any number of requests under way. Whoever takes a future out of `pending` settles it."""
+
+    def __init__(self, requests: Handle) -> None:
+        super().__init__(requests)
+        self.pending: dict[int, Reply] = {}  # by key
+        self.lock = threading.RLock()
+        self.collector: threading.Thread | None = None
+
+    def new_future(self) -> Reply:
+        return Reply(self)
+
+    def result_of(self, future: Reply, timeout: float | None) -> Any:
+        """Unlike the future's own method, it tells its timeout from one that the function has raised."""
+        try:
+            future.exception(timeout)
+        except futures.TimeoutError:
+            raise timed_out(self._requests) from None
+        return future.result()
+
+    def fail(self, future: Reply, error: BaseException) -> None:
+        if self._take(future.key):
+            self._give_up(future.key)
+            future.settle(None, error)
+
+    def packed(self, future: Reply, request: Any) -> list[Any] | None:
+        """None if it cannot be pickled, and then the future has that error."""
+        try:
+            return wire.pack(request, self.replies.address)
+        except Exception as error:
+            future.settle(None, error)
+            return None
+
+    def send(self, future: Reply, arrays: list[Any], *, timeout: Any = None) -> None:
+        """An event loop calls it again until there is room. After any other error, call `give_up`."""
+        if not future.key:
+            future.key = self._core.tally(wire.KEY_TALLY, 1)
+            self.pending[future.key] = future
+            if not self.collector:
+                self._start_collector()
+        self._core.put_key(future.key, arrays, None, timeout)
+        future.is_sent = True
+
+    def _start_collector(self) -> None:
+        with self.lock:
+            if not self.collector:
+                self._served_at = time.monotonic()
+                collector = threading.Thread(target=self._collect, name="shmstage-replies", daemon=True)
+                collector.start()
+                self.collector = collector
+
+    def withdraw(self, future: Reply) -> bool:
+        """Takes it back, unless a server has begun it."""
+        with self.lock, contextlib.suppress(CancelledError):
+            return future.is_sent and self._core.withdraw(future.key, None) and self._take(future.key) is future
+        return False
+
+    def give_up(self, future: Reply) -> None:
+        """Cancels it, even if a server has begun it."""
+        if self._take(future.key):
+            self._give_up(future.key)
+            future.settle_as_cancelled()
+
+    def has_begun(self, future: Reply) -> bool:
+        with contextlib.suppress(CancelledError):
+            return future.is_sent and ((state := self._core.key_state(future.key, None)) is None or state[0])
+        return False
+
+    def _take(self, key: int) -> Reply | None:
+        return self.pending.pop(key, None)
+
+    def _collect(self) -> None:
+        try:
+            while self._is_needed():
+                self._served_at = self._served_at if self.pending else time.monotonic()
+                check_at = time.monotonic() + CHECK_SECONDS
+                with contextlib.suppress(DeadlineExceededError):
+                    while (left := check_at - time.monotonic()) > 0:
+                        self._deliver(self._inbox.get(None, left))
+                with contextlib.suppress(DeadlineExceededError):  # a stopped process has the lock
+                    self._check()
+        except BaseException as error:  # mostly because the service has been unlinked or detached
+            with self.lock:
+                self.collector = None
+            self.fail_all(error)
+
+    def _is_needed(self) -> bool:
+        """A sender first adds to `pending` and then looks at `collector`, so one of us sees the other."""
+        if self.pending:
+            return True
+        with self.lock:
+            collector, self.collector = self.collector, None
+            self.collector = collector if self.pending else None
+            return self.collector is not None
+
+    def _deliver(self, reply: Arrays) -> None:
+        key, outcome = reply[-1].tolist()
+        if future := self._take(key):
+            future.settle(*self._result(key, reply, outcome))
+
+    def _check(self) -> None:
+        """Servers take the oldest first, so this stops at a request that none has had yet."""
+        self._core.shown(False)  # which takes back the leases of the dead
+        for future in () if self.replies.size() else self.pending.copy().values():  # replies come first
+            with self.lock:
+                if not future.is_sent or future.key not in self.pending:
+                    continue
+                state = self._core.key_state(future.key, CHECK_SECONDS)
+                is_failed = (error := self._verdict(future.key, state)) and self._take(future.key)
+            if is_failed:
+                future.settle(None, error)
+            if state == (False, 0):
+                break
+        if self.pending:
+            self._watch_for_servers()
+
+    def fail_all(self, error: BaseException) -> None:
+        for future in self.pending.copy().values():
+            self.fail(future, error)

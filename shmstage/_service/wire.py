@@ -1,0 +1,87 @@
+"""What clients and servers send each other: an object's arrays, and then one array of ours.
+
+A request ends with the address of its client's queue of replies. A reply ends with its request's key and an outcome.
+"""
+
+import contextlib
+import os
+import struct
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmstage._base import process
+from shmstage._base.errors import PeerLostError
+from shmstage._broker import handle, kinds, names
+from shmstage._broker.names import Address
+from shmstage._containers import codec
+from shmstage._containers.base import Container, wrap
+from shmstage._containers.options import Request
+
+RETURNED, RAISED, LOST = range(3)  # outcomes. The object is the result, a Failure, or the count of attempts.
+KEY_TALLY = 0  # of the map of requests: the latest key
+DEFAULT_ATTEMPTS = 3
+_NAMESPACE = "shmstage"
+_ADDRESS = struct.Struct("<Ii16s")  # a user, -1 and a name; or a process, its descriptor and the queue's id
+
+
+class _Pickler(codec.Pickler):
+    most_arrays = codec.Pickler.most_arrays - 1
+
+
+def pack(value: Any, ours: NDArray[Any]) -> list[Any]:
+    arrays = codec.pack(value, _Pickler)
+    arrays.append(ours)
+    return arrays
+
+
+def max_attempts(requests: handle.Handle) -> int:
+    """Any process may have set it, so it is in the container."""
+    return requests.core.role_word or DEFAULT_ATTEMPTS
+
+
+def lost(requests: handle.Handle, attempts: int) -> PeerLostError:
+    return PeerLostError(
+        f"{requests.description.label}: this request has cost {attempts} servers, which died or were interrupted while "
+        "they had it. If it is not the cause, raise max_attempts."
+    )
+
+
+class ReplyQueue(Container, kind=kinds.REPLIES):
+    """One client's replies. The client holds its role lock, which tells servers that someone still waits."""
+
+    def __init__(self, requests: handle.Handle) -> None:
+        """It has a name if servers may be unable to open this process's descriptors."""
+        token, is_named = os.urandom(16), requests.address or not process.is_dumpable()
+        where: dict[str, Any] = {"container": _NAMESPACE, "shared_name": _name(token)}
+        file = os.fstat(requests.core.fd)
+        mode = file.st_mode & 0o666 | 0o600 if requests.address else 0o600
+        self._adopt(Request(kinds.REPLIES, temporary=True, mode=mode, **where if is_named else {}).open())
+        if is_named:
+            with contextlib.suppress(OSError):  # we are not in that group, so its members are not why we have access
+                os.fchown(self._core.fd, -1, file.st_gid)
+            address = _ADDRESS.pack(os.geteuid(), -1, token)
+        else:
+            address = _ADDRESS.pack(
+                int(os.readlink("/proc/self")), self._core.fd, bytes.fromhex(self._handle.description.id)
+            )
+        self.address = np.frombuffer(address, np.uint8)
+
+
+def _name(token: bytes) -> str:
+    return f"replies-{token.hex()}"
+
+
+def open_replies(requests: handle.Handle, address: bytes) -> ReplyQueue | None:
+    """None if it has gone."""
+    owner, fd, token = _ADDRESS.unpack(address)
+    if fd < 0:
+        folder = os.path.dirname(requests.address.path) if requests.address else names.directory()
+        path = os.path.join(folder, names.file_name(owner, _NAMESPACE, _name(token)))
+        found = handle.find(Address(path, owner, "its client's queue of replies"))
+    else:
+        found = handle.find_private(
+            handle.Reference(Address(f"/proc/{owner}/fd/{fd}", 0, "replies"), token.hex(), True)
+        )
+    return wrap(found) if found and found.description.kind is kinds.REPLIES else None
