@@ -5,8 +5,14 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
-Map = Callable[[Callable[[Any], Any], Iterable[Any]], list[Any]]
-"""Calls a function on each item, in a loader's threads."""
+from shmstage._base.errors import InvalidArgumentError
+
+Map = Callable[[Callable[[Any], Any], Iterable[Any], Any], list[Any]]
+"""Calls a function on each item, in a loader's threads. The last argument is the dataset that it loads from."""
+
+
+class UnsuitableDataset(InvalidArgumentError):
+    """A cache or threads would change its samples. That is no sample's fault, so `max_errors` does not excuse it."""
 
 
 class LoaderCache(Protocol):
@@ -22,6 +28,7 @@ class LoaderCache(Protocol):
 class Reads:
     hits: int = 0
     misses: int = 0
+    epochs: int = 0  # that a loader has begun in this process
 
 
 reads = Reads()  # of all this process's caches

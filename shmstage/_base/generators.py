@@ -7,11 +7,13 @@ import pickle
 import random
 import sys
 import tempfile
+import types
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+MOST_SEARCHED = 500  # objects
 _KINDS = (random.Random, np.random.RandomState, np.random.Generator)
 _TWISTER_BYTES = 4 * 625  # the Mersenne Twister's words, and its position among them
 
@@ -40,6 +42,17 @@ def of_this_process() -> list[Any]:
         kinds += kind.__subclasses__()
     found = itertools.compress(objects, map(set(kinds).__contains__, map(type, objects)))  # a million, with torch
     return [one for one in found if has_state(one) and one not in (names, *global_generators().values())]
+
+
+def held_by(holder: Any) -> list[Any]:
+    """Those among its attributes, and theirs, and in their short lists, nearest first."""
+    queue = [holder]
+    for value in itertools.islice(queue, MOST_SEARCHED):
+        if type(value) in (list, tuple):
+            queue += value if len(value) < 64 else ()
+        elif not isinstance(value, type | types.ModuleType) and not has_state(value):
+            queue += getattr(value, "__dict__", {}).values()
+    return list(filter(has_state, queue))
 
 
 def get_state(generator: Any) -> Any:

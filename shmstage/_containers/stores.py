@@ -18,6 +18,7 @@ from shmstage._containers.options import Request
 
 HITS, MISSES = range(2)
 LABEL_KEY = -1  # its element says whose samples the cache was last emptied for, and at which key they begin
+MOST_SAMPLES = 1 << 32
 RECORD_BYTES, ARRAY_BYTES = 200, 100  # what a sample and each of its arrays take beyond their own bytes
 UNCOUNTED_BYTES = 64 << 10  # of those, since an empty container has that much room
 SPARED_SHARE, MOST_SPARED = 1 / 8, 1 << 30  # of /dev/shm, for all else that needs it, such as torch's workers
@@ -90,6 +91,17 @@ class SampleStore(Container, kind=kinds.CACHE):
     def set_label(self, key: int, fingerprint: int, first_key: int) -> None:
         """The first to be set holds until the cache is emptied."""
         self.keep(key, [np.array([fingerprint, first_key])])
+
+    def drop(self, label_key: int, first_key: int, timeout: float) -> None:
+        """One dataset's samples, and then its label."""
+        for key in self._core.keys(timeout):
+            if first_key <= key < first_key + MOST_SAMPLES:
+                self._core.discard(key, timeout, False)
+        self._core.discard(label_key, timeout, False)
+
+    def has_small_keys(self, timeout: float) -> bool:
+        """Whether some sample is kept under its bare index."""
+        return any(0 <= key < MOST_SAMPLES for key in self._core.keys(timeout))
 
     def _leaves_enough(self, nbytes: int) -> bool:
         store = os.fstatvfs(self._core.fd)

@@ -14,6 +14,7 @@ from shmstage._datasets.cached import CachedDataset
 from shmstage._datasets.checkpoint import Checkpoint
 from shmstage._datasets.reader import Reader
 
+SAVED_SECONDS = 0.001  # by a typical hit
 MOST_FAILURES = 3  # batches in a row
 
 
@@ -49,15 +50,14 @@ class AutomaticCache:
                 self._reader = Reader(dataset, store, has_own_label=True)
             except Exception as error:
                 self.refusal = f"its fingerprint raised {type(error).__name__}: {error}"
+                return
+            if (seconds := self._reader.identity.fingerprint.seconds) > max(1.0, SAVED_SECONDS * len(dataset)):
+                self.refusal = f"looking for changes in it takes {seconds:.1f} s an epoch, more than a cache may save"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if not self.refusal:
             self._reader.store = self.store
-
-    def begin_epoch(self) -> None:
-        if not self.refusal:
-            self._reader.identity.watch.is_suspected = True
 
     def samples(self, indices: Any, in_threads: caching.Map | None) -> list[Any] | None:
         if self.refusal:
@@ -67,7 +67,7 @@ class AutomaticCache:
             self.refusal = "its sampler gives other indices than integers below its length"
             return None
         dataset, reader, indices = self.dataset, self._reader, list(map(int, indices))
-        stateful = () if self._has_served else (*pipeline.holders(dataset), *pipeline.all_steps(dataset))
+        stateful = () if self._has_served else (*dict(pipeline.holders(dataset)).values(), *pipeline.all_steps(dataset))
         undo = [Checkpoint(stateful).restore]
         try:
             undo.append(reader.current_split().generators.snapshot().restore)

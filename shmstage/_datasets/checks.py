@@ -5,7 +5,7 @@ from collections.abc import Container
 from typing import Any
 
 from shmstage._base import torch_internals
-from shmstage._base.errors import InvalidArgumentError
+from shmstage._base.caching import UnsuitableDataset
 from shmstage._containers import codec
 from shmstage._containers.internals import Arrays
 from shmstage._datasets import pipeline
@@ -75,7 +75,7 @@ def require_independent_of_batch(split: Split, indices: list[int]) -> None:
         together = list(batch) if type(batch) is tuple else batch
     trial.undo()
     if Digester()(together) != Digester()(alone):
-        raise InvalidArgumentError(
+        raise UnsuitableDataset(
             f"this {type(inner).__name__} gives other samples in a batch than one by one, so a cache would "
             "change its samples. Move what is done to a whole batch, such as padding, into the collate_fn."
         )

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import io
 import marshal
 import os
 import pathlib
@@ -30,13 +31,13 @@ class Digester:
 
     Attributes:
         generators: The random generators that it has met. Each counts only by its type.
-        texts: The strings and paths that it has met, of which some may name files.
+        texts: The strings and paths that it has met, of which some may name files. Some are in plain containers.
         is_partial: It has met memory that may change and that it has not read in full.
     """
 
     def __init__(self) -> None:
         self.generators: list[Any] = []
-        self.texts: list[str] = []
+        self.texts: list[Any] = []
         self.is_partial = False
         self._known: dict[int, tuple[Any, bytes]] = {}  # the object is kept, so that its id stays its own
         self._depth = 0
@@ -66,7 +67,7 @@ class Digester:
             yield self(os.fspath(value))
         elif kind in (set, frozenset):
             count, digests = len(self.texts), sorted(map(self, value))
-            self.texts[count:] = sorted(self.texts[count:])
+            self.texts[count:] = sorted(self.texts[count:], key=repr)
             yield from digests
         elif kind in (bytes, bytearray, pickle.PickleBuffer):
             yield from self._array(np.asarray(memoryview(value)))
@@ -88,6 +89,10 @@ class Digester:
             dense = dense.as_subclass(torch.Tensor)
             integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(dense.element_size())
             yield from self._array(np.from_dlpack(dense.view(integers or dense.dtype)))
+        elif issubclass(kind, io.IOBase) and isinstance(name := getattr(value, "name", None), str):
+            yield self(name if not value.closed and value.readable() else None)
+        elif str(kind.__module__).startswith("h5py.") and hasattr(kind, "file") and value.id.valid:
+            yield self((value.file.filename, value.name))
         elif hasattr(kind, "_digested"):
             yield self(value._digested())
         elif not issubclass(kind, Container):
@@ -99,12 +104,10 @@ class Digester:
     def _items(self, items: Any) -> Iterator[bytes]:
         for start in range(0, len(items), _MANY):
             chunk = items[start : start + _MANY]
-            first = chunk[0] if type(chunk[0]) is tuple else chunk[:1]
             try:
-                if len(chunk) == _MANY and all(type(part) in _SCALARS for part in first):
+                if len(chunk) == _MANY and _is_plain(chunk[0]):
                     yield marshal.dumps(chunk, 2)  # which, unlike later versions, ignores which items are one object
-                    fields = (part for item in chunk for part in (item if type(item) is tuple else (item,)))
-                    self.texts += [part for part in fields if type(part) is str] if str in map(type, first) else []
+                    self.texts += [chunk] if next(strings_in(chunk[:1]), None) else []
                     continue
             except ValueError:  # not all are plain
                 pass
@@ -115,6 +118,8 @@ class Digester:
         self.is_partial |= array.nbytes > MOST_BYTES and array.flags.writeable
         self.texts += [os.fspath(name)] if (name := isinstance(array, np.memmap) and array.filename) else []
         array = np.asarray(array)
+        if array.dtype.kind == "S" and array.nbytes <= MOST_BYTES:
+            self.texts += map(os.fsdecode, array.reshape(-1).tolist())
         if array.dtype.hasobject or (array.dtype.kind == "U" and array.nbytes <= MOST_BYTES):
             yield self(array.reshape(-1).tolist())
         elif array.nbytes <= MOST_BYTES:
@@ -123,6 +128,22 @@ class Digester:
             length = max(4096 // array.itemsize, 1)
             starts = np.linspace(0, max(array.size - length, 0), PIECES).astype(int)
             yield from (array.flat[start : start + length].tobytes() for start in starts)
+
+
+def _is_plain(value: Any, depth: int = 0) -> bool:
+    """Whether it is what JSON could hold. Of a list, it looks at the first few items."""
+    if type(value) in (list, tuple, dict) and depth < 8:
+        return all(_is_plain(part, depth + 1) for part in (value.values() if type(value) is dict else value[:8]))
+    return type(value) in _SCALARS
+
+
+def strings_in(values: Any) -> Iterator[str]:
+    """Those in a plain container, at any depth. It passes over lists of floats, such as polygons."""
+    for value in values:
+        if type(value) is str:
+            yield value
+        elif type(value) in (tuple, dict) or (type(value) is list and value and type(value[0]) is not float):
+            yield from strings_in(value.values() if type(value) is dict else value)
 
 
 def _methods(kind: type) -> list[types.CodeType]:

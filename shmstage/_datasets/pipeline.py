@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +11,7 @@ Path = tuple[str | int, ...]  # attributes and positions, from the outermost dat
 
 TRANSFORMS = ("transform", "transforms", "target_transform")
 _SIGNS = (*TRANSFORMS, "dataset", "datasets")  # the attributes of a dataset that may have transforms
+_NAMES = re.compile("transform|tfm|aug")  # of other attributes that are taken for transforms
 _DEEPEST = 16  # datasets within datasets
 
 
@@ -32,6 +34,8 @@ def settings(holder: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Each attribute of a dataset and of those inside it. An object with no attributes is its own one setting."""
     if not (attributes := _attributes(holder)) or len(path) > _DEEPEST:
         yield path, holder
+        if type(holder).__module__ != "builtins":
+            yield (*path, "__class__"), type(holder)
         return
     yield (*path, "__class__"), type(holder)
     for name, value in list(attributes.items()):
@@ -48,9 +52,10 @@ def _part(holder: Any, key: str | int) -> Any:
     return holder[key] if isinstance(key, int) else vars(holder)[key]
 
 
-def holders(dataset: Any) -> Iterator[Any]:
+def holders(dataset: Any) -> Iterator[tuple[Path, Any]]:
     """The dataset, and those inside it."""
-    return (functools.reduce(_part, path[:-1], dataset) for path, _ in settings(dataset) if path[-1:] == ("__class__",))
+    paths = (path[:-1] for path, _ in settings(dataset) if path[-1:] == ("__class__",))
+    return ((path, functools.reduce(_part, path, dataset)) for path in paths)
 
 
 def all_steps(dataset: Any) -> Iterator[Any]:
@@ -58,7 +63,8 @@ def all_steps(dataset: Any) -> Iterator[Any]:
 
 
 def is_transform(path: Path, value: Any) -> bool:
-    return bool(path) and path[-1] in TRANSFORMS and callable(value)
+    is_named_so = bool(path) and (_NAMES.search(str(path[-1])) or _is_torchvisions(value, "Compose"))
+    return bool(is_named_so) and callable(value) and not isinstance(value, type)
 
 
 def steps_of(transform: Any) -> list[Callable[..., Any]]:

@@ -48,10 +48,11 @@ class Reader:
         self._split: Split | None = None  # until it has looked at the dataset
         self._preloaded: dict[int, Any] = {}  # by key
         self._is_full, self._has_tried_a_batch = False, freeze
-        self._first_key = self._reads = self._pid = 0
+        self._first_key = self._reads = 0
+        self._locks: dict[int, Any] = {}  # by pid
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"store": None, "_split": None, "_preloaded": {}, "_pid": 0, "_lock": None}
+        return vars(self) | {"store": None, "_split": None, "_preloaded": {}, "_locks": {}}
 
     @property
     def _name(self) -> str:
@@ -70,15 +71,15 @@ class Reader:
 
     def _alone(self) -> Any:
         """A lock, as one thread's draws would be taken for those of another's load."""
-        if self._pid != os.getpid():
-            self._lock, self._pid = threading.RLock(), os.getpid()
+        if (pid := os.getpid()) not in self._locks:
+            self._locks.setdefault(pid, threading.RLock())
             self.look_again()
-        return contextlib.nullcontext() if self._freeze else self._lock
+        return contextlib.nullcontext() if self._freeze else self._locks[pid]
 
-    def current_split(self) -> Split:
+    def current_split(self, reads: int = 0) -> Split:
         """Looks at the dataset if that is due. If it has changed, so do its keys."""
         identity, former = self.identity, self.identity.number
-        if self._split is not None and not identity.should_look():
+        if self._split is not None and not identity.should_look(reads):
             return self._split
         split = identity.look()
         if identity.number != former:
@@ -98,11 +99,13 @@ class Reader:
         may_empty = self.identity.has_changed or not (self._name or has_own_label)
         with contextlib.suppress(DeadlineExceededError, CancelledError):
             if label and label[0] != number and may_empty:
-                store.clear(timeout=PATIENCE)
+                store.drop(self._label_key, label[1], PATIENCE) if self._name or has_own_label else store.clear(
+                    timeout=PATIENCE
+                )
                 if self._disk and self.identity.has_changed:
                     self._disk.remove(label[0])
             # Release 0.2 set no label, and kept each sample under its index.
-            is_of_0_2 = not (label or may_empty or has_own_label) and store.size()
+            is_of_0_2 = not (label or may_empty or has_own_label) and store.has_small_keys(PATIENCE)
             store.set_label(self._label_key, number, 0 if is_of_0_2 else number)
         label = store.label(self._label_key)
         return label[1] if label and label[0] == number else number
@@ -110,7 +113,7 @@ class Reader:
     def preload(self, indices: list[int], in_threads: caching.Map) -> None:
         """Loads those that are not kept, for the next reads. If any draws, those reads load them again one by one."""
         with self._alone():
-            split, first = self.current_split(), self._first_key
+            split, first = self.current_split(len(indices)), self._first_key
             lacking = [index for index in dict.fromkeys(indices) if not self._is_kept(index)]
 
             def load(index: int) -> dict[int, Any]:
@@ -120,7 +123,11 @@ class Reader:
                 return {}
 
             before = split.generators.snapshot()
-            self._preloaded = {key: each for found in in_threads(load, lacking) for key, each in found.items()}
+            self._preloaded = {
+                key: each
+                for found in in_threads(load, lacking, split.twin if not self._freeze else self.dataset)
+                for key, each in found.items()
+            }
             if before.has_moved() and not self._freeze:
                 before.restore()
                 self._preloaded = {}
@@ -130,14 +137,14 @@ class Reader:
 
     def samples(self, indices: list[int], length: int, transform: Any = None) -> list[Any]:
         if caching.in_loading_thread():
-            raise InvalidArgumentError(
+            raise caching.UnsuitableDataset(
                 "with num_threads, a CachedDataset inside another dataset cannot tell its draws from other threads'. "
                 "Wrap the outer dataset instead, or leave out num_threads."
             )
         with self._alone():
             for index in indices:
                 self.identity.watch.note(index, length)
-            return self._samples(self.current_split(), indices, transform) if indices else []
+            return self._samples(self.current_split(len(indices)), indices, transform) if indices else []
 
     def try_as_a_batch(self, indices: list[int]) -> None:
         """Raises if the dataset gives other samples in a batch than one by one. Only the first call looks."""
@@ -191,7 +198,7 @@ class Reader:
             self._compared["hits"] += 1
             return True
         if self._is_shared or self._name:
-            raise InvalidArgumentError(
+            raise caching.UnsuitableDataset(
                 f"the cache {self._disk.folder if self._disk else self._name!r} has another sample {index} than this "
                 "dataset gives. If their files or code differ, give each its own shared_name or path. If they have "
                 "changed, call clear()."
@@ -231,10 +238,12 @@ class Reader:
                 causes = "depends on the result of a random transform, or " * bool(kind)
                 raise split.refusal(f"{causes}gives another sample {index} each time that it is loaded")
         if is_compared:
-            checks.require_independent_of_counts(split, self.identity.changed_by_loading, index, arrays)
+            checks.require_independent_of_counts(split, self.identity.touched, index, arrays)
             self._compared[kind] += 1
         self.store.tally(MISSES, 1)
         caching.reads.misses += 1
+        if not self.identity.still_holds():
+            return arrays
         self._is_full = not self.store.keep(self._first_key + index, list(arrays))
         if self._disk:
             self._disk.keep(index, arrays)

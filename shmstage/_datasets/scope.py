@@ -2,42 +2,73 @@
 
 import dis
 import functools
+import itertools
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
+class Variable(NamedTuple):
+    name: str
+    value: Any
+    namespace: Mapping[str, Any] | None = None  # that has it under `key`
+    key: str = ""
+
+
+def _is_in_program(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    is_outside_libraries = bool(file) and not str(file).startswith(_INSTALLED) and not module.startswith("shmstage")
+    return module == "__main__" or is_outside_libraries
+
+
 def _is_the_programs(value: Any) -> bool:
     """Whether a class or a function is not a library's."""
-    if (name := str(value.__module__)) == "__main__":
-        return True
-    file = getattr(sys.modules.get(name), "__file__", None)
-    return bool(file) and not str(file).startswith(_INSTALLED) and not name.startswith("shmstage")
+    return _is_in_program(str(value.__module__))
 
 
 @functools.lru_cache(1024)
-def _names(code: types.CodeType) -> set[str]:
-    """The globals that it reads."""
-    own = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+def _names(code: types.CodeType) -> set[tuple[str, str]]:
+    """The globals that it reads, each with the attribute that it then takes, or with ""."""
+    steps = itertools.pairwise(dis.get_instructions(code))
+    own = {
+        (step.argval, after.argval if after.opname == "LOAD_ATTR" else "")
+        for step, after in steps
+        if step.opname == "LOAD_GLOBAL"
+    }
     return own.union(*(_names(inner) for inner in code.co_consts if type(inner) is types.CodeType))
 
 
-def _read_by(value: Any) -> dict[str, Any]:
+def _globals_of(function: types.FunctionType) -> Iterator[Variable]:
+    """Of a program's arguments or its module of settings, only the attributes that are used."""
+    for name, attribute in _names(function.__code__):
+        value = function.__globals__.get(name)
+        is_namespace = type(value).__name__ in ("Namespace", "SimpleNamespace")
+        if (is_namespace or (type(value) is types.ModuleType and _is_in_program(value.__name__))) and attribute in vars(
+            value
+        ):
+            yield Variable(f"{name}.{attribute}", vars(value)[attribute], vars(value), attribute)
+        elif name in function.__globals__:
+            yield Variable(name, value, function.__globals__, name)
+
+
+def _read_by(value: Any) -> list[Variable]:
     if type(value) is types.FunctionType and _is_the_programs(value):
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        closed = {name: cell.cell_contents for name, cell in cells if name != "__class__" and is_filled(cell)}
-        return {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__} | closed
+        closed = [Variable(name, cell.cell_contents) for name, cell in cells if name != "__class__" and is_filled(cell)]
+        return [*_globals_of(value), *closed]
     bases = filter(_is_the_programs, reversed((value if isinstance(value, type) else type(value)).__mro__))
-    members = {name: member for base in bases for name, member in vars(base).items()}
-    return {
-        name: member.fget if type(member) is property else getattr(member, "__func__", member)
-        for name, member in members.items()
+    members = {name: (member, base) for base in bases for name, member in vars(base).items()}
+    return [
+        Variable(
+            name, member.fget if type(member) is property else getattr(member, "__func__", member), vars(base), name
+        )
+        for name, (member, base) in members.items()
         if name in ("__getitem__", "__getitems__", "__call__") or not name.startswith(("__", "_abc_"))
-    }
+    ]
 
 
 def is_filled(cell: types.CellType) -> bool:
@@ -48,15 +79,16 @@ def is_filled(cell: types.CellType) -> bool:
     return True
 
 
-def values_read_by(root: Any) -> Iterator[tuple[str, Any]]:
+def variables_of(root: Any) -> Iterator[Variable]:
     """Each with a name of its own. It follows the functions that they call, and leaves out modules."""
     queue, seen = [("", root)], {id(root)}
     for prefix, holder in queue:
-        for name, value in sorted(_read_by(holder).items()):
+        for variable in sorted(_read_by(holder), key=lambda variable: variable.name):
+            name, value = prefix + variable.name, variable.value
             if type(value) is types.FunctionType:
                 if id(value) not in seen:
                     seen.add(id(value))
-                    queue.append((f"{prefix}{name}.", value))
-                    yield prefix + name, (value.__code__, value.__defaults__)
+                    queue.append((f"{name}.", value))
+                    yield variable._replace(name=name, value=(value.__code__, value.__defaults__))
             elif not issubclass(type(value), types.ModuleType):
-                yield prefix + name, value
+                yield variable._replace(name=name)

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from shmstage._base.arguments import refuse
-from shmstage._base.errors import InvalidArgumentError
+from shmstage._base.caching import UnsuitableDataset
 from shmstage._base.generators import Generators, Snapshot
 from shmstage._datasets import pipeline
 from shmstage._datasets.pipeline import Path
@@ -142,6 +142,7 @@ class Split:
     """The dataset with the transforms that it has now.
 
     Attributes:
+        twin: The copy of the dataset that has the stand-ins.
         steps: Of each transform.
         starts: The first step of each that this process has seen draw.
     """
@@ -150,9 +151,9 @@ class Split:
         transforms = {path: value for path, value in pipeline.settings(dataset) if pipeline.is_transform(path, value)}
         self.steps = {path: pipeline.steps_of(transform) for path, transform in transforms.items()}
         self.starts = {path: start for path, start in starts.items() if start < len(self.steps.get(path, ()))}
-        self.generators, self.dataset, self._twin = generators, dataset, dataset
+        self.generators, self.dataset, self.twin = generators, dataset, dataset
         for path, transform in transforms.items():
-            self._twin = pipeline.with_replaced(self._twin, path, _StandIn(self, path, transform))
+            self.twin = pipeline.with_replaced(self.twin, path, _StandIn(self, path, transform))
 
     def load(self, index: int) -> Any:
         """All of a sample that no draw decides: the sample itself, or an Unfinished. It leaves no generator moved."""
@@ -160,7 +161,7 @@ class Split:
         while strikes < 2:
             token = _load.set(load := _Load(self.generators.snapshot(), []))
             try:
-                sample = sample_of(self._twin, index)
+                sample = sample_of(self.twin, index)
                 if not load.before.has_moved():
                     return Unfinished(sample, load.calls) if load.calls else sample
                 strikes += 1
@@ -180,7 +181,7 @@ class Split:
         """The same beside other threads. It holds only if no generator has moved by the time they have all ended."""
         token = _load.set(load := _Load(Snapshot([]), []))
         try:
-            sample = sample_of(self._twin, index)
+            sample = sample_of(self.twin, index)
         finally:
             _load.reset(token)
         return Unfinished(sample, load.calls) if load.calls else sample
@@ -199,6 +200,6 @@ class Split:
             results.append(result)
         return _filled(loaded.sample, results)
 
-    def refusal(self, cause: str) -> InvalidArgumentError:
+    def refusal(self, cause: str) -> UnsuitableDataset:
         name = type(self.dataset).__name__
-        return InvalidArgumentError(f"this {name} {cause}, so a cache would change its samples. {REMEDY}")
+        return UnsuitableDataset(f"this {name} {cause}, so a cache would change its samples. {REMEDY}")

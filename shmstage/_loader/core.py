@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from shmstage._base import torch_internals
+from shmstage._base import caching, torch_internals
 from shmstage._base.errors import CancelledError, warn_caller
 from shmstage._loader import integrations
 from shmstage._loader.integrations import datapipes
@@ -98,6 +98,7 @@ class Core:
         return current
 
     def _in_process(self, plan: Plan, current: Pass, schedule: Schedule | None) -> PassIterator:
+        caching.reads.epochs += 1
         self._draw_seeds(plan, current, schedule)
         datapipes.apply_seed(plan.dataset, current.draws.pipe_seed)
         datapipes.apply_sharding(plan.dataset, datapipes.rank_and_world(plan.dataset), 0, 1)

@@ -131,8 +131,10 @@ def _advice(stats: LoaderStats) -> str:
         return "Raise the loader's memory_limit: workers mostly waited for room."
     if stats.waiting_for_storage_seconds > work / 2 and setup.could_add_threads:
         return "Pass num_threads=16 to shmstage's loader: the dataset mostly waited for storage."
-    if stats.cache_misses > stats.cache_hits / 8 and stats.loading_seconds > work / 2:
-        return "The cache lacked samples. If it still does after its first epoch, give it more memory."
+    if stats.cache_misses > stats.cache_hits / 8 and stats.loading_seconds > work / 2 and not stats._cache_refusal:
+        return "The cache lacked samples. After its first epoch, it needs more memory or the dataset keeps changing."
+    if stats.first_batch_seconds > 2 * stats.waited_seconds and setup.num_workers and not setup.persistent_workers:
+        return "Pass persistent_workers=True: most of the wait was for the first batch."
     if setup.num_workers < cores:
         return f"Pass num_workers={cores}: that many cores are there to load."
     if stats.collating_seconds > stats.loading_seconds:

@@ -52,5 +52,4 @@ def cache_for(loader: Any, plan: Plan) -> AutomaticCache | None:
     cache = held.cache if (held := vars(loader).get(_ATTRIBUTE)) else None
     if cache is None or cache.dataset is not plan.dataset or cache.store is not _store:
         vars(loader)[_ATTRIBUTE] = _Held(cache := AutomaticCache(plan.dataset, _store))
-    cache.begin_epoch()
     return cache

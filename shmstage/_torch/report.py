@@ -1,11 +1,14 @@
 """`shmstage run --report`: what each loader of this process has done, on standard error at exit."""
 
 import dataclasses
+import itertools
 import multiprocessing.util
 import os
 import sys
+import sysconfig
 import textwrap
 import traceback
+import weakref
 from typing import Any
 
 from shmstage._base import torch_internals
@@ -15,7 +18,7 @@ from shmstage._loader.stats import LoaderStats
 from shmstage._torch import budget
 
 is_on = False
-_PLUMBING = ("shmstage.", "torch.")
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), os.path.dirname(os.path.dirname(__file__)))
 
 
 @dataclasses.dataclass
@@ -41,7 +44,9 @@ class _Entry:
         return [*lines, "The last epoch:", *textwrap.indent(str(self.stats), "  ").splitlines()]
 
 
-_entries: dict[tuple[str, int | None, str], _Entry] = {}
+_Key = tuple[str, int | None, str, int]  # the last tells apart loaders that are otherwise alike, and exist together
+_entries: dict[_Key, _Entry] = {}
+_in_use: weakref.WeakValueDictionary[_Key, Any] = weakref.WeakValueDictionary()
 _pid = 0
 
 
@@ -52,16 +57,15 @@ def _entry_of(loader: Any) -> _Entry:
         _entries.clear()
         multiprocessing.util.Finalize(None, _print, exitpriority=-1)  # unlike atexit, it runs in a forked Process too
     if (key := vars(loader).get("_shmstage_reported")) is None:
-        frames = (each for each in traceback.walk_stack(None) if not _module_of(each[0]).startswith(_PLUMBING))
-        place = next((f"{os.path.basename(frame.f_code.co_filename)}:{line}" for frame, line in frames), "")
+        frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+        own = (f"{os.path.basename(file)}:{line}" for file, line in frames if not file.startswith(_LIBRARIES))
+        place = next(own, "a library")
         dataset = loader.dataset
         length = len(dataset) if hasattr(dataset, "__len__") and not torch_internals.is_iterable(loader) else None
-        key = vars(loader)["_shmstage_reported"] = _name_of(dataset), length, place
+        keys = ((_name_of(dataset), length, place, number) for number in itertools.count())
+        key = vars(loader)["_shmstage_reported"] = next(key for key in keys if key not in _in_use)
+        _in_use[key] = loader
     return _entries.setdefault(key, _Entry())
-
-
-def _module_of(frame: Any) -> str:
-    return str(frame.f_globals.get("__name__"))
 
 
 def _name_of(dataset: Any) -> str:
@@ -88,7 +92,7 @@ def left_alone(loader: Any) -> None:
 def _print() -> None:
     rank = f", rank {rank}" if (rank := os.environ.get("RANK") or os.environ.get("LOCAL_RANK")) else ""
     lines = []
-    for (name, length, place), entry in _entries.items():
+    for (name, length, place, _), entry in _entries.items():
         lines.append(f"shmstage{rank}: the loader of {name}{f' ({length} samples)' * bool(length)} at {place}")
         lines += [f"  {line}" for line in entry.lines()]
     sys.stderr.write("".join(f"{printable(line)}\n" for line in lines))  # at once, so that ranks' lines do not mix

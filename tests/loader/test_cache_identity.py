@@ -1,5 +1,6 @@
 """A cache gives what its dataset would give, whatever that draws and however it changes, or else it refuses."""
 
+import argparse
 import multiprocessing
 import os
 import random
@@ -314,3 +315,95 @@ def test_a_digest_tells_values_apart_and_is_the_same_in_every_process():
     code = "from shmstage._datasets.digest import *; print(Digester()([set('abcdef'), lambda x: x in {'a', 'b'}]))"
     seeds = [os.environ | {"PYTHONHASHSEED": seed} for seed in "12"]
     assert len({subprocess.check_output([sys.executable, "-c", code], env=env) for env in seeds}) == 1
+
+
+@pytest.mark.parametrize("where", ["attribute", "step", "global"])
+def test_a_setting_that_is_assigned_within_an_epoch_holds_at_once_and_spoils_no_later_epoch(where, monkeypatch):
+    monkeypatch.setattr(checks, "COMPARED", 0)
+    rows = Rows(Scale(), before=lambda row: row * SETTINGS.factor)
+    holder = {"attribute": rows, "step": rows.transform, "global": SETTINGS}[where]
+    name, rows.scale, cached = "factor" if where == "global" else "scale", 1, CachedDataset(rows, 0)
+    for scales in ([1] * 4 + [2] * 4, [1] * 8):
+        found = [setattr(holder, name, scale) or cached[index] for index, scale in enumerate(scales)]
+        assert found == [index * scale for index, scale in enumerate(scales)]
+
+
+SETTINGS = argparse.Namespace(factor=1, learning_rate=0.1)
+
+
+class Scale:
+    def __init__(self):
+        self.scale = 1
+
+    def __call__(self, row):
+        return row * self.scale
+
+
+def test_arguments_that_the_dataset_does_not_read_do_not_count(monkeypatch):
+    list(cached := CachedDataset(Rows(before=lambda row: row * SETTINGS.factor), 0))
+    monkeypatch.setattr(SETTINGS, "learning_rate", 0.2)
+    assert list(cached) and cached.stats().hits == 8
+
+
+def test_persistent_workers_see_a_shared_setting_change_at_once():
+    factor = multiprocessing.Value("i", 1)
+    (rows := Rows(before=lambda row: row * factor.value)).rows = range(64)
+    loader = Loader(CachedDataset(rows, 0), 2, True, num_workers=4, persistent_workers=True)
+    for factor.value in (1, 1, 2, 3):
+        assert sorted(np.concatenate(list(loader))) == [factor.value * index for index in range(64)]
+
+
+class HasNoAttributes:
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return corrected(index)
+
+
+class Lazy(HasNoAttributes):
+    labels = None
+
+    def __getitem__(self, index):
+        self.labels = self.labels or list(range(8))
+        return self.labels[index]
+
+
+@pytest.mark.parametrize("kind", [HasNoAttributes, Lazy])
+def test_an_edit_is_seen_in_a_dataset_that_began_with_no_attributes(kind, monkeypatch):
+    cached = CachedDataset(dataset := kind(), 0)
+    assert list(cached) == list(cached) and cached.stats().hits == 8
+    for label in (50, 60):
+        monkeypatch.setitem(CORRECTIONS, 5, label) if kind is HasNoAttributes else dataset.labels.__setitem__(5, label)
+        assert list(cached)[5] == label
+
+
+def test_two_datasets_that_clear_one_name_in_turn_keep_their_own_samples(monkeypatch):
+    monkeypatch.setattr(checks, "COMPARED", 0)
+    first, second = (CachedDataset([start + index for index in range(8)], 0, shared_name="a") for start in (0, 100))
+    second[0]
+    for clears, goes_on in ((first, second), (second, first)):
+        clears.clear(), goes_on[1], clears[2]
+    assert (list(second), list(first)) == (list(range(100, 108)), list(range(8)))
+
+
+def test_max_errors_does_not_excuse_a_refusal():
+    with pytest.raises(InvalidArgumentError, match="draws random numbers outside"):
+        epochs(CachedDataset(Rows(before=lambda row: noisy(row) if row == 5 else row), 0), 0, max_errors=8)
+
+
+class Sharded(HasNoAttributes):
+    def __init__(self):
+        self.shard = 0
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        self.shard = index // 16
+        return index
+
+
+def test_an_attribute_that_only_some_loads_assign_does_not_empty_the_cache():
+    cached = CachedDataset(Sharded(), 0)
+    assert list(cached) == list(cached) == list(cached) and cached.stats().misses == 64

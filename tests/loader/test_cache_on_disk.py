@@ -33,6 +33,8 @@ class Files:
             "within the root": {stem: {"file": f"{stem}.bin"} for stem in stems},
             "an array": np.array([f"{stem}.bin" for stem in stems]),
             "stems": stems,
+            "bytes": np.array([f"{stem}.bin" for stem in stems], "S"),
+            "many records": [{"file": f"{stem}.bin", "box": [1.0, 2.0]} for stem in stems * 20][:512],
         }[names]
 
     def __len__(self):
@@ -76,7 +78,7 @@ def test_a_random_transform_goes_on_drawing(root):
     assert [job(root, transform=noisy) for _ in range(2)] == [COUNT, 0]
 
 
-@pytest.mark.parametrize("names", ["paths", "pairs", "within the root", "an array", "stems"])
+@pytest.mark.parametrize("names", ["paths", "pairs", "within the root", "an array", "stems", "bytes", "many records"])
 def test_after_a_change_to_one_source_file_it_starts_afresh_and_removes_the_former_samples(root, names):
     assert [job(root, names=names) for _ in range(2)] == [COUNT, 0]
     (changed := root / "s17.bin").write_bytes(b"x" * SIZE)
@@ -91,6 +93,39 @@ def test_a_change_to_a_file_between_epochs_is_seen(root, path):
     list(cached)
     (root / "s17.bin").write_bytes(b"x")
     assert list(cached)[17].tobytes() == b"x" and len(list(root.glob("cache/*"))) == (2 if path else 0)
+
+
+class InSubfolder:
+    def __init__(self, root):
+        self.root, self.names, self.file = root, ["a.txt", "b.txt", "c.txt"], None
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return (
+            os.pread(self.file.fileno(), 1, index)
+            if self.file
+            else (self.root / "texts" / self.names[index]).read_bytes()
+        )
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+def test_a_file_in_a_subfolder_that_the_code_names_or_one_that_is_open_counts_too(tmp_path, is_open, monkeypatch):
+    monkeypatch.setattr("shmstage._datasets.checks.COMPARED", 0)
+    (tmp_path / "texts").mkdir()
+    for time, last in enumerate((b"c", b"d")):
+        for name, content in {
+            "texts/a.txt": b"a",
+            "texts/b.txt": b"b",
+            "texts/c.txt": last,
+            "all": b"ab" + last,
+        }.items():
+            (tmp_path / name).write_bytes(content), os.utime(tmp_path / name, (time, time))
+        with open(tmp_path / "all", "rb") as file:
+            dataset = InSubfolder(tmp_path / "elsewhere" if is_open else tmp_path)
+            dataset.file = file if is_open else None
+            assert list(CachedDataset(dataset, 0, path=tmp_path / "cache")) == [b"a", b"b", last]
 
 
 def test_files_that_are_slow_to_look_at_count_when_a_job_begins(root, monkeypatch):

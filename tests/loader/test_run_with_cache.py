@@ -196,3 +196,12 @@ def test_under_torchrun_the_ranks_share_the_cache_and_each_reports(tmp_path):
 def test_a_size_that_is_none_is_refused_before_the_program_starts():
     out, err = shmstage_command("run", "--cache", "train.py", "-c", "print(1)").communicate(timeout=60)
     assert not out and "--cache is 'train.py', expected a number of bytes" in err
+
+
+def test_a_dataset_that_changes_in_each_epoch_leaves_the_others_samples_alone(caching):
+    caching()
+    changing, steady = (data.DataLoader(Rows(kind), 4) for kind in (float, int))
+    for epoch in range(3):
+        changing.dataset.set_epoch(epoch)
+        assert torch.cat(list(changing))[7] == 7 * 10**epoch and len(list(steady)) == 2
+    assert steady._shmstage.stats.cache_hits == 8 and budget._store.size() == 2 * (8 + 1)

@@ -156,3 +156,22 @@ def test_stats_count_the_reads_of_a_cache_and_the_time_that_the_dataset_is_block
 def test_the_summary_ends_with_the_change_that_would_help_most(fields, setup, advice):
     figures = {"batches": 10, "waited_seconds": 5, "training_seconds": 1, "loading_seconds": 10} | fields
     assert advice in str(LoaderStats(**figures, _setup=Setup(**{"num_workers": 1024} | setup))).splitlines()[-1]
+
+
+def test_a_cache_does_not_hide_a_shared_file_that_is_opened_late(tmp_path):
+    class OpensLate(Seldom):
+        file = None
+
+        def __getitem__(self, index):
+            self.file = self.file or open(tmp_path / "data", "rb")  # noqa: SIM115
+            return self.transform(self.file.seek(index + 1))
+
+    (tmp_path / "data").write_bytes(bytes(32))
+    with pytest.raises(InvalidArgumentError, match="one open file"):
+        epoch(CachedDataset(OpensLate(int), 0), num_threads=4)
+
+
+def test_with_a_seed_a_dataset_that_draws_from_its_own_generator_is_refused_too():
+    (dataset := Seldom(lambda index: dataset.generator.random())).generator = np.random.default_rng(0)
+    with pytest.raises(InvalidArgumentError, match="seed= could not hold"):
+        epoch(dataset, num_threads=4, seed=0)

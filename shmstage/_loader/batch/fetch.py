@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from shmstage._base.caching import LoaderCache
+from shmstage._base.caching import LoaderCache, UnsuitableDataset
 from shmstage._base.errors import add_note
 from shmstage._loader.batch.collate import Collator
-from shmstage._loader.batch.threads import Threads, UnsafeInThreads
+from shmstage._loader.batch.threads import Threads
 from shmstage._loader.order import randomness
 
 NO_SAMPLE = -1
@@ -102,7 +102,7 @@ class Fetcher:
         if (at_once := self._get_many()) and not tolerance.one_by_one:
             try:
                 return at_once(indices)
-            except UnsafeInThreads:
+            except UnsuitableDataset:
                 raise
             except Exception:
                 tolerance.restart_clock()
@@ -117,6 +117,8 @@ class Fetcher:
             try:
                 samples.append(get_many([index]) if get_many else self.dataset[index])
                 sound.append(index)
+            except UnsuitableDataset:
+                raise
             except Exception as error:
                 add_note(error, f"The loader was loading sample {show_indices(index)}.")
                 tolerance.errors.append((index, error))

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from shmstage._base.generators import Generators, held_by
 from shmstage._loader.order import randomness
 
 SURVEYED = 16
@@ -26,10 +27,12 @@ class Rounding:
         load = getattr(dataset, "__getitems__", None) or (lambda indices: [dataset[indices[0]]])
         # Not evenly spaced, which could be in step with a pattern.
         indices = np.random.RandomState(0).choice(len(dataset), SURVEYED) if len(dataset) > SURVEYED else None
+        own = Generators(held_by(dataset)).snapshot()
         with randomness.borrowed(randomness.seed_for_dataset, 0):
             for index in range(len(dataset)) if indices is None else indices.tolist():
                 with contextlib.suppress(Exception):  # the batch that has this sample reports that
                     collate(load([index]))
+        own.restore()
         self.is_surveyed = True
 
     def shape(self, where: str, shapes: list[Sequence[int]]) -> tuple[int, ...] | None:

@@ -7,12 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from shmstage._base import caching, torch_internals
-from shmstage._base.errors import InvalidArgumentError, add_note
-from shmstage._base.generators import Generators
-
-
-class UnsafeInThreads(InvalidArgumentError):
-    """It is no sample's fault, so `max_errors` does not excuse it."""
+from shmstage._base.errors import add_note
+from shmstage._base.generators import Generators, held_by
 
 
 def _is_torchs(dataset: Any, name: str) -> bool:
@@ -63,21 +59,21 @@ class Threads:
         self._dataset, self._count, self._seeded = dataset, count, seeded
         self._executor: Any = None
 
-    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    def map(self, function: Callable[[Any], Any], items: Iterable[Any], dataset: Any) -> list[Any]:
         """Every call has ended before it returns, or raises the error of the first that has failed."""
         from concurrent import futures
 
         if self._executor is None:
             self._executor = futures.ThreadPoolExecutor(self._count, "shmstage-load", caching.mark_loading_thread)
-        before = _offsets(self._dataset)
+        before = _offsets(dataset)
         calls = [self._executor.submit(function, item) for item in items]
         try:
             futures.wait(calls)
         finally:
             for call in calls:  # after Ctrl-C
                 call.cancel()
-        if moved := [key[0] for key, offset in _offsets(self._dataset).items() if offset != before.get(key, 0)]:
-            raise UnsafeInThreads(
+        if moved := [key[0] for key, offset in _offsets(dataset).items() if offset != before.get(key, 0)]:
+            raise caching.UnsuitableDataset(
                 f"the dataset reads from one open file, its attribute {moved[0]!r}, so threads could get each other's "
                 "bytes. Open the file for each sample, read it with os.pread or under a lock, or leave out num_threads."
             )
@@ -98,12 +94,12 @@ class Threads:
                 add_note(error, f"The loader was loading sample {indices[position]!r}.")
                 raise
 
-        before = Generators().snapshot() if self._seeded else None
+        before = Generators(held_by(self._dataset)).snapshot() if self._seeded else None
         direct = [position for position, (holder, _) in enumerate(places) if not _is_cache(holder)]
-        loaded = dict(zip(direct, self.map(load, direct), strict=True))
+        loaded = dict(zip(direct, self.map(load, direct, self._dataset), strict=True))
         if before and before.has_moved():
-            raise UnsafeInThreads(
-                "the dataset draws from a global random generator, which threads would do in any order, so seed= "
+            raise caching.UnsuitableDataset(
+                "the dataset draws from a random generator, which threads would do in any order, so seed= "
                 "could not hold. Leave out seed= or num_threads, or wrap the dataset in a CachedDataset."
             )
         return [loaded[position] if position in loaded else load(position) for position in range(len(places))]

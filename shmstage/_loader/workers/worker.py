@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from shmstage._base import torch_internals
+from shmstage._base import caching, torch_internals
 from shmstage._base.errors import (
     DeadlineExceededError,
     DuplicateKeyError,
@@ -143,6 +143,7 @@ class _Work:
 
     def _begin(self, of_round: Round) -> None:
         self._round, dataset_epoch, pipe_seed = of_round
+        caching.reads.epochs += 1
         if dataset_epoch != self._dataset_epoch:
             self._dataset_epoch = dataset_epoch
             self._fetcher.dataset.set_epoch(dataset_epoch)
