@@ -14,6 +14,7 @@ from shmstage._broker.info import Snapshot
 from shmstage._containers import codec
 from shmstage._containers.internals import Arrays, Internals
 from shmstage._service import wire
+from shmstage._service.future import Reply
 
 CHECK_SECONDS = 0.2  # how often a client that waits looks at what has become of its requests
 NO_SERVER_SECONDS = 10.0
@@ -130,36 +131,6 @@ class DirectClient(_Client):
                 if error := self._verdict(key, self._core.key_state(key, CHECK_SECONDS)):
                     return None, error
             self._watch_for_servers()
-
-
-class Reply(futures.Future[Any]):
-    """A future that is running from the moment that a server has leased its request."""
-
-    key = 0  # until it is about to be sent
-    is_sent = False
-    nbytes = 0
-
-    def __init__(self, client: "FutureClient") -> None:
-        super().__init__()
-        self._client: FutureClient | None = client  # until it is done
-
-    def cancel(self) -> bool:
-        if (client := self._client) and client.withdraw(self):
-            self.settle_as_cancelled()
-        return self.cancelled()
-
-    def running(self) -> bool:
-        return bool((client := self._client) and client.has_begun(self)) and not self.done()
-
-    def settle(self, result: Any, error: BaseException | None) -> None:
-        self._client = None
-        with contextlib.suppress(futures.InvalidStateError):  # the program has settled it
-            self.set_result(result) if error is None else self.set_exception(error)
-
-    def settle_as_cancelled(self) -> None:
-        self._client = None
-        if super().cancel():
-            self.set_running_or_notify_cancel()  # for wait() and as_completed()
 
 
 class FutureClient(_Client):

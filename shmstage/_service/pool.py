@@ -3,6 +3,7 @@
 import collections
 import logging
 import multiprocessing.connection
+import operator
 import signal
 import threading
 import time
@@ -13,7 +14,8 @@ from typing import Any, NamedTuple
 from shmstage._base.errors import PeerLostError
 from shmstage._containers.internals import Internals
 from shmstage._service import wire
-from shmstage._service.client import FutureClient, Reply
+from shmstage._service.client import FutureClient
+from shmstage._service.future import Reply
 from shmstage._service.server import Server
 from shmstage._service.service import Service
 from shmstage._workers import inside
@@ -23,6 +25,7 @@ from shmstage._workers.supervisor import CHECK_SECONDS, Death, Supervisor
 AHEAD_BYTES = 16 << 20  # of tasks in shared memory, beyond two for each worker. Later ones wait unpickled.
 TASK_BYTES = 1024  # that any task counts for
 MOST_FAILED_STARTS = 5  # in a row, for each worker
+_NBYTES = operator.attrgetter("nbytes")
 STARTING, READY, INITIALIZER_RAISED = range(3)  # a worker's step
 
 
@@ -139,7 +142,7 @@ class Pool(FutureClient):
         """Returns what the future is to fail with."""
         try:
             arrays = wire.pack(task, self.replies.address)
-            future.nbytes = TASK_BYTES + sum([array.nbytes for array in arrays])
+            future.nbytes = TASK_BYTES + sum(map(_NBYTES, arrays))
             self._sent_bytes += future.nbytes
             self.send(future, arrays)
         except Exception as error:

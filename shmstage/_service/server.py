@@ -183,8 +183,10 @@ class Server:
                 arrays = wire.pack(value, self._trailer)
                 if self._memory_limit and outcome == wire.RETURNED:
                     self._require_fit(arrays)
-                with contextlib.suppress(CancelledError):  # its client has detached
+                try:  # noqa: SIM105, as contextlib is slow for this path
                     job.client.put(arrays, None)
+                except CancelledError:  # its client has detached
+                    pass
         except self._caught as error:
             if outcome == wire.RETURNED:
                 return self._fail(job, error)

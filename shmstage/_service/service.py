@@ -23,7 +23,8 @@ from shmstage._service.server import Server
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from shmstage._service.client import DirectClient, FutureClient, Reply
+    from shmstage._service.client import DirectClient, FutureClient
+    from shmstage._service.future import Reply
 
 DEFAULT_BUFFERSIZE = 128
 

@@ -14,6 +14,7 @@ import inputs
 import loaders
 import nodes
 import release
+import services
 import sharing
 import streams
 import sweep
@@ -33,6 +34,7 @@ CASES = (
     | devices.CASES
     | loaders.CASES
     | training.CASES
+    | services.CASES
     | nodes.CASES
 )
 RELEASED = "(released)"
