@@ -68,6 +68,10 @@ class ProcessPoolExecutor(concurrent.futures.Executor):
         initargs: Its arguments.
         max_tasks_per_child: A worker is replaced after so many tasks. It excludes "fork".
         max_attempts: A task whose worker has died is run again, up to so many times in all.
+
+    Raises:
+        ValueError: A count is below 1.
+        TypeError: A count is no integer, or the initializer is no function.
     """
 
     __module__ = "shmstage"

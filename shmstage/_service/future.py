@@ -37,7 +37,8 @@ class Reply(futures.Future[Any]):
         """It sets what the base class would, but with a cheaper condition."""
         self._condition: Any = _Condition()
         self._state, self._result, self._exception = "PENDING", None, None
-        self._waiters, self._done_callbacks = [], []
+        self._waiters: list[Any] = []
+        self._done_callbacks: list[Any] = []
         self._client: Client | None = client  # until it is done
 
     def cancel(self) -> bool:

@@ -18,6 +18,15 @@ def test_a_kill_while_filling_a_cache_or_building_a_list_tears_nothing_and_block
     assert drive("datasets") > 100
 
 
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_a_kill_at_any_step_of_a_server_leaves_no_request_unanswered(drive, batch_size):
+    assert drive("server", batch_size, module="services") > 200
+
+
+def test_a_kill_at_any_step_of_a_client_leaves_nothing_to_serve(drive):
+    assert drive("client", module="services") > 100
+
+
 def test_a_kill_at_any_step_of_a_repair_loses_nothing(drive, kind):
     assert drive("rollback", kind) > 20
 

@@ -90,3 +90,10 @@ def test_an_unchanged_script_reaches_the_same_losses_under_run_with_a_cache(tmp_
     expected = start(sys.executable, *script).communicate(timeout=PATIENCE)[0]
     assert re.findall(r"loss \S+", out) == re.findall(r"loss \S+", expected) and out.count("loss") == 4
     assert "ImageFolder (48 samples)" in report and "hit rate: 75%" in report
+
+
+def test_images_are_mapped_in_order_though_workers_are_killed(tmp_path):
+    for number, frame in enumerate(frames_of(video("carphone_pristine"))):
+        frame.to_image().save(tmp_path / f"{number}.jpg")
+    equal, count, kills = numbers(r"(\d+) of (\d+) .*; (\d+) workers", finish(example("map_images.py", tmp_path)))
+    assert equal == count == 120 and kills

@@ -197,13 +197,15 @@ def test_a_short_stress_run_balances_its_books(options, monkeypatch):
         ("StagingArea.get", "x = real(*a, **k); x[1][-1:] += 1; return x", "torn"),
         ("Lease.abort", "a[0].ack()", "lost"),
         ("Subscription.get", "real(*a, **k); return real(*a, **k)", "lost"),
+        ("Service.call", "x = real(*a, **k); x[1][-1:] += 1; return x", "torn"),
     ],
 )
 def test_the_stress_tool_notices_a_faulty_container(method, fault, found):
     code = f"import runpy, shmstage\nreal = shmstage.{method}\n"
     code += f"def faulty(*a, **k): {fault}\nshmstage.{method} = faulty\n"
     code += f"runpy.run_path({str(ROOT / 'tools/stress')!r}, run_name='__main__')"
-    options = ["--kind=Broadcast" if "Subscription" in method else "--kind=StagingArea", "--seconds=0.5"]
+    kind = {"Subscription": "Broadcast", "Service": "Service"}.get(method.partition(".")[0], "StagingArea")
+    options = [f"--kind={kind}", "--seconds=0.5"]
     options += ["--spare-readers"] + ["--leases"] * ("Lease" in method)
     run = start(sys.executable, "-c", code, *options)
     lines = [line.split() for line in run.communicate(timeout=60)[0].splitlines()]

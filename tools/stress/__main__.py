@@ -6,6 +6,7 @@ from typing import Any
 import click
 from rich.console import Console
 from rich.table import Table
+from service import ServiceRun
 from supervisor import SAMPLE_SECONDS, Run, Settings
 from workers import KINDS
 
@@ -33,19 +34,21 @@ from workers import KINDS
 def main(kinds: tuple[str, ...], max_stall: float, **settings: Any) -> None:
     if settings["lane"] and settings["leases"]:
         raise click.UsageError("leases do not use the lane")
-    left_out = ["MapStagingArea", "Broadcast"] if settings["leases"] or settings["lane"] else []
+    left_out = ["Broadcast", "Service"] * (settings["leases"] or settings["lane"]) + ["MapStagingArea"] * settings[
+        "lane"
+    ]
     if unfit := [kind for kind in kinds if kind in left_out]:
         raise click.BadParameter(f"{unfit[0]} does not go with these options", param_hint="--kind")
     kinds = kinds or tuple(kind for kind in KINDS if kind not in left_out)
     columns, failed = [], False
     for kind in kinds:
-        run = Run(kind, Settings(**settings))
+        run = (ServiceRun if kind == "Service" else Run)(kind, Settings(**settings))
         facts, faults = run.report()
         failed |= any(faults.values()) or run.longest_stall > max_stall
         columns.append(facts | faults)
     table = Table("", *kinds, box=None)
-    for name in columns[0]:
-        table.add_row(name, *(str(column[name]) for column in columns))
+    for name in dict.fromkeys(name for column in columns for name in column):
+        table.add_row(name, *(str(column.get(name, "")) for column in columns))
     Console().print(table, "FAILED" if failed else "passed")
     sys.exit(failed)
 

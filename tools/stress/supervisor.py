@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import operator
 import os
 import random
 import signal
@@ -15,6 +16,7 @@ import workers
 from workers import LeasingStrand, Strand, SubscribingStrand
 
 import shmstage
+from shmstage import _core
 from shmstage._base.process import die_with
 from shmstage._containers.internals import Internals
 
@@ -45,6 +47,8 @@ class Usage(NamedTuple):
 
 class Run:
     """Even places produce, and odd ones consume. The first two are never killed, so that leaks in them add up."""
+
+    spare_descriptors = 2
 
     def __init__(self, kind: str, settings: Settings) -> None:
         self.kind, self.settings, self.random = kind, settings, random.Random(settings.seed)
@@ -78,7 +82,7 @@ class Run:
         try:
             die_with(supervisor)
             os.nice(10)  # or the supervisor hardly gets to run
-            step = Strand.consume if place % 2 else Strand.produce
+            step = operator.methodcaller("consume" if place % 2 else "produce")
             container = shmstage.attach(self.name) if by_name else self.container
             workers.run([self._strand(number, container) for number in self._strands(place)], step)
         finally:
@@ -166,13 +170,14 @@ class Run:
         time.sleep(0.2)  # a worker's forked child may outlive it briefly
         problem = Internals(self.container).check()
         seen = Internals(self.container).snapshot()
-        left = {"bytes": seen.nbytes, "views": seen.views, "tickets": len(seen.tickets), "peers": len(seen.peers) - 1}
+        tickets = len(seen.tickets) - len(seen.of_kind(_core.TICKET_LAST_CONSUMER))  # which is meant to stay
+        left = {"bytes": seen.nbytes, "views": seen.views, "tickets": tickets, "peers": len(seen.peers) - 1}
         leaks = [f"{count} {what}" for what, count in left.items() if count] + [problem] * bool(problem)
         self.container.detach()
         if any(info.shared_name == self.name for info in shmstage.list_containers()):
             leaks.append("the segment")
         early, late = self.peaks()
-        slack = Usage(self.memory_limit * 2, 8 << 20, 2)
+        slack = Usage(self.memory_limit * 2, 8 << 20, self.spare_descriptors)
         return leaks + [name for name, a, b, c in zip(Usage._fields, early, late, slack, strict=True) if b > a + c]
 
     def peaks(self) -> list[Usage]:
@@ -192,6 +197,17 @@ class Run:
         excused = min(settling if self.settings.leases else unseen, ledger.total(books.EXCUSED))
         return excused, unseen + leased + settling - excused
 
+    def facts(self) -> dict[str, object]:
+        early, late = self.peaks()
+        return {
+            "kills": self.kills,
+            "delivered": self.ledger.total(books.DELIVERED),
+            "longest stall": f"{self.longest_stall:.3f} s",
+            "committed MB, by half": f"{early.committed / 1e6:.1f}, {late.committed / 1e6:.1f}",
+            "RSS MB, by half": f"{early.rss / 1e6:.1f}, {late.rss / 1e6:.1f}",
+            "descriptors, by half": f"{early.descriptors}, {late.descriptors}",
+        }
+
     def report(self) -> tuple[dict[str, object], dict[str, object]]:
         """What happened, and what must be nothing."""
         try:
@@ -208,16 +224,9 @@ class Run:
                 last.take(1, 1)
                 last.check_held()
         total, (excused, lost) = self.ledger.total, self._missing()
-        (early, late), redelivered = self.peaks(), self.container.stats().redelivered
-        seen = Internals(self.container).snapshot()
-        facts = {
-            "kills": self.kills,
-            "delivered": total(books.DELIVERED),
-            "cut short just after an ack" if self.settings.leases else "died with their reader": excused,
-            "longest stall": f"{self.longest_stall:.3f} s",
-            "committed MB, by half": f"{early.committed / 1e6:.1f}, {late.committed / 1e6:.1f}",
-            "RSS MB, by half": f"{early.rss / 1e6:.1f}, {late.rss / 1e6:.1f}",
-            "descriptors, by half": f"{early.descriptors}, {late.descriptors}",
+        redelivered, seen = self.container.stats().redelivered, Internals(self.container).snapshot()
+        facts = self.facts() | {
+            "cut short just after an ack" if self.settings.leases else "died with their reader": excused
         }
         faults = {
             "lost": lost,

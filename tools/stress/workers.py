@@ -21,7 +21,7 @@ import shmstage
 
 DTYPES, SHAPES = ["int64", "uint8"], [(2,), (-1,)]
 ALIKE = range(4033, 4097)  # payloads whose records have one size
-KINDS = ["StagingArea", "FIFOQueue", "PaddingFIFOQueue", "MapStagingArea", "Queue", "Broadcast"]
+KINDS = ["StagingArea", "FIFOQueue", "PaddingFIFOQueue", "MapStagingArea", "Queue", "Broadcast", "Service"]
 
 
 def create(kind: str, capacity: int, **options: Any) -> Any:
@@ -32,6 +32,9 @@ def create(kind: str, capacity: int, **options: Any) -> Any:
         "MapStagingArea": lambda: shmstage.MapStagingArea(DTYPES, ordered=True, capacity=capacity, **options),
         "Queue": lambda: shmstage.Queue(capacity, **options),
         "Broadcast": lambda: shmstage.Broadcast(DTYPES, capacity=capacity, **options),
+        "Service": lambda: shmstage.Service(
+            options["shared_name"], capacity=capacity, memory_limit=options["memory_limit"], max_attempts=1000
+        ),
     }[kind]()
 
 
@@ -125,8 +128,8 @@ class Strand:
 class LeasingStrand(Strand):
     def _lease(self, count: int, timeout: float | None) -> tuple[Any, list[Any]]:
         if count == 1:
-            lease = self.container.lease(self.random.choice((None, True, False)), timeout=timeout)
-            return lease, [lease.element]
+            lease = self.container.lease(copy=self.random.choice((None, True, False)), timeout=timeout)
+            return lease, [lease.element[1] if self.is_map else lease.element]
         lease = self.container.lease_up_to(count, max_wait=0.001, return_shapes=True, timeout=timeout)
         (heads, payloads), (_, sizes) = lease.element
         return lease, [(head, payload[:size]) for head, payload, (size,) in zip(heads, payloads, sizes, strict=True)]
