@@ -6,6 +6,7 @@ import dataclasses
 import os
 import random
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -212,6 +213,8 @@ def run(strands: list[Strand], step: Callable[[Strand], None]) -> None:
     """A worker process's whole life."""
     signal.signal(signal.SIGINT, _on_ctrl_c)
     warnings.filterwarnings("ignore", ".*dropped unsettled")  # by an interrupt
+    # Python drops an interrupt that comes inside a finalizer.
+    sys.unraisablehook = lambda seen: seen.exc_type is KeyboardInterrupt or sys.__unraisablehook__(seen)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for strand in strands[1:]:
         threading.Thread(target=_keep_going, args=(strand, step)).start()
