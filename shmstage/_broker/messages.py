@@ -47,6 +47,8 @@ def closing(seen: Snapshot) -> str:
 
 
 def start_afresh(description: Description) -> str:
+    if description.kind is kinds.SERVICE:
+        return " Its name is free again once all its processes have left it." * bool(description.shared_name)
     return ' To start afresh, create it with if_exists="replace".' if description.shared_name else ""
 
 
@@ -178,7 +180,7 @@ def explain(
             return errors.InvalidArgumentError(f"{label}: replace=True needs a whole element. Give every component.")
         case _core.ST_TAKEN:
             return errors.InvalidArgumentError(
-                f"{label}: a requested component of key {detail} has been taken. Ask for the rest with indices."
+                f"{label}: a requested component of key {detail} has been taken. Get the rest, with indices."
             )
     seen = Snapshot.of(core, brief=status != _core.ST_LOCK_TIMEOUT)
     match status:

@@ -6,7 +6,7 @@ import fcntl
 import os
 import threading
 import time
-from typing import Any
+from typing import Any, NoReturn
 
 from shmstage import _core
 from shmstage._base.arguments import seconds
@@ -52,16 +52,21 @@ class JoinableQueue(Queue[Item], kind=kinds.JOINABLE_QUEUE):
         self._count(1)
         return arrays
 
+    def _lease_as(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise InvalidArgumentError(
+            "a JoinableQueue has no leases, since an object that came back would be counted twice. Use a Queue."
+        )
+
     def task_done(self) -> None:
         """Say that one object has been dealt with.
 
         Raises:
             ValueError: It is called more often than there have been objects.
         """
-        if (done := self._core.tally(DONE, 1)) > self._reader.objects_seen:
+        if (done := self._core.tally(DONE, 1)) > self._reader.objects_taken:
             seen = Snapshot.of(self._core, brief=True)
-            self._reader.objects_seen = seen.total_in
-            if done > seen.total_in:
+            self._reader.objects_taken = seen.total_out
+            if done > seen.total_out + seen.size:
                 self._core.tally(DONE, -1)
                 raise InvalidArgumentError("task_done() called too many times")
         self._count(-1)
@@ -81,12 +86,12 @@ class JoinableQueue(Queue[Item], kind=kinds.JOINABLE_QUEUE):
             is_ours = self._reader.pid == os.getpid() and self._reader.unfinished
             is_in_hand = is_ours or files.is_locked(self._core.fd, WORKING_BYTE) or done != last_done
             last_done = done
-            if is_in_hand or seen.total_out - seen.leased <= done:
+            if is_in_hand or seen.total_out <= done:
                 working_at = time.monotonic()
             elif time.monotonic() - working_at > LOST_SECONDS:
                 raise PeerLostError(
-                    f"{label}: {seen.total_out - seen.leased - done} objects will never be done, as their reader has "
-                    "died or left before its task_done(). To have another reader get them instead, use lease()."
+                    f"{label}: {seen.total_out - done} objects will never be done, as their reader has "
+                    "died or left before its task_done(). To have another reader get them instead, lease from a Queue."
                 )
         raise DeadlineExceededError(f"{label}: timed out waiting for task_done().")
 
@@ -101,8 +106,9 @@ class _Reader:
 
     def __init__(self) -> None:
         self.pid, self.lock = os.getpid(), threading.RLock()
-        self.unfinished = self.objects_seen = 0
+        self.unfinished = self.objects_taken = 0
 
 
 class _AioJoinable(AioObjects[Item]):
     _take = twin(JoinableQueue._take)
+    _lease_as = twin(JoinableQueue._lease_as)

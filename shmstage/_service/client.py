@@ -1,6 +1,8 @@
 """A client's side: sending requests, and waiting for replies in the caller's thread or in one that settles futures."""
 
+import collections
 import contextlib
+import logging
 import threading
 import time
 from concurrent import futures
@@ -18,7 +20,7 @@ from shmstage._service.future import Reply
 
 CHECK_SECONDS = 0.2  # how often a client that waits looks at what has become of its requests
 NO_SERVER_SECONDS = 10.0
-LOCK_PATIENCE = 1.0  # for giving a request up, which must not hang behind a stopped process
+LOCK_PATIENCE = 1.0  # for a future's methods, which must not hang behind a stopped process
 
 
 def timed_out(requests: Handle) -> DeadlineExceededError:
@@ -38,12 +40,13 @@ class _Client:
         self._inbox = self.replies._core
         Internals(self.replies).take_role()
         self._served_at, self._has_warned = time.monotonic(), False
+        self._given_up, self._discarding = collections.deque[int](), threading.Lock()
 
     def _result(self, key: int, reply: Arrays, outcome: int) -> tuple[Any, BaseException | None]:
         """What the function has returned, or what the call is to raise."""
         try:
             value = codec.unpack(reply[:-1])
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return None, error
         if outcome == wire.RETURNED:
             return value, None
@@ -77,9 +80,36 @@ class _Client:
             )
 
     def _give_up(self, key: int) -> None:
-        """If a server has begun it, its reply is not sent."""
-        with contextlib.suppress(Error):
-            self._core.discard(key, LOCK_PATIENCE, False)
+        """If a server has begun it, its reply is not sent. Behind a stopped process, a thread sees to that."""
+        if not self._given_up:
+            try:
+                self._core.discard(key, 0.0, False)
+                return
+            except CancelledError:
+                return
+            except DeadlineExceededError:
+                pass
+        self._given_up.append(key)
+        if self._discarding.acquire(False):
+            threading.Thread(target=self._discard_later, name="shmstage-cancel", daemon=True).start()
+
+    def _discard_later(self) -> None:
+        while True:
+            while self._given_up:
+                with contextlib.suppress(CancelledError):
+                    self._core.discard(self._given_up[0], None, False)
+                self._given_up.popleft()
+            self._discarding.release()
+            if not self._given_up or not self._discarding.acquire(False):
+                return
+
+    def _next_reply(self, timeout: float) -> Arrays:
+        try:
+            reply: Arrays = self._inbox.get(None, timeout)
+        except CancelledError:
+            self._core.shown(False)  # whose error names the service
+            raise
+        return reply
 
 
 class DirectClient(_Client):
@@ -93,9 +123,10 @@ class DirectClient(_Client):
             self._send(key, arrays, deadline)
             result, error = self._await(key, deadline)
         except BaseException:
+            self._inbox.role_word = key  # which servers see at once, whoever has the lock
             self._give_up(key)
             with contextlib.suppress(Error):
-                self._inbox.clear(LOCK_PATIENCE)
+                self._inbox.clear(0.0)
             raise
         try:
             if error is not None:
@@ -118,7 +149,7 @@ class DirectClient(_Client):
         while True:
             left = deadline.left()
             try:
-                reply = self._inbox.get(None, CHECK_SECONDS if left is None else min(left, CHECK_SECONDS))
+                reply = self._next_reply(CHECK_SECONDS if left is None else min(left, CHECK_SECONDS))
             except DeadlineExceededError:
                 if deadline.left() == 0:
                     raise timed_out(self._requests) from None
@@ -186,8 +217,10 @@ class FutureClient(_Client):
 
     def withdraw(self, future: Reply) -> bool:
         """Takes it back, unless a server has begun it."""
-        with self.lock, contextlib.suppress(CancelledError):
-            return future.is_sent and self._core.withdraw(future.key, None) and self._take(future.key) is future
+        with self.lock, contextlib.suppress(Error):
+            return (
+                future.is_sent and self._core.withdraw(future.key, LOCK_PATIENCE) and self._take(future.key) is future
+            )
         return False
 
     def give_up(self, future: Reply) -> None:
@@ -197,8 +230,8 @@ class FutureClient(_Client):
             future.settle_as_cancelled()
 
     def has_begun(self, future: Reply) -> bool:
-        with contextlib.suppress(CancelledError):
-            return future.is_sent and ((state := self._core.key_state(future.key, None)) is None or state[0])
+        with contextlib.suppress(Error):
+            return future.is_sent and ((state := self._core.key_state(future.key, LOCK_PATIENCE)) is None or state[0])
         return False
 
     def _take(self, key: int) -> Reply | None:
@@ -211,7 +244,7 @@ class FutureClient(_Client):
                 check_at = time.monotonic() + CHECK_SECONDS
                 with contextlib.suppress(DeadlineExceededError):
                     while (left := check_at - time.monotonic()) > 0:
-                        self._deliver(self._inbox.get(None, left))
+                        self._deliver(self._next_reply(left))
                 with contextlib.suppress(DeadlineExceededError):  # a stopped process has the lock
                     self._check()
         except BaseException as error:  # mostly because the service has been unlinked or detached
@@ -231,7 +264,11 @@ class FutureClient(_Client):
     def _deliver(self, reply: Arrays) -> None:
         key, outcome = reply[-1].tolist()
         if future := self._take(key):
-            future.settle(*self._result(key, reply, outcome))
+            result, error = self._result(key, reply, outcome)
+            try:
+                future.settle(result, error)
+            except BaseException:  # the future has logged any other
+                logging.getLogger("concurrent.futures").exception("exception calling callback for %r", future)
 
     def _check(self) -> None:
         """Servers take the oldest first, so this stops at a request that none has had yet."""

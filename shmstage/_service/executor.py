@@ -98,9 +98,17 @@ class ProcessPoolExecutor(concurrent.futures.Executor):
             max_tasks_per_child = _count("max_tasks_per_child", max_tasks_per_child)
             if mp_context.get_start_method() == "fork":
                 raise refuse("mp_context", "fork", "another start method, since max_tasks_per_child is set")
-        self._pool = Pool(mp_context, count, Job(initializer, tuple(initargs), max_tasks_per_child), max_attempts)
-        _finish_at_exit(self._pool)
-        weakref.finalize(self, self._pool.close).atexit = False
+        job = Job(initializer, tuple(initargs), max_tasks_per_child)
+        self._new_pool = functools.partial(Pool, mp_context, count, job, max_attempts)
+        self._pools: dict[int, Pool] = {}
+        self._pool = self._own_pool()
+
+    def _own_pool(self) -> Pool:
+        """A forked child, such as a daemon or a web server's worker, gets one of its own."""
+        pool = self._pools.setdefault(os.getpid(), self._new_pool())
+        _finish_at_exit(pool)
+        weakref.finalize(self, pool.close).atexit = False
+        return pool
 
     @property
     def _processes(self) -> dict[int, Any]:
@@ -111,6 +119,8 @@ class ProcessPoolExecutor(concurrent.futures.Executor):
         """Schedule `fn(*args, **kwargs)`. It never waits. What cannot be pickled fails only its own future."""
         if _is_exiting:
             raise RuntimeError("cannot schedule new futures after interpreter shutdown")
+        if not self._pool.supervisor.is_ours() and not self._pool.is_closing:
+            self._pool = self._own_pool()
         return self._pool.submit((fn, args, kwargs))
 
     def map(

@@ -12,6 +12,7 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple
 
 from shmstage._base.errors import PeerLostError
+from shmstage._broker import files
 from shmstage._containers.internals import Internals
 from shmstage._service import wire
 from shmstage._service.client import FutureClient
@@ -121,13 +122,15 @@ class Pool(FutureClient):
     def _add_workers(self) -> None:
         """Forks come at once, before this pool has threads. Other workers are slow to start, so they come on demand."""
         children = self.supervisor.children
-        while len(children) < self._count and (self._is_forked or len(children) <= len(self.pending)):
-            self._start(len(children))
-            if not self._is_forked:
-                break
-        if not self._manager:
-            self._manager = threading.Thread(target=self._manage, name="shmstage-executor", daemon=True)
-            self._manager.start()
+        try:
+            while len(children) < self._count and (self._is_forked or len(children) <= len(self.pending)):
+                self._start(len(children))
+                if not self._is_forked:
+                    break
+        finally:
+            if children and not self._manager:
+                self._manager = threading.Thread(target=self._manage, name="shmstage-executor", daemon=True)
+                self._manager.start()
 
     def _start(self, number: int) -> None:
         self.supervisor.status.steps[number] = STARTING
@@ -196,7 +199,9 @@ class Pool(FutureClient):
             return super().withdraw(future)
 
     def _lost(self, key: int, attempts: int) -> BaseException:
-        death = self._deaths.pop(key, None)
+        for _ in files.pauses(2 * CHECK_SECONDS):  # in which the manager notices
+            if death := self._deaths.pop(key, None):
+                break
         fate = f"(pid {death.pid}) {death.cause}" if death else "died"
         again = f", as had {attempts - 1} before it" * (attempts > 1)
         return WorkerDied(
@@ -250,6 +255,8 @@ class Pool(FutureClient):
 
     def abort(self, cause: str, signal_number: int = signal.SIGKILL) -> None:
         """Ends the workers, and fails every task."""
+        if not self.supervisor.is_ours():
+            return
         with self.lock:
             self.broken = self.broken or f"The process pool is not usable anymore: {cause}."
             waiting, self._backlog = self._backlog, collections.OrderedDict()
@@ -270,6 +277,8 @@ class Pool(FutureClient):
             collector.join()
 
     def cancel_all(self) -> None:
+        if not self.supervisor.is_ours():
+            return
         with self.lock:
             futures = [*self.pending.copy().values(), *self._backlog]
         for future in reversed(futures):

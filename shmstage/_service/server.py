@@ -20,7 +20,7 @@ from shmstage._base.errors import (
 from shmstage._broker import abandoned
 from shmstage._broker.handle import Handle
 from shmstage._containers import codec
-from shmstage._containers.internals import Internals
+from shmstage._containers.internals import Internals, RoleWord
 from shmstage._containers.lease import Lease
 from shmstage._service import wire
 from shmstage._workers.failures import Failure
@@ -29,10 +29,14 @@ TIDY_SECONDS = 0.5  # how often it lets go of the queues of clients that have go
 MOST_CLIENTS = 64  # whose queues it keeps open, as each takes descriptors
 
 
+class _Client(Internals):
+    given_up_to = RoleWord()  # of a client that makes one call at a time: the key of the last that it has given up
+
+
 class _Job(NamedTuple):
     lease: Lease
     key: int
-    client: Internals
+    client: _Client
     request: Any
 
 
@@ -53,12 +57,12 @@ class Server:
         self._requests, self._core = requests, requests.core
         self._function, self._caught, self._on_lease = function, caught, on_lease
         self._memory_limit = requests.description.memory_limit
-        self._clients: dict[bytes, Internals] = {}  # by address, oldest first
+        self._clients: dict[bytes, _Client] = {}  # by address, oldest first
         self._open: list[Lease] = []
         self._trailer, self._tidy_at = np.empty(2, np.int64), 0.0
 
     def add_client(self, address: bytes, replies: wire.ReplyQueue) -> None:
-        self._clients[address] = Internals(replies)
+        self._clients[address] = _Client(replies)
 
     def run(self, step: Callable[[], bool], most: float = float("inf")) -> None:
         """Repeats the step until the service is closed and drained, or so many steps have called the function."""
@@ -140,7 +144,7 @@ class Server:
         key, arrays = lease.element
         address = arrays[-1].tobytes()
         client = self._clients.get(address) or self._connect(address)
-        if not client or not client.is_role_taken():
+        if not client or not client.is_role_taken() or key <= client.given_up_to:
             lease.ack()
             return None
         if (attempt := lease.attempt) > 1 and attempt > wire.max_attempts(self._requests):
@@ -154,7 +158,7 @@ class Server:
             self._fail(_Job(lease, key, client, None), error)
             return None
 
-    def _connect(self, address: bytes) -> Internals | None:
+    def _connect(self, address: bytes) -> _Client | None:
         if len(self._clients) >= MOST_CLIENTS:
             del self._clients[next(iter(self._clients))]
         try:

@@ -8,7 +8,7 @@ import functools
 import os
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from shmstage._base.arguments import Deadline, flag, integer, refuse, seconds
@@ -29,6 +29,13 @@ if TYPE_CHECKING:
 DEFAULT_BUFFERSIZE = 128
 
 
+class _Default(int):
+    """Tells a default from the same number when it is given."""
+
+
+_UNSET = _Default(wire.DEFAULT_ATTEMPTS)
+
+
 class _Clients:
     """One process's ways to a service, each made at its first use. `concurrent.futures` is slow to import."""
 
@@ -39,11 +46,10 @@ class _Clients:
         self.futures: FutureClient | None = None
         self._making = threading.Lock()
 
-    def make_direct(self) -> DirectClient:
+    def new_direct(self) -> DirectClient:
         from shmstage._service.client import DirectClient
 
-        self.direct = DirectClient(self._requests)
-        return self.direct
+        return DirectClient(self._requests)
 
     def make_futures(self) -> FutureClient:
         from shmstage._service.client import FutureClient
@@ -77,14 +83,14 @@ class Service(Container, kind=kinds.SERVICE):
         *,
         capacity: int | None = None,
         memory_limit: int | str | None = None,
-        max_attempts: int = wire.DEFAULT_ATTEMPTS,
+        max_attempts: int = _UNSET,
         mode: int = 0o600,
     ) -> None:
         attempts = integer("max_attempts", max_attempts, least=1, most=1 << 20)
         options: dict[str, Any] = {"shared_name": shared_name, "container": container, "mode": mode}
         request = Request(kinds.SERVICE, capacity=capacity, memory_limit=memory_limit, temporary=True, **options)
         self._adopt(request.open())
-        if attempts != wire.DEFAULT_ATTEMPTS:
+        if max_attempts is not _UNSET:
             self._core.role_word = attempts
 
     def _adopt(self, opened: handle.Handle) -> None:
@@ -128,9 +134,12 @@ class Service(Container, kind=kinds.SERVICE):
         clients = self._own_clients()
         if clients.direct_is_free.acquire(False):
             try:
-                return (clients.direct or clients.make_direct()).call(request, timeout)
+                clients.direct = clients.direct or clients.new_direct()
+                return clients.direct.call(request, timeout)
             finally:
                 clients.direct_is_free.release()
+        if clients.futures and clients.futures.collector is threading.current_thread():  # in a future's callback
+            return clients.new_direct().call(request, timeout)
         deadline = Deadline(timeout)
         client, future = self._submit(request, timeout)
         try:
@@ -162,8 +171,16 @@ class Service(Container, kind=kinds.SERVICE):
             del under_way[future]
             return reply
 
+        def until_error() -> Iterator[Any]:
+            try:
+                for request in requests:  # noqa: UP028, as `yield from` would close the caller's generator
+                    yield request
+            except Exception as error:  # it comes after the replies to the earlier ones
+                errors.append(error)
+
+        errors: list[Exception] = []
         try:
-            for request in requests:
+            for request in until_error():
                 client, future = self._submit(request)
                 under_way[future] = client
                 if not ordered:
@@ -172,6 +189,8 @@ class Service(Container, kind=kinds.SERVICE):
                     yield next_reply()
             while under_way:
                 yield next_reply()
+            if errors:
+                raise errors.pop()
         finally:
             for future, client in reversed(under_way.items()):
                 client.give_up(future)

@@ -288,3 +288,12 @@ def test_an_executor_that_has_ended_leaves_no_thread_or_descriptor():
         return threads, len(os.listdir("/proc/self/fd")) - before
 
     assert Child(job).result() == ([1] * 5, 0)
+
+
+def test_one_that_was_made_before_a_fork_works_in_the_child(kind):
+    def job():
+        with executor:
+            return executor.submit(os.getppid).result() == os.getpid()
+
+    executor = kind(1)
+    assert Child(job).result()

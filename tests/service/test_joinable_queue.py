@@ -40,16 +40,15 @@ def test_join_raises_if_a_reader_has_died_before_its_task_done():
     assert results.size() == 4
 
 
-@pytest.mark.parametrize("where", ["child", "asyncio", "lease"])
+@pytest.mark.parametrize("where", ["child", "asyncio"])
 def test_join_waits_for_a_slow_reader(where, monkeypatch):
     monkeypatch.setattr("shmstage._containers.joinable.LOST_SECONDS", 0)
     queue, gate = shmstage.JoinableQueue(), shmstage.Queue()
     queue.put(1)
 
     def read():
-        taken = {"child": queue.get, "asyncio": lambda: asyncio.run(queue.aio.get()), "lease": queue.lease}[where]()
+        queue.get() if where == "child" else asyncio.run(queue.aio.get())
         gate.put(1), wait_until(lambda: not gate.size())
-        taken.ack() if where == "lease" else None
         queue.task_done()
 
     child = Child(read)
@@ -62,3 +61,10 @@ def test_join_waits_for_a_slow_reader(where, monkeypatch):
 def test_what_is_cleared_is_not_waited_for():
     (queue := shmstage.JoinableQueue()).put(1)
     queue.clear(), queue.join(0)
+    with pytest.raises(ValueError, match="too many times"):
+        queue.task_done()
+    queue.put(2)
+    with pytest.raises(shmstage.DeadlineExceededError):
+        queue.join(0)
+    with pytest.raises(shmstage.InvalidArgumentError, match="no leases"):
+        queue.lease()

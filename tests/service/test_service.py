@@ -5,8 +5,10 @@ import concurrent.futures
 import itertools
 import os
 import pickle
+import sys
 import threading
 import traceback
+import types
 
 import numpy as np
 import pytest
@@ -14,7 +16,19 @@ import pytest
 import shmstage
 from shmstage import CancelledError, DeadlineExceededError, InvalidArgumentError, PeerLostError, Queue, Service
 from shmstage._service import client
-from tests.helpers import PATIENCE, START_METHODS, Child, die, finish, in_thread, segments, start_script, wait_until
+from tests.helpers import (
+    PATIENCE,
+    START_METHODS,
+    Child,
+    die,
+    finish,
+    in_thread,
+    keep_checking,
+    segments,
+    start_script,
+    stopped_lock_holder,
+    wait_until,
+)
 
 
 class Refusal(Exception):
@@ -179,8 +193,8 @@ def test_a_request_that_its_client_has_given_up_is_not_begun(how):
         with pytest.raises(asyncio.TimeoutError):
             asyncio.run(asyncio.wait_for(service.aio.call(1), 0.01))
     elif how == "map":
-        with pytest.raises(ZeroDivisionError):
-            list(service.map(1 // number for number in (1, 0)))
+        with pytest.raises(KeyboardInterrupt):
+            list(service.map(number or fail(KeyboardInterrupt()) for number in (1, 0)))
     elif how == "detach":
         with Service("a") as other:
             future = other.submit(1)
@@ -286,3 +300,34 @@ def test_wrong_arguments_are_named():
     ]:
         with pytest.raises(InvalidArgumentError, match=text):
             call()
+
+
+def test_an_error_of_maps_input_comes_after_the_earlier_replies():
+    servers(service := Service())
+    replies = service.map(6 // number for number in (1, 2, 0))
+    assert [next(replies), next(replies)] == [12, 6]
+    with pytest.raises(ZeroDivisionError):
+        next(replies)
+
+
+def test_a_callback_may_call_while_another_thread_does_and_may_exit():
+    service, gate, inner = Service(), Queue(), concurrent.futures.Future()
+    first = service.submit(1)
+    first.add_done_callback(lambda _: inner.set_result(service.call(2)) or sys.exit())
+    slow = in_thread(service.call, 0)
+    wait_until(lambda: service.size() == 2)
+    other = service.submit(3)
+    servers(service, 2, lambda number: number or gate.get())
+    assert (inner.result(PATIENCE), other.result(PATIENCE)) == (2, 3)
+    gate.put(4)
+    assert slow.result() == 4
+
+
+def test_a_call_that_times_out_behind_a_stopped_process_is_not_begun_later():
+    service, begun = Service(), []
+    late = in_thread(service.call, 1, 3)
+    wait_until(service.size)
+    holder = stopped_lock_holder(types.SimpleNamespace(container=service), keep_checking)
+    assert isinstance(late.exception(), DeadlineExceededError)
+    holder.kill(), service.close(), service.serve(begun.append)
+    assert not begun
