@@ -3,6 +3,7 @@ that is half made. Its creator locks a byte of it meanwhile, by which others tel
 """
 
 import contextlib
+import math
 import os
 import resource
 from collections.abc import Iterator
@@ -14,10 +15,14 @@ from shmstage._broker import files, identity, shm
 from shmstage._broker.description import Description
 from shmstage._broker.messages import no_room
 from shmstage._broker.names import Address
+from shmstage._schema.dtypes import is_variable
+from shmstage._schema.schema import Schema
 
 ADDRESS_SPACE = 1 << 47
 LARGEST_RANGE = 256 << 30
 SMALLEST_RANGE = 1 << 20
+# No limit counts views, leases or the part of a batch that has been gathered.
+RANGES_PER_LIMIT, RANGE_FOR_HOLDERS = 16, 64 << 20
 
 
 def _mapped_bytes() -> int:
@@ -26,12 +31,37 @@ def _mapped_bytes() -> int:
     return int(psutil.Process().memory_info().vms)
 
 
-def _address_range(fd: int) -> int:
+def _mapped_by_containers() -> int:
+    with open("/proc/self/maps", "rb") as maps:
+        ranges = [line.split(maxsplit=1)[0].split(b"-") for line in maps if b"shmstage-" in line]
+    return sum(int(end, 16) - int(start, 16) for start, end in ranges)
+
+
+def _most_staged(description: Description) -> float:
+    """The bytes that its limits allow, with what each element takes beyond its own."""
+    schema, most = Schema.from_json(description.schema, opaque_ml_dtypes=True), description.memory_limit or math.inf
+    known = [shape for shape in schema.shapes if shape is not None and -1 not in shape]
+    if not description.capacity or not known or len(known) < len(schema.dtypes) or any(map(is_variable, schema.dtypes)):
+        return most
+    element = sum(dtype.itemsize * math.prod(shape) + 256 for dtype, shape in zip(schema.dtypes, known, strict=True))
+    return min(most, description.capacity * element)
+
+
+def _share_of(left: int, description: Description) -> int:
+    """Under `ulimit -v`. However many containers there are, they leave the program about half of what it had."""
+    ours = _mapped_by_containers()
+    share = max((left - ours) // 4, min(left // 4, (left + ours) // 256))
+    if (staged := _most_staged(description)) == math.inf:
+        return share
+    return int(min(left // 4, RANGE_FOR_HOLDERS + RANGES_PER_LIMIT * staged))
+
+
+def _address_range(fd: int, description: Description) -> int:
     """Twice the file system, so that gaps between blocks cost no room; or a share of the address space that is left."""
     store = os.fstatvfs(fd)
     size = min(2 * store.f_blocks * store.f_frsize or MEMORY_BYTES, LARGEST_RANGE)
     if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        size = min(size, (limit - _mapped_bytes()) // 4)
+        size = min(size, _share_of(limit - _mapped_bytes(), description))
     if size > ADDRESS_SPACE // 2048:  # so that thousands of containers fit in one process
         size = min(size, (ADDRESS_SPACE - _mapped_bytes()) // 512)
     return max(size, SMALLEST_RANGE) // SMALLEST_RANGE * SMALLEST_RANGE
@@ -54,7 +84,7 @@ def formatted(description: Description, address: Address | None, mode: int) -> I
             cleanup.enter_context(files.exclusively(fd, _core.BYTE_CREATING))
         else:  # its mode stays open: only /proc leads to it, and a process must reach it still after a setuid
             cleanup.callback(os.close, fd := create_memory_file(f"shmstage-{description.id}"))
-        address_range = _address_range(fd)
+        address_range = _address_range(fd, description)
         if lacking := identity.format_segment(
             fd,
             description.encode(),

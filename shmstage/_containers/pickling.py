@@ -28,6 +28,8 @@ def unpack(arrays: Sequence[Any]) -> Any:
     """The object that `codec.pack` has made these arrays of."""
     if len(arrays) == 1:
         return pickle.loads(arrays[0])
+    if arrays[0].ndim == 2:  # a plain object's. Pickle puts each buffer in its place as it is.
+        return pickle.loads(arrays[0], buffers=arrays[1:])
     unpickler = _Unpickler(io.BytesIO(arrays[0].data))
     unpickler.arrays = arrays
     return unpickler.load()

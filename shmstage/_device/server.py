@@ -11,7 +11,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from shmstage._base.errors import AlreadyExistsError, Error
+from shmstage._base.errors import AlreadyExistsError, Error, ResourceExhaustedError
 from shmstage._base.process import die_with
 from shmstage._broker import files
 from shmstage._containers.staging import StagingArea
@@ -85,7 +85,13 @@ class Server:
                 if self._settings.processes
                 else threading.Thread(target=run, name=f"device-{ordinal}", daemon=True)
             )
-            self._runners[-1].start()
+            try:
+                self._runners[-1].start()
+            except (RuntimeError, OSError) as error:
+                self._runners.pop()
+                raise ResourceExhaustedError(
+                    f"device {ordinal} cannot be started ({error}). Use fewer, or raise `ulimit -v` and `ulimit -u`."
+                ) from error
         for ordinal, (runner, row) in enumerate(zip(self._runners, self._table.rows, strict=True)):
             for _ in files.pauses(None):
                 alive = runner.is_alive()

@@ -138,18 +138,31 @@ def _rebuild(described: Any) -> DType:
     return rebuilt
 
 
-TEXTS: dict[DType, bytes] = {}
-"""Every dtype that has been approved so far. The core reads it."""
+MOST_REMEMBERED = 256  # dtypes. Records of text may each have one of their own.
 
 
-def text_of(dtype: DType) -> bytes:
-    if (text := TEXTS.get(dtype)) is None:
+def _remember(table: dict[Any, Any], key: Any, value: Any) -> None:
+    if len(table) >= MOST_REMEMBERED:
+        table.clear()
+    table[key] = value
+
+
+class _Texts(dict[DType, bytes]):
+    def __missing__(self, dtype: DType) -> bytes:
         if is_variable(dtype) or is_ml(dtype):
             text = (show(dtype) if is_variable(dtype) else _ML_PREFIX + dtype.name).encode()
         else:
             text = (dtype.str if dtype.fields is None else json.dumps(_describe(dtype))).encode()
-        text = TEXTS.setdefault(dtype, text)  # never replaced, because the core borrows it
-    return text
+        _remember(self, dtype, text)
+        return text
+
+
+TEXTS = _Texts()
+"""The dtypes that have been approved lately. The core reads it."""
+
+
+def text_of(dtype: DType) -> bytes:
+    return TEXTS[dtype]
 
 
 class _ByText(dict[bytes, DType]):
@@ -161,7 +174,7 @@ class _ByText(dict[bytes, DType]):
             dtype = parse(_rebuild(json.loads(text)) if text[0] == "[" else text.removeprefix(_ML_PREFIX))
         except (TypeError, ValueError, LookupError, SyntaxError, OverflowError, RecursionError):
             raise DataLossError(f"the stored dtype {text[:80]!r} is damaged. Unlink the container.") from None
-        self[stored] = dtype
+        _remember(self, stored, dtype)
         return dtype
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import gc
 import itertools
 import os
 import pickle
@@ -274,6 +275,7 @@ def test_ctrl_c_in_a_server_gives_its_request_to_the_next():
 
 def test_a_dropped_service_ends_its_thread_and_closes_its_files():
     def job():
+        gc.collect()  # what earlier tests have left in the parent
         before = len(os.listdir("/proc/self/fd"))
         thread = in_thread(Service("a").serve, answer)
         service = Service("a")

@@ -268,3 +268,30 @@ def test_a_subclass_of_a_container_unpickles_with_its_attributes():
         True,
         1,
     )
+
+
+def test_a_plain_objects_arrays_travel_beside_a_pickle_that_needs_no_code_of_ours():
+    row, queue = np.arange(3.0), shmstage.Queue()
+    sent = {"a": [1, (row, "x")], 2: np.array(5, "i1"), "f": abs, "empty": np.zeros((0, 2), "c8")}
+    pickled, *arrays = codec.pack(sent)
+    assert b"shmstage" not in pickled.tobytes() and arrays[0] is row is sent["a"][1][0]
+    queue.put(sent)
+    assert_same(queue.get(), sent)
+
+
+def test_what_occurs_twice_in_a_plain_object_arrives_as_one():
+    queue, row, numbers, loop = shmstage.Queue(), np.arange(3), [1], [np.arange(2)]
+    loop.append(loop)
+    for part in (row, numbers, [row], {"a": (row,)}):
+        queue.put([part, np.ones(1), part])
+        first, _, second = queue.get()
+        assert first is second
+    queue.put(loop)
+    assert (found := queue.get())[1] is found
+
+
+@pytest.mark.parametrize("count", [32, 33, 2000])
+def test_a_plain_object_may_have_any_number_of_arrays(count):
+    (queue := shmstage.Queue()).put(rows := [np.full(2, number) for number in range(count)])
+    assert_same(queue.get(), rows)
+    assert_same(pickle.loads(codec.dumps(rows)), rows)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import cliffs
 import costs
 import devices
 import history
@@ -27,6 +28,7 @@ from rich.text import Text
 CASES = (
     streams.CASES
     | sharing.CASES
+    | cliffs.CASES
     | sweep.CASES
     | inputs.CASES
     | costs.CASES

@@ -1,7 +1,8 @@
-"""Running trials: each in a fresh process, contenders interleaved, and the medians at the end."""
+"""Running trials: each in a fresh process, contenders in shuffled turns, and the medians at the end."""
 
 import dataclasses
 import multiprocessing
+import random
 import statistics
 import time
 import traceback
@@ -120,7 +121,7 @@ def measure(case: Case, repeats: int) -> dict[str, dict[str, Any]]:
     places: dict[str, list[str | None]] = {name: [] for name in case.contenders}
     failures: dict[str, str] = {}
     for _ in range(repeats):
-        for name, trial in case.contenders.items():
+        for name, trial in random.sample(list(case.contenders.items()), len(trials)):  # a host's modes come by turns
             try:
                 if name not in failures:
                     figures, place = _placed(trial) if case.by_distance else (isolated(trial), None)

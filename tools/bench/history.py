@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import os
+import pickle
 import time
+import tracemalloc
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -57,6 +59,62 @@ def after_views(count: int) -> Figures:
             area.get(timeout=0)
 
     return each(time_out, 20_000) | {"µs for stats()": each(lambda _: area.stats(), 5000)["µs"]}
+
+
+def returning(count: int) -> Figures:
+    """Leases are given back in order, and a reader takes one for every two."""
+    area = shmstage.StagingArea("int64", ())
+    leases = [area.put(number) or area.lease() for number in range(count)]
+    start = time.perf_counter()
+    for position, lease in enumerate(leases):
+        lease.abort()
+        if position % 2:
+            area.get()
+    return {"µs": 1e6 * (time.perf_counter() - start) / count}
+
+
+def beside_subscribers(count: int) -> Figures:
+    async def main() -> Figures:
+        readers = [asyncio.ensure_future(stream.subscribe().aio.get()) for _ in range(count)]
+        await asyncio.sleep(0.1)
+        figures = each(lambda _: stream.subscribe().close(), 1000)
+        stream.put(1)
+        await asyncio.gather(*readers)
+        return figures
+
+    stream = shmstage.Broadcast("int64", ())
+    return asyncio.run(main())
+
+
+def with_last_view(count: int) -> Figures:
+    area = shmstage.StagingArea("int64", ())
+    kept = [area.put(number) or area.get(copy=False) for number in range(count)][-1:]
+    for _ in range(25):
+        time.sleep(0.1)
+        area.stats()
+    return each(lambda _: area.stats(), 2000) | {"views": len(kept)}
+
+
+def forking(count: int) -> Figures:
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (8192, 8192))
+    pickled = pickle.dumps(area := shmstage.StagingArea("int64"))
+    handles, start = [area, *(pickle.loads(pickled) for _ in range(count - 1))], time.perf_counter()
+    if not (child := os.fork()):
+        os._exit(0)
+    seconds = time.perf_counter() - start
+    os.waitpid(child, 0)
+    return {"µs a handle": 1e6 * seconds / len(handles)}
+
+
+def after_dtypes(count: int) -> Figures:
+    area = shmstage.StagingArea()
+    tracemalloc.start()
+    for number in range(count):
+        area.put(np.zeros(1, [(f"field{number}", "u1")]))
+        area.get()
+    return {"MB at most": tracemalloc.get_traced_memory()[1] / 1e6}
 
 
 def among(count: int) -> Figures:
@@ -155,6 +213,11 @@ CASES = {
     "growth-tasks-get": growth("aio.get by tasks pending", partial(pending, _gets), 800, 8000),
     "growth-tasks-timeout": growth("aio timeouts by tasks pending", partial(pending, _timeouts), 800, 8000),
     "growth-past-views": growth("empty get(timeout=0) by past views", after_views, 20_000, 200_000),
+    "growth-returned": growth("abort by leases given back", returning, 1600, 160_000),
+    "growth-subscribers": growth("subscribe + close by subscribers waiting", beside_subscribers, 20, 2000),
+    "growth-last-view": growth("stats() with one view kept, by past views", with_last_view, 1000, 100_000),
+    "growth-fork": growth("fork by handles of one container", forking, 500, 1300),
+    "growth-dtypes": growth("memory by dtypes seen", after_dtypes, 1000, 20_000),
     "growth-containers": growth("create + unlink by containers", among, 100, 1000),
 } | {
     f"bound-{trial.__name__.replace('_', '-')}": Case(f"memory: {title}", {"shmstage": trial}, lower_is_better=True)

@@ -58,7 +58,7 @@ def stream(kind: type[Transport], nbytes: int, depth: int, producers: int = 1, c
         return work
 
     sides = [partial(produce, n) for n in range(producers)] + [partial(consume, n) for n in range(consumers)]
-    return rates(nbytes, sides, max(depth, producers))
+    return rates(nbytes, sides, depth + -depth % producers)
 
 
 def stream_of_dicts(nbytes: int, depth: int) -> Figures:

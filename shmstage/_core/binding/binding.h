@@ -52,6 +52,7 @@ typedef struct {
 typedef struct {
     u64 device, inode, checksum; /* which segment it is */
     u64 handles;
+    u64 full_at; /* the number of the latest fork that found no slot for its child */
 } Mapping;
 
 /* A further mapping of the segment's file, from its start. Readers' arrays point into these, and never into the

@@ -50,13 +50,19 @@ static bool has_gil(void) {
 
 static void before_fork(void) {
     prepared = has_gil(); /* a fork without the GIL is made by some C library, and its child runs no Python */
+    static u64 forks;     /* which the GIL guards */
+    if (prepared)
+        forks++;
     for (Handle *self = prepared ? joined_handles : NULL; self; self = self->next) {
         /* Otherwise a parent that does nothing but fork would pile up its dead children's tickets. */
         if (self->s.me && sweep(self, true) && usable(self))
             reclaim_if_deserted(self, true);
         self->child_fd = os_reopen(self->s.fd);
         self->child_state = self->child_fd < 0 && errno == EACCES ? ST_NO_ACCESS : ST_NO_SLOT;
-        self->child = self->child_fd < 0 ? 0 : peer_take_slot(&self->s, self->child_fd);
+        bool may_have_slot = self->child_fd >= 0 && self->mapping->full_at != forks; /* finding none is slow */
+        self->child = may_have_slot ? peer_take_slot(&self->s, self->child_fd) : 0;
+        if (may_have_slot && !self->child)
+            self->mapping->full_at = forks;
         if (self->child && !self->state)
             os_lock_byte(self->child_fd, BYTE_ATTACHED, F_RDLCK);
         if (self->child && !self->state && self->is_in_run)

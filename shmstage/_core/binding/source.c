@@ -26,13 +26,14 @@ static void set_shape(Source *source, int rank, const npy_intp *dims) {
         source->nbytes *= (u64)(source->dims[axis] = dims[axis]);
 }
 
-/* Without a schema, only dtypes that `callbacks.convert` has approved are known. */
-static bool set_dtype(Element *e, Source *source, PyArray_Descr *given) {
+/* Without a schema, only dtypes that `callbacks.convert` has approved lately are known, unless it has just done so. */
+static bool set_dtype(Element *e, Source *source, PyArray_Descr *given, bool is_approved) {
     const Component *c = component_of(e, source);
     source->dtype = c ? c->dtype : (PyArray_Descr *)Py_NewRef(given);
     if (c)
         return true;
-    if (!(source->text = PyDict_GetItem(e->handle->dtype_texts, (PyObject *)given)))
+    PyObject *texts = e->handle->dtype_texts, *key = (PyObject *)given;
+    if (!(source->text = is_approved ? PyObject_GetItem(texts, key) : Py_XNewRef(PyDict_GetItem(texts, key))))
         return false;
     if (strncmp(PyBytes_AS_STRING(source->text), "ml_dtypes.", 10) == 0)
         e->flags |= RECORD_ML_DTYPES;
@@ -66,9 +67,9 @@ static bool recognise_array(Element *e, Source *source, PyArrayObject *array) {
     const Component *c = component_of(e, source);
     PyArray_Descr *dtype = (PyArray_Descr *)Py_NewRef(PyArray_DESCR(array));
     /* Comparing and hashing dtypes can run Python, so the array itself is looked at afterwards. */
-    bool known = !PyDataType_REFCHK(dtype) && (!c || same_dtype(dtype, c->dtype)) && set_dtype(e, source, dtype) &&
-                 PyArray_DESCR(array) == dtype && PyArray_NDIM(array) <= RANK_LIMIT &&
-                 (!c || fits(c, PyArray_NDIM(array), PyArray_DIMS(array)));
+    bool known = !PyDataType_REFCHK(dtype) && (!c || same_dtype(dtype, c->dtype)) &&
+                 set_dtype(e, source, dtype, false) && PyArray_DESCR(array) == dtype &&
+                 PyArray_NDIM(array) <= RANK_LIMIT && (!c || fits(c, PyArray_NDIM(array), PyArray_DIMS(array)));
     if (known)
         set_array(source, array, 0, true);
     Py_DECREF(dtype);
@@ -120,6 +121,7 @@ static bool element_start(Element *e, Handle *self, Py_ssize_t count, PyObject *
 void element_clear(Element *e) {
     for (Py_ssize_t i = 0; i < e->count; i++) {
         Py_XDECREF(e->sources[i].owner);
+        Py_XDECREF(e->sources[i].text);
         if (!e->handle->components)
             Py_XDECREF(e->sources[i].dtype);
     }
@@ -167,7 +169,7 @@ static bool recognise_nested(Element *e, Handle *self, PyObject *values) {
 static bool adopt_source(Element *e, Source *source, PyObject *checked, bool many) {
     if (PyArray_Check(checked)) {
         PyArrayObject *array = (PyArrayObject *)checked;
-        if (!set_dtype(e, source, PyArray_DESCR(array)))
+        if (!set_dtype(e, source, PyArray_DESCR(array), true))
             return false;
         set_array(source, array, many, same_dtype(PyArray_DESCR(array), source->dtype));
         e->rows = many ? (u64)PyArray_DIM(array, 0) : 1;
@@ -176,7 +178,7 @@ static bool adopt_source(Element *e, Source *source, PyObject *checked, bool man
     PyObject *dtype, *shape, *payloads;
     npy_intp dims[RANK_LIMIT];
     if (!PyArg_ParseTuple(checked, "O!OO", &PyArrayDescr_Type, &dtype, &shape, &payloads) ||
-        !set_dtype(e, source, (PyArray_Descr *)dtype))
+        !set_dtype(e, source, (PyArray_Descr *)dtype, true))
         return false;
     int rank = PyArray_IntpFromSequence(shape, dims, RANK_LIMIT);
     if (rank < 0 || rank > RANK_LIMIT)

@@ -46,17 +46,13 @@ void subscriptions_end(Handle *self) {
             end(hold);
 }
 
-static PyObject *end_and_wake(Hold *subscription, PyObject *unused) {
-    Segment *s = &subscription->handle->s;
-    if (subscription->ticket) {
-        end(subscription);
-        line_wake_all(s, s->me); /* other threads may be waiting in it */
-    }
+static PyObject *end_method(Hold *subscription, PyObject *unused) {
+    end(subscription);
     Py_RETURN_NONE;
 }
 
 PyTypeObject SubscriptionType = {
     HOLD_TYPE("Subscription"),
-    .tp_methods = (PyMethodDef[]){{"end", (PyCFunction)end_and_wake, METH_NOARGS, NULL}, {0}},
+    .tp_methods = (PyMethodDef[]){{"end", (PyCFunction)end_method, METH_NOARGS, NULL}, {0}},
     .tp_members = (PyMemberDef[]){{"missed", T_ULONG, offsetof(Hold, missed), READONLY, NULL}, {0}},
 };

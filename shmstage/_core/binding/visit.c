@@ -142,6 +142,7 @@ void upkeep(Handle *self) {
     slabs_shrink(s);
     u64 now = os_now();
     if (heap_window_is_over(s, now)) {
+        slabs_note_unused(s);
         stock_empty(s);
         heap_retire_idle(s, now);
     }

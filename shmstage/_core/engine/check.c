@@ -64,7 +64,8 @@ const char *check_header(const Segment *s, u64 file_size) {
             "header: a field is out of range");
     REQUIRE(h->claimed <= h->count && h->claimed_bytes <= h->nbytes && h->count <= h->total_in &&
                 h->count <= file_size / LINE && h->reserved <= file_size / LINE &&
-                EXTENDED(s, leased) <= file_size / LINE && EXTENDED(s, disordered) <= h->count,
+                EXTENDED(s, leased) <= file_size / LINE && EXTENDED(s, disordered) <= h->count &&
+                EXTENDED(s, heaped) <= EXTENDED(s, disordered),
             "ledger: the counts contradict each other");
     if (s->storage->has_keys)
         REQUIRE(!h->ring && !h->claimed && !EXTENDED(s, disordered) && (h->complete_index || !h->count),
@@ -363,8 +364,10 @@ static const char *check_tickets(Audit *a) {
                 "holders: a slab is not a block");
     u64 of_kind[TICKET_KINDS] = {0}, elements = 0, bytes = 0, leased = 0;
     Ticket *t;
-    FOR_TICKETS(s, t) {
+    for (u64 i = 0; (t = ticket_at(s, i)); i++) {
         REQUIRE(is_kind(s, t->kind), "holders: a ticket is of no kind");
+        REQUIRE(t->kind == TICKET_FREE || slabs_skip_unused(s, i, UINT64_MAX) == i,
+                "holders: scans would miss a ticket");
         of_kind[t->kind]++;
         TRY(check_ticket(a, t));
         elements += t->kind == TICKET_RESERVATION ? t->elements : 0;

@@ -90,6 +90,7 @@ FROZEN(sizeof(Side) == 256 && IS_AT(Side, lock, 0) && IS_AT(Side, seen, 8) && IS
 /* In any format */
 FROZEN(IS_AT(Header, canary, 7368) && IS_AT(Header, marks, 104) && MARK_READ == 1 && MARK_END_TOLD == 2 &&
        FEATURE_MARKS == 8 && BYTE_IN_RUN == 6 && WANT_LEASE == 256 && BEGAN_CLOSED == 512);
+FROZEN(IS_AT(Extension, heaped, 968) && IS_AT(Extension, unused_parts, 976));
 FROZEN(IS_AT(Header, peer_left_at, 7304) && RECORD_HIDDEN == 8 && WANT_REPLACE == 1024);
 FROZEN(IS_AT(Ticket, looked_at, 128) && IS_AT(Ticket, clock, 136) && FATE_LENT == 8 && WANT_ANY == 16 &&
        WANT_PATIENT == 32 && LENDING_BYTE(1) == 0x4000000000000001);

@@ -168,8 +168,9 @@ typedef struct {
     u64 next;  /* in its kind's list */
     u64 prev;  /* likewise, except among the free */
     union {
-        u64 record;    /* that it holds; the first, in a batch */
-        u64 traceback; /* a lost producer's or consumer's: a block whose text starts at its second line, or 0 */
+        u64 record;       /* that it holds; the first, in a batch */
+        u64 subscription; /* a watcher's, if it has one */
+        u64 traceback;    /* a lost producer's or consumer's: a block whose text starts at its second line, or 0 */
     };
     u64 elements; /* how many a waiter wants or wants room for, or a reservation or a lease has */
     union {
@@ -401,7 +402,9 @@ typedef struct {
     u64 oldest_spare;      /* its cell is this modulo STOCK_CELLS */
     u64 spares;            /* how many there are */
     Progress counted[2];   /* by side: how much of its progress the ledger includes */
-    u64 spare_ledger[135]; /* counts, and references to blocks */
+    u64 heaped;            /* so many of the last `disordered` cells are a heap, whose root is the very last */
+    u64 unused_parts[SLAB_LIMIT]; /* by late slab: a bit for each 64th of it that is known to have only free tickets */
+    u64 spare_ledger[106];        /* counts, and references to blocks */
 
     /* For protocols that do without the lock. Each has a pair of cache lines, as the CPU fetches them in pairs. */
     _Alignas(2 *

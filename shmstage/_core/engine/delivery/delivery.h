@@ -16,7 +16,8 @@ Status ticket_ensure(Segment *s);
 void ticket_count_slab(Segment *s);
 Ticket *slab_take(Segment *s);
 void slab_give_back(Segment *s, Ticket *t);
-void slabs_shrink(Segment *s); /* may commit. Frees the late slabs that are not needed. */
+void slabs_shrink(Segment *s);      /* may commit. Frees the late slabs that are not needed. */
+void slabs_note_unused(Segment *s); /* may commit. Finds the parts of late slabs that scans can pass over. */
 
 /* The rest of these need no lock. */
 static inline u64 slab_tickets(u64 slab) { return (u64)FIRST_SLAB_TICKETS << slab; }
@@ -24,6 +25,8 @@ static inline u64 slab_tickets(u64 slab) { return (u64)FIRST_SLAB_TICKETS << sla
 u64 slab_of(const Segment *s, u64 offset, u64 slabs);
 /* It trusts no offset. NULL past the last. */
 Ticket *ticket_at(const Segment *s, u64 index);
+/* The first index from this one on whose ticket may be in use. */
+u64 slabs_skip_unused(const Segment *s, u64 index, u64 limit);
 /* Without the lock, call ticket_at only between these two, with an index below what the first returns. */
 u64 slabs_begin_scan(const Segment *s);
 void slabs_end_scan(const Segment *s, u64 limit);
@@ -63,7 +66,9 @@ static inline bool kind_waits(u64 kind) {
 static inline bool kind_is_view(u64 kind) { return kind == TICKET_VIEW || kind == TICKET_PEEK || kind == TICKET_BATCH; }
 static inline Holders ticket_holders(const Ticket *t) { return t->kind == TICKET_PEEK ? ONE_PEEKER : ONE_HOLDER; }
 #define FOR_LIST(s, t, kind) for (Ticket *t = ticket_first(s, kind); t; t = follow(s, t->next))
-#define FOR_TICKETS_BELOW(s, t, limit) for (u64 i_ = 0; i_ < (limit) && (t = ticket_at(s, i_)); i_++)
+/* These may pass over free tickets. */
+#define FOR_TICKETS_BELOW(s, t, limit)                                                                                 \
+    for (u64 i_ = 0; (i_ = slabs_skip_unused(s, i_, limit)) < (limit) && (t = ticket_at(s, i_)); i_++)
 #define FOR_TICKETS(s, t) FOR_TICKETS_BELOW(s, t, UINT64_MAX)
 
 /* ---- keys.c: the rules that only keys need. In a ring each says no, or does nothing. ---- */
@@ -115,6 +120,7 @@ Status line_ask(Segment *s, Call *call, const Want *want);
 void line_leave(Segment *s, Call *call); /* does nothing without a place */
 void line_remove(Segment *s, Ticket *place);
 void line_hurry_writers(Segment *s, i64 key); /* may commit. Lets the waiting writers of a key past the limits. */
+void line_wake_subscribers(Segment *s, const Ticket *subscription); /* those who wait in this one, which is ending */
 /* May commit. Finds the waiters that can now go. lock_release calls it, and posts their semaphores. */
 void line_wake(Segment *s);
 /* Needs no lock. Wakes one peer's waiters, or with 0 everyone's, whether or not they can go. */

@@ -61,6 +61,12 @@ void line_hurry_writers(Segment *s, i64 key) {
         }
 }
 
+void line_wake_subscribers(Segment *s, const Ticket *subscription) {
+    FOR_LIST(s, t, TICKET_WATCHER)
+        if (t->subscription == OFFSET(s, subscription))
+            wake(s, t);
+}
+
 static void show_presence(Segment *s, const Ticket *place) {
     Ticket *bell = AT(s, place->bell);
     SET_UNJOURNALLED(bell->clock, s->clock);

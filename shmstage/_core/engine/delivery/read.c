@@ -45,7 +45,7 @@ static inline __attribute__((always_inline)) Status select_records(Segment *s, C
     if (EXTENDED(s, disordered)) {
         claim_release(s);
         journal_commit(s);
-        ring_sort(s);
+        ring_sort(s, want->kind == TICKET_WATCHER ? (u64)want->key_or_position + 1 : want->elements);
     }
     selection->first = want->kind == TICKET_WATCHER ? s->storage->find(s, want->key_or_position) : s->storage->first(s);
     selection->count = MIN(want->elements, s->h->count);
@@ -127,6 +127,8 @@ Status read_next(Segment *s, Call *call, void *argument) {
     Read *read = argument;
     read->want = subscription_want(s, read->subscription);
     Status status = read_peek(s, call, read);
+    if (call->place && !call->place->subscription)
+        SET(s, call->place->subscription, OFFSET(s, read->subscription));
     if (status == ST_END || status == ST_LOST) { /* no later element will show what a clear has dropped */
         read->skipped = read->want.key_or_position - read->subscription->serial;
         SET(s, read->subscription->serial, read->want.key_or_position);

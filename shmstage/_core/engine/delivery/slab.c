@@ -59,6 +59,10 @@ Status ticket_ensure(Segment *s) {
     return s->h->free_tickets ? ST_OK : status;
 }
 
+static u64 part_tickets(u64 slab) { return slab_tickets(slab) / 64; }
+static Ticket *first_ticket(const Segment *s, u64 slab) { return AT(s, s->h->slabs[slab] + LINE); }
+static u64 slab_at(u64 index) { return 63 - (u64)__builtin_clzll(index / FIRST_SLAB_TICKETS + 1); }
+
 Ticket *slab_take(Segment *s) {
     u64 late_slab = 0;
     while (!*first_free(s, late_slab))
@@ -66,6 +70,10 @@ Ticket *slab_take(Segment *s) {
     Ticket *t = AT(s, *first_free(s, late_slab));
     SET(s, *first_free(s, late_slab), t->next);
     count_free(s, late_slab, -1);
+    if (late_slab) {
+        u64 *unused = &s->extension->unused_parts[late_slab];
+        SET(s, *unused, *unused & ~((u64)1 << (u64)(t - first_ticket(s, late_slab)) / part_tickets(late_slab)));
+    }
     return t;
 }
 
@@ -101,6 +109,32 @@ void slabs_shrink(Segment *s) {
     }
 }
 
+void slabs_note_unused(Segment *s) {
+    MAY_COMMIT(s);
+    for (u64 slab = KEPT_SLABS; s->extension && slab < s->h->slab_count; slab++) {
+        u64 unused = s->extension->unused_parts[slab], size = part_tickets(slab);
+        for (u64 part = 0; part < 64; part++) {
+            const Ticket *t = first_ticket(s, slab) + part * size, *end = t + size;
+            while (!(unused >> part & 1) && t < end && t->kind == TICKET_FREE)
+                t++;
+            unused |= (u64)(t == end) << part;
+        }
+        SET(s, s->extension->unused_parts[slab], unused);
+        journal_commit(s);
+    }
+}
+
+u64 slabs_skip_unused(const Segment *s, u64 index, u64 limit) {
+    for (u64 slab; index >= KEPT_TICKETS && index < limit && s->extension &&
+                   (slab = slab_at(index)) < MIN(slab_count(s), SLAB_LIMIT);) {
+        u64 into = index - (slab_tickets(slab) - FIRST_SLAB_TICKETS), size = part_tickets(slab);
+        if (!(__atomic_load_n(&s->extension->unused_parts[slab], __ATOMIC_RELAXED) >> into / size & 1))
+            break;
+        index += size - into % size;
+    }
+    return index;
+}
+
 u64 slabs_begin_scan(const Segment *s) {
     if (slab_count(s) <= KEPT_SLABS || os_lock_byte(s->fd, BYTE_SCANNING, F_RDLCK))
         return KEPT_TICKETS;
@@ -123,7 +157,7 @@ u64 slab_of(const Segment *s, u64 offset, u64 slabs) {
 }
 
 Ticket *ticket_at(const Segment *s, u64 index) {
-    u64 slab = 63 - (u64)__builtin_clzll(index / FIRST_SLAB_TICKETS + 1);
+    u64 slab = slab_at(index);
     if (slab >= SLAB_LIMIT || slab >= slab_count(s))
         return NULL;
     index -= slab_tickets(slab) - FIRST_SLAB_TICKETS;

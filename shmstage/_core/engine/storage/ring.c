@@ -1,8 +1,8 @@
 /* Storage in order of arrival. An element's cell is its serial number modulo the size of the ring.
  * The ring always has a cell for each reserved or leased element too, so that publishing or returning it cannot fail.
  *
- * An element that comes back goes to the front, whatever its serial. If that is out of order, the next read sorts the
- * cells concerned. So returning any number costs one sort. */
+ * An element that comes back goes to the front, whatever its serial. If that is out of order, reads take the cells
+ * concerned from a heap. So each costs a logarithm, however returns and reads alternate. */
 #include "storage.h"
 
 enum { SMALLEST_RING = 256 };
@@ -60,6 +60,8 @@ bool ring_remove(Segment *s, const Selection *selection) {
     }
     if (s->h->count > count) /* for the next read, guessing that its record is as large as this one */
         prefetch_block(ring_at(s, count), block_size(selection->first));
+    if (EXTENDED(s, disordered)) /* `ring_sort` has put these in front of the heap */
+        SUBTRACT(s, s->extension->disordered, count);
     ledger_remove(s, count, cost);
     return true;
 }
@@ -95,46 +97,71 @@ bool ring_restore(Segment *s, const Selection *selection) {
         last_serial = r->serial;
     }
     u64 others = s->extension ? cells_to_sort_with(s, last_serial) : 0;
+    if (others > EXTENDED(s, disordered)) { /* the heap must be built anew, so let that serve for all later ones too */
+        while (others < s->h->count && record_was_leased(ring_at(s, others)))
+            others++;
+        SET(s, s->extension->heaped, 0);
+    }
     if (others)
         SET(s, s->extension->disordered, others + selection->count);
     ledger_restore(s, selection->count, cost);
     return true;
 }
 
-static void swap_cells(Segment *s, u64 a, u64 b) {
-    u64 record = *ring_cell(s, a);
-    SET(s, *ring_cell(s, a), *ring_cell(s, b));
-    SET(s, *ring_cell(s, b), record);
+/* The heap grows towards the front of the ring. */
+static u64 *heap_cell(const Segment *s, u64 place) { return ring_cell(s, s->extension->disordered - 1 - place); }
+
+static bool is_older(const Segment *s, u64 place, u64 other) {
+    return ((Record *)AT(s, *heap_cell(s, place)))->serial < ((Record *)AT(s, *heap_cell(s, other)))->serial;
+}
+
+static void swap_cells(Segment *s, u64 place, u64 other) {
+    u64 record = *heap_cell(s, place);
+    SET(s, *heap_cell(s, place), *heap_cell(s, other));
+    SET(s, *heap_cell(s, other), record);
     journal_commit(s);
 }
 
-static void sift_down(Segment *s, u64 parent, u64 end) {
-    for (u64 child; (child = 2 * parent + 1) < end; parent = child) {
-        child += child + 1 < end && ring_at(s, child + 1)->serial > ring_at(s, child)->serial;
-        if (ring_at(s, child)->serial <= ring_at(s, parent)->serial)
+static void sift_up(Segment *s, u64 child) {
+    for (; child && is_older(s, child, (child - 1) / 2); child = (child - 1) / 2)
+        swap_cells(s, child, (child - 1) / 2);
+}
+
+static void sift_down(Segment *s, u64 end) {
+    for (u64 parent = 0, child; (child = 2 * parent + 1) < end; parent = child) {
+        child += child + 1 < end && is_older(s, child + 1, child);
+        if (!is_older(s, child, parent))
             return;
         swap_cells(s, parent, child);
     }
 }
 
-/* A heapsort, as that needs no memory and only swaps. If it is cut short, the next reader starts it again. */
-void ring_sort(Segment *s) {
+/* Part of a heapsort, as that needs no memory and only swaps. If it is cut short, the next reader builds a new heap. */
+void ring_sort(Segment *s, u64 wanted) {
     MAY_COMMIT(s);
-    u64 end = s->extension->disordered;
-    for (u64 parent = end / 2; parent--;)
-        sift_down(s, parent, end);
-    while (--end) {
-        swap_cells(s, 0, end);
-        sift_down(s, 0, end);
+    Extension *x = s->extension;
+    u64 size = x->heaped;
+    SET(s, x->heaped, 0);
+    journal_commit(s);
+    for (; size < x->disordered; size++)
+        sift_up(s, size);
+    for (; wanted && size > 1; wanted--) {
+        swap_cells(s, 0, --size);
+        sift_down(s, size);
     }
-    SET(s, s->extension->disordered, 0);
+    if (size > 1)
+        SET(s, x->heaped, size);
+    else
+        SET(s, x->disordered, 0);
     journal_commit(s);
 }
 
 void ring_drop_all(Segment *s) {
     MAY_COMMIT(s);
-    if (EXTENDED(s, disordered))
+    if (EXTENDED(s, disordered)) {
         SET(s, s->extension->disordered, 0);
+        SET(s, s->extension->heaped, 0);
+    }
     for (Header *h = s->h; h->count; journal_commit(s)) {
         Record *r = first(s);
         SUBTRACT(s, h->count, 1);

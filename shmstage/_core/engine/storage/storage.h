@@ -79,8 +79,8 @@ Status ring_make_room_again(Segment *, const Selection *);
 bool ring_restore(Segment *, const Selection *);
 void ring_drop_all(Segment *);
 void ring_shrink(Segment *);
-/* May commit. Sorts what has been restored out of order. Nothing may be claimed. */
-void ring_sort(Segment *s);
+/* May commit. Puts the oldest so many in order, if any were restored out of order. Nothing may be claimed. */
+void ring_sort(Segment *s, u64 wanted);
 
 /* stock.c: the records that the lane's gets have emptied, for its puts to fill */
 static inline u64 lane_size(const Segment *s) { /* needs no lock */
