@@ -29,7 +29,7 @@ _BYTE = np.dtype(np.uint8)
 _REUSE_BYTES = 1024
 _ARROW_SLACK = 256  # bytes of padding that an array may have without being a slice
 _STAND_IN = pickle.PickleBuffer(bytearray(1))  # for each array of a plain object
-_dumps_plain = functools.partial(pickle.dumps, protocol=5, buffer_callback=operator.not_)  # False means out of band
+_DUMPS = pickle.dumps, ("buffer_callback",), 5, operator.not_  # False means out of band
 _idle: dict[type, "Pickler"] = {}
 
 
@@ -172,7 +172,7 @@ class Pickler(pickle.Pickler):
 
 
 def pack(value: Any, pickler_class: type[Pickler] = Pickler) -> list[Any]:
-    if plain := pack_plain(value, pickler_class.most_arrays, _dumps_plain, _STAND_IN):
+    if plain := pack_plain(value, pickler_class.most_arrays, _DUMPS, _STAND_IN):
         return plain
     # Making a pickler costs more than pickling a small object. One that is in use is in nobody else's reach.
     pickler = _idle.pop(pickler_class, None) or pickler_class()

@@ -42,13 +42,16 @@ def test_closing_a_subscription_ends_only_its_own_reads():
 
 
 def test_views_are_counted_rightly_after_scans_have_begun_to_pass_over_unused_tickets():
-    area = shmstage.StagingArea("int64", ())
+    area = shmstage.StagingArea("int64")
     for _ in range(2):
         views = [area.put(number) or area.get(copy=False) for number in range(20_000)]
         assert area.stats().peers[0].views >= 20_000
+        area.put(np.ones(1 << 20, np.int64)), area.get()
         kept, before = views[-1], area.stats().committed_bytes
         views.clear()
-        wait_until(lambda before=before: area.stats().committed_bytes < before)  # by then it has looked for them
+        wait_until(
+            lambda before=before: area.stats().committed_bytes < before - (4 << 20)
+        )  # by then it has looked for them
         assert area.stats().peers[0].views == 1 and kept == 19_999
         assert_sound(area)
 

@@ -151,3 +151,15 @@ def test_an_unlink_frees_what_only_the_lane_has_counted(kind):
         u.put(number, 4000)
     u.container.unlink()
     assert Internals(other).committed_bytes() < 400_000
+
+
+@pytest.mark.parametrize("capacity", [64, None])
+def test_elements_of_varying_size_use_the_lane_only_where_a_capacity_bounds_the_waste(kind, capacity):
+    u, sizes = Uniform(kind, capacity), np.random.default_rng(0).integers(0, 3000, 2000).tolist()
+    for number, size in enumerate(sizes):
+        u.put(number, size)
+        if number >= 40:
+            found, payload = u.take()
+            assert (found, payload.tolist()) == (number - 40, [found % 251] * sizes[found])
+    assert (min(lane_calls(u.container)) > 1500) == bool(capacity)
+    assert_sound(u.container)

@@ -65,6 +65,7 @@ typedef struct {
     u64 *last_quick_list; /* which the next visit will probably use too */
     struct {
         u64 size, streak; /* its last so many reads were plain gets of records of this size */
+        bool varies;      /* or of smaller ones */
         u64 builds;       /* how often it has built a lane */
         u64 misfits;      /* rises with each insert or read that is not for the lane, and falls with the others */
     } traffic;

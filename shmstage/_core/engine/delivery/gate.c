@@ -3,14 +3,13 @@
  * pass. */
 #include "delivery.h"
 
-#define STOCK_BYTES (3 * MIB / 2)
 #define NO_LIMIT (INT64_MAX / 2)
 enum {
-    FIRST_STREAK = 8, /* plain gets of one size, after which a handle builds a lane. It doubles each time... */
+    FIRST_STREAK = 8, /* plain gets that one size suits, after which a handle builds a lane. It doubles each time... */
     DOUBLINGS = 7,    /* ...so that mixed traffic does not keep building and removing it */
     MISFIT = 4,       /* a call that finds a lane and cannot use it costs about what this many others save */
     TOO_MANY_MISFITS = 4 * MISFIT,
-    LONGEST_LINE = 32, /* with more waiters than this on one side, the lane stays shut */
+    LONGEST_LINE = 128, /* with more waiters than this on one side, the lane stays shut */
 };
 
 u64 lane_holder(const Segment *s) {
@@ -73,14 +72,17 @@ void lane_count(Segment *s) {
 }
 
 void lane_note_insert(Segment *s, u64 size) {
-    if (lane_size(s) && size != lane_size(s))
+    if (lane_size(s) && !lane_takes(s, size))
         s->traffic.misfits += MISFIT;
 }
 
 void lane_note_take(Segment *s, u64 size) {
     lane_note_insert(s, size);
-    s->traffic.streak = size && !lane_size(s) ? 1 + (size == s->traffic.size ? s->traffic.streak : 0) : 0;
-    s->traffic.size = size;
+    u64 largest = MAX(size, s->traffic.size);
+    bool goes_on = s->traffic.streak && (size == s->traffic.size || lane_may_round_to(s, largest));
+    s->traffic.streak = size && !lane_size(s) ? 1 + (goes_on ? s->traffic.streak : 0) : 0;
+    s->traffic.varies = goes_on && (s->traffic.varies || size != s->traffic.size);
+    s->traffic.size = goes_on ? largest : size;
 }
 
 void lane_review(Segment *s) {
@@ -90,8 +92,10 @@ void lane_review(Segment *s) {
     } else if (s->traffic.streak >= (u64)FIRST_STREAK << s->traffic.builds) {
         s->traffic.streak = s->traffic.misfits = 0;
         s->traffic.builds = MIN(s->traffic.builds + 1, DOUBLINGS);
+        u64 size = s->traffic.size,
+            roomy = MIN(round_up(size + size / 4, LINE), SMALL_RECORD); /* for those yet unseen */
         if (EXTENDED(s, features) & FEATURE_LANE && !lane_size(s))
-            stock_create(s, s->traffic.size);
+            stock_create(s, s->traffic.varies && lane_may_round_to(s, roomy) ? roomy : size);
     }
 }
 

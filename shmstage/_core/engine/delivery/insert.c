@@ -23,8 +23,9 @@ static Status admit(Segment *s, Call *call, const Insert *in, Effect *effect) {
 }
 
 static Status new_record(Segment *s, const Insert *in, Record **record) {
-    void *block = in->size == lane_size(s) && s->extension->spares ? stock_take(s) : NULL;
-    Status status = block ? ST_OK : heap_alloc(s, in->size, true, &block);
+    bool is_for_lane = lane_takes(s, in->size);
+    void *block = is_for_lane && s->extension->spares ? stock_take(s) : NULL;
+    Status status = block ? ST_OK : heap_alloc(s, is_for_lane ? lane_size(s) : in->size, true, &block);
     if (status)
         return status;
     Record *r = *record = block;

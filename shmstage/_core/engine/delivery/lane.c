@@ -78,11 +78,11 @@ static inline bool knows_of_next(const Side *own, Progress made) {
 Status lane_put(Segment *s, void *insert) {
     const Insert *in = insert;
     Side *own = &s->extension->sides[SIDE_PUT];
-    if (in->size != lane_size(s) || !enter(s, own))
+    if (!lane_takes(s, in->size) || !enter(s, own))
         return ST_DETOUR;
     Progress made = progress_of(own);
     /* The lane may have been built anew while we waited to enter. */
-    Status status = in->size == lane_size(s) ? ask(s, SIDE_PUT, made, in->arrival.cost) : ST_DETOUR;
+    Status status = lane_takes(s, in->size) ? ask(s, SIDE_PUT, made, in->arrival.cost) : ST_DETOUR;
     if (status)
         return leave(own, status);
     u64 place = own->first_spare + made.elements;
@@ -94,6 +94,15 @@ Status lane_put(Segment *s, void *insert) {
     if (knows_of_next(own, made))
         prefetch_block(AT(s, *stock_cell(s, place + 1)), in->size);
     return commit(s, own, made, r->cost);
+}
+
+/* Payloads lie in the order of their fields. */
+static inline u64 bytes_in_use(const Segment *s, const Record *r) {
+    u64 end = 0;
+    Field *f;
+    FOR_FIELDS(s, f, r)
+        end = f->offset + f->nbytes;
+    return MIN(round_up(end, LINE), r->size);
 }
 
 Status lane_get(Segment *s, void *argument) {
@@ -109,7 +118,7 @@ Status lane_get(Segment *s, void *argument) {
     Record *r = read->selection.first = AT(s, *ring_cell_of_serial(s, serial));
     if (r->size != size || r->holders != ONE_HOLDER || !read->accept(s, read))
         return leave(own, ST_DETOUR);
-    read->record = memcpy(read->buffer, r, size);
+    read->record = memcpy(read->buffer, r, size <= 4 * LINE ? size : bytes_in_use(s, r));
     read->selection.count = 1;
     read->hold = NULL;
     read->refused = false;

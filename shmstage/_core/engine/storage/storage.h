@@ -86,6 +86,17 @@ void ring_sort(Segment *s, u64 wanted);
 static inline u64 lane_size(const Segment *s) { /* needs no lock */
     return s->extension ? __atomic_load_n(&s->extension->lane_size, __ATOMIC_RELAXED) : 0;
 }
+#define STOCK_BYTES (3 * MIB / 2)
+/* Whether smaller elements may take records of this size, as a ring that is full of them wastes little. */
+static inline bool lane_may_round_to(const Segment *s, u64 size) {
+    u64 capacity = s->h->identity.capacity;
+    return capacity && capacity <= STOCK_CELLS && capacity * size <= STOCK_BYTES;
+}
+/* Whether an element that needs a record of this size gets one of the lane's. It needs no lock. */
+static inline bool lane_takes(const Segment *s, u64 size) {
+    u64 lane = lane_size(s);
+    return size && (size == lane || (size < lane && lane_may_round_to(s, lane)));
+}
 static inline u64 *stock_cell(const Segment *s, u64 place) {
     return (u64 *)AT(s, s->extension->stock + LINE) + place % STOCK_CELLS;
 }
