@@ -115,9 +115,9 @@ static PyObject *array_of(PyObject *bytes, bool has_buffers) {
 }
 
 /* `dumps` is (pickle.dumps, the names of its keywords, 5, a buffer_callback). functools.partial would be slower. */
-static PyObject *dump(PyObject *dumps, PyObject *value) {
+static PyObject *dump(PyObject *dumps, PyObject *value, bool has_buffers) {
     PyObject *const *parts = &PyTuple_GET_ITEM(dumps, 0);
-    return PyObject_Vectorcall(parts[0], (PyObject *[]){value, parts[2], parts[3]}, 2, parts[1]);
+    return PyObject_Vectorcall(parts[0], (PyObject *[]){value, parts[2], parts[3]}, 2, has_buffers ? parts[1] : NULL);
 }
 
 /* (value, the most arrays, dumps, stand-in) -> the pickle and its arrays in a list, or None if the value is not plain
@@ -129,7 +129,7 @@ PyObject *pack_plain(PyObject *module, PyObject *const *args, Py_ssize_t count) 
     search.most = MIN(PyLong_AsSsize_t(args[1]) - 1, MOST_ARRAYS);
     search.stand_in = args[3];
     PyObject *plain = without_arrays(&search, args[0]);
-    PyObject *pickled = plain ? array_of(dump(args[2], plain), search.count) : NULL;
+    PyObject *pickled = plain ? array_of(dump(args[2], plain, search.count), search.count) : NULL;
     PyObject *list = pickled ? PyList_New(1 + search.count) : NULL;
     for (Py_ssize_t i = 0; list && i <= search.count; i++)
         PyList_SET_ITEM(list, i, Py_NewRef(i ? search.arrays[i - 1] : pickled));
