@@ -89,7 +89,8 @@ def _check_and_unlink_containers():
             assert problem is None
             shmstage.unlink(info.shared_name, info.container)
         except shmstage.NotFoundError:
-            assert info.temporary  # it went with its last handle, which may be collected at any moment
+            # It went with its last handle, which may be collected at any moment.
+            assert info.temporary or (info.temporary is None and info.closed)
 
 
 @pytest.fixture(autouse=True)
