@@ -42,25 +42,28 @@ def _leave(core: _core.Handle, is_private: bool, mortal_name: Address | None) ->
         abandoned.remove_if_abandoned(mortal_name)
 
 
-class _Temporaries(weakref.WeakSet["Handle"]):
-    """Gives up temporary and finished names at exit. multiprocessing's hook serves, because it runs after children
-    are joined, and also in its forked children, which skip atexit."""
+class _AtExit(weakref.WeakSet["Handle"]):
+    """Records a normal exit, and gives up the names of its handles, which are those of temporary containers.
 
-    is_armed = False
+    It uses multiprocessing's exit hook, because that runs after children are joined, and also in its forked children,
+    which skip atexit.
+    """
 
-    def watch(self, handle: Handle) -> None:
-        self.add(handle)
-        if not self.is_armed:
+    is_installed = False
+
+    def install(self) -> None:
+        if not self.is_installed:
             from multiprocessing import util
 
-            util.register_after_fork(self, _Temporaries.arm)
+            util.register_after_fork(self, _AtExit.arm)
             os.register_at_fork(after_in_child=self.arm)
             self.arm()
 
     def arm(self) -> None:
         from multiprocessing import util
 
-        self.is_armed = True
+        self.is_installed = True
+        _core.note_exit(False)
         util.Finalize(None, self.release, exitpriority=-100)
 
     def release(self) -> None:
@@ -69,6 +72,7 @@ class _Temporaries(weakref.WeakSet["Handle"]):
         if busy := [thread for thread in threading.enumerate() if not thread.daemon and thread not in ending]:
             threading.Thread(target=self._release_after, args=busy[:1], daemon=False).start()
             return
+        _core.note_exit(True)
         # Only the lock is given up. A detach would make blocked daemon threads raise as the process exits.
         for handle in list(self):
             if handle.address and handle.core.fd >= 0:
@@ -80,7 +84,7 @@ class _Temporaries(weakref.WeakSet["Handle"]):
         self.release()
 
 
-_temporaries = _Temporaries()
+_at_exit = _AtExit()
 
 
 class Handle:
@@ -95,8 +99,9 @@ class Handle:
         may_go = description.temporary or description.until_finished
         self._leave = functools.partial(_leave, self.core, not description.shared_name, address if may_go else None)
         weakref.finalize(self, self._leave).atexit = False
+        _at_exit.install()
         if may_go and address:
-            _temporaries.watch(self)
+            _at_exit.add(self)
 
     def detach(self) -> None:
         self._leave()

@@ -89,6 +89,9 @@ class Snapshot(NamedTuple):
     subscriptions_met: int
     marks: int
     views: int
+    peers_died: int
+    unread_ns: int  # since it was last read from, or empty
+    unmoved_ns: int  # since it was last read from or written to
     unlisted_peers: int  # which a brief one leaves out
     peers: list[Peer]  # that are alive
     tickets: list[Ticket]  # leases, and those of the kinds that have a list
@@ -236,6 +239,10 @@ class ContainerInfo:
         subscriptions: How many it has now.
         lost: The producers, and the last consumer, that have failed or died.
         awaits_reader: It is temporary, but stays for its first reader, because it was closed before any had read.
+        oldest_lease_seconds: The age of the oldest lease that a live process holds, or 0.
+        peers_died: How many handles that were in use have ever ended because their process was killed or crashed.
+        stalled_seconds: For how long it has had elements and none was read. If it is empty, for how long a
+            `producing()` block has put nothing. It is right to about 0.1 s.
     """
 
     container: str
@@ -269,6 +276,9 @@ class ContainerInfo:
     subscriptions: int = 0
     lost: tuple[LostPeer, ...] = ()
     awaits_reader: bool = False
+    oldest_lease_seconds: float = 0.0
+    peers_died: int = 0
+    stalled_seconds: float = 0.0
 
 
 def awaited(description: Description, seen: Snapshot, want: Want, flags: int = 0) -> str:
@@ -339,6 +349,14 @@ def _lost_peers(seen: Snapshot, core: _core.Handle) -> tuple[LostPeer, ...]:
     )
 
 
+def _stalled_ns(kind: kinds.Kind, seen: Snapshot) -> int:
+    if kind.is_a_store:
+        return 0
+    if seen.size:
+        return seen.unread_ns
+    return min(seen.unmoved_ns, max((block.waited_ns for block in seen.of_kind(_core.TICKET_PRODUCER)), default=0))
+
+
 def info_of(description: Description, core: _core.Handle) -> ContainerInfo:
     seen = Snapshot.of(core)
     schema = Schema.from_json(description.schema, opaque_ml_dtypes=True)
@@ -377,4 +395,7 @@ def info_of(description: Description, core: _core.Handle) -> ContainerInfo:
         subscriptions=len(seen.of_kind(_core.TICKET_SUBSCRIPTION)),
         lost=_lost_peers(seen, core),
         awaits_reader=is_temporary_name and seen.awaits_first_reader(description.kind),
+        oldest_lease_seconds=max((lease.waited_ns for lease in seen.of_kind(_core.TICKET_LEASE)), default=0) / 1e9,
+        peers_died=seen.peers_died,
+        stalled_seconds=_stalled_ns(description.kind, seen) / 1e9,
     )

@@ -143,6 +143,13 @@ def reserve_and_abort(u):
     reserve(u, 2, LARGE).abort()
 
 
+@scenario([0, 1], kinds=MAP)
+def abort_the_first_of_several_reservations(u):
+    reservations = [reserve(u, key, 8) for key in range(2, 7)]
+    for reservation in reservations:
+        reservation.abort()
+
+
 @scenario(range(3), [], filled=3)
 def clear(u):
     u.container.clear()
@@ -605,6 +612,33 @@ def put_that_leaves_the_lane_to_wake_a_reader(u):
 @scenario([1, 2], [2], capacity=2, **in_the_lane(0, 1, then=blocked_writer))
 def get_that_leaves_the_lane_to_wake_a_writer(u):
     u.take()
+
+
+def acknowledge_in_the_lane(u):
+    u.container.lease().ack()
+
+
+@scenario([0, 1], [1], **in_the_lane(0, 1))
+def lease_and_ack_in_the_lane(u):
+    acknowledge_in_the_lane(u)
+    assert Internals(u.container).snapshot().leased == 0
+
+
+@scenario([1, 2], [2], prepare=acknowledge_in_the_lane, **in_the_lane(0, 1, 2))
+def lease_with_the_ticket_left_in_the_lane(u):
+    puts, gets = lane_calls(u.container)
+    u.container.lease().ack()
+    assert lane_calls(u.container) == (puts, gets + 1)
+
+
+@scenario([1, 2], **in_the_lane(0, 1, 2, then=acknowledge_in_the_lane))
+def abort_a_lease_with_anothers_ticket(u):
+    u.container.lease().abort()
+
+
+@scenario([1], prepare=acknowledge_in_the_lane, **in_the_lane(0, 1))
+def release_the_ticket_left_in_the_lane(u):
+    u.container.stats()
 
 
 def read_one_short_of_a_lane(u):

@@ -1,6 +1,7 @@
 """What costs rest on. How they grow is measured by tools/bench."""
 
 import asyncio
+import contextlib
 import random
 import resource
 
@@ -9,7 +10,7 @@ import pytest
 
 import shmstage
 from shmstage._schema import dtypes
-from tests.helpers import assert_sound, blocked, no_sanitizer, run_script, wait_until
+from tests.helpers import assert_same, assert_sound, blocked, no_sanitizer, run_script, snapshot, wait_until
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -73,3 +74,42 @@ def test_under_a_limit_on_address_space_containers_leave_the_program_room(option
         assert [area.put(3) or area.get() for area in areas] == [3] * 40
     """
     run_script(code, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (16 << 30, 16 << 30)))
+
+
+def test_small_components_share_cache_lines():
+    area = shmstage.StagingArea(["int64"] * 128, [()] * 128)
+    area.put(list(range(128)))
+    before = snapshot(area).used_bytes
+    for _ in range(100):
+        area.put(list(range(128)))
+    assert snapshot(area).used_bytes - before == 100 * (64 + 128 * (24 + 8))
+
+
+@pytest.mark.parametrize("read", ["get", "peek", "lease"])
+def test_small_components_are_aligned_when_read_without_a_copy(read):
+    sent = tuple(np.arange(count, dtype=dtype) for count in (0, 1, 3, 70) for dtype in ("u1", "f4", "c16", "g"))
+    area = shmstage.StagingArea()
+    area.put(sent)
+    found = getattr(area, read)(*[0] * (read == "peek"), copy=False)
+    with found if read == "lease" else contextlib.nullcontext(found) as arrays:
+        assert_same(arrays, sent)
+        assert [array.ctypes.data % 64 for array in arrays] == [0] * len(sent)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_map_finds_each_of_many_open_reservations(seed):
+    table, chance, reserved = shmstage.MapStagingArea("int64", ()), random.Random(seed), {}
+    keys = [*range(-100, 100), *(chance.getrandbits(63) for _ in range(100))]
+    for step in range(3000):
+        key = chance.choice(keys)
+        if key not in reserved:
+            reserved[key] = table.reserve(key)
+            continue
+        with pytest.raises(shmstage.DuplicateKeyError):
+            table.put(key, 0)
+        reserved.pop(key).abort()
+        if step % 50 == 0:
+            assert_sound(table)
+    for reservation in reserved.values():
+        reservation.abort()
+    assert_sound(table)

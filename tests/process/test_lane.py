@@ -16,7 +16,9 @@ from tests.helpers import (
     Uniform,
     assert_sound,
     blocked,
+    die,
     lane_calls,
+    number_of,
     open_lane,
     snapshot,
     stop_when,
@@ -163,3 +165,67 @@ def test_elements_of_varying_size_use_the_lane_only_where_a_capacity_bounds_the_
             assert (found, payload.tolist()) == (number - 40, [found % 251] * sizes[found])
     assert (min(lane_calls(u.container)) > 1500) == bool(capacity)
     assert_sound(u.container)
+
+
+def test_leases_come_to_use_the_lane_by_themselves(kind):
+    u = Uniform(kind, 8)
+    for number in range(300):
+        u.put(number)
+        lease = u.container.lease()
+        assert (number_of(lease.element), lease.attempt) == (number, 1)
+        lease.ack()
+    assert min(lane_calls(u.container)) > 200
+    assert_sound(u.container)
+
+
+def test_what_was_acknowledged_in_the_lane_is_not_leased_and_does_not_come_back(kind):
+    def acknowledge_and_die():
+        u.container.lease().ack()
+        die()
+
+    open_lane(u := Uniform(kind, shared_name="lane"))
+    u.put(0), u.put(1)
+    Child(acknowledge_and_die).wait()
+    (seen,) = shmstage.list_containers()
+    assert (seen.size, seen.leased, [peer.leased for peer in seen.peers]) == (1, 0, [0])
+    u.container.close()
+    assert (u.drain(), u.container.stats().redelivered) == ([1], 0)
+
+
+def test_a_lease_of_the_lane_comes_back_in_its_place(kind):
+    open_lane(u := Uniform(kind))
+    for number in range(200):
+        u.put(number)
+    acknowledged = 0
+    while True:
+        before = lane_calls(u.container)[1]
+        lease = u.container.lease()
+        if lane_calls(u.container)[1] > before:
+            break
+        lease.ack()
+        acknowledged += 1
+    assert snapshot(u.container).leased == 1
+    lease.abort()
+    again = u.container.lease()
+    assert (number_of(again.element), again.attempt) == (acknowledged, 2)
+    again.ack()
+    assert u.drain() == list(range(acknowledged + 1, 200))
+
+
+def test_the_views_of_an_acknowledged_lease_keep_their_values(kind):
+    open_lane(u := Uniform(kind))
+    u.put(7)
+    lease = u.container.lease(copy=False)
+    lease.ack()
+    for number in range(50):
+        u.put(number)
+        u.container.lease().ack()
+    assert number_of(lease.element) == 7
+
+
+def test_elements_of_12_kib_use_the_lane(kind):
+    u = Uniform(kind, 256)
+    for number in range(100):
+        u.put(number, 12 << 10)
+        assert u.get() == number
+    assert min(lane_calls(u.container)) > 50

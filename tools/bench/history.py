@@ -117,6 +117,15 @@ def after_dtypes(count: int) -> Figures:
     return {"MB at most": tracemalloc.get_traced_memory()[1] / 1e6}
 
 
+def beside_reservations(count: int) -> Figures:
+    table = shmstage.MapStagingArea("int64", ())
+    reservations = [table.reserve(-1 - key) for key in range(count)]
+    figures = each(lambda key: (table.put(key, key), table.get(key)), 20_000)
+    for reservation in reservations:
+        reservation.abort()
+    return figures
+
+
 def among(count: int) -> Figures:
     container = f"bench-{os.getpid()}"
 
@@ -132,7 +141,7 @@ def among(count: int) -> Figures:
         shmstage.reset(container)
 
 
-def _against_the_bound(live: int, scattered: int = 0, area: Any = None) -> Figures:
+def _against_the_bound(live: int, scattered: int = 0, area: Any = None, components: int = 0) -> Figures:
     """What this process's private containers take, once calls of an idle `area` have stopped giving pages back."""
     least, since = float("inf"), time.monotonic()
     while area and time.monotonic() < since + IDLE_SECONDS:
@@ -141,7 +150,7 @@ def _against_the_bound(live: int, scattered: int = 0, area: Any = None) -> Figur
             least, since = committed, time.monotonic()
     files = [path.stat() for path in Path("/proc/self/fd").iterdir() if "memfd:shmstage" in os.path.realpath(path)]
     sizes = [size for size in {file.st_ino: file.st_blocks * 512 for file in files}.values() if size > 100_000]
-    bound = 1.5 * live + 4e6 * len(sizes) + 8192 * scattered
+    bound = 1.5 * live + 4e6 * len(sizes) + 8192 * scattered + 48 * components
     return {"x the bound": sum(sizes) / bound, "MB": sum(sizes) / 1e6, "MB staged and held": live / 1e6}
 
 
@@ -208,6 +217,13 @@ def scattered_views() -> Figures:
     return _against_the_bound(sum(view.nbytes for view in kept), len(kept), area)
 
 
+def small_components() -> Figures:
+    area, element = shmstage.StagingArea(["int64"] * 128), [np.arange(4)] * 128
+    for _ in range(2048):
+        area.put(element)
+    return _against_the_bound(area.stats().nbytes, components=2048 * 127)
+
+
 CASES = {
     "growth-tasks-put": growth("aio.put by tasks pending", partial(pending, _puts), 800, 8000),
     "growth-tasks-get": growth("aio.get by tasks pending", partial(pending, _gets), 800, 8000),
@@ -218,6 +234,7 @@ CASES = {
     "growth-last-view": growth("stats() with one view kept, by past views", with_last_view, 1000, 100_000),
     "growth-fork": growth("fork by handles of one container", forking, 500, 1300),
     "growth-dtypes": growth("memory by dtypes seen", after_dtypes, 1000, 20_000),
+    "growth-reservations": growth("a map's put + get by open reservations", beside_reservations, 1000, 50_000),
     "growth-containers": growth("create + unlink by containers", among, 100, 1000),
 } | {
     f"bound-{trial.__name__.replace('_', '-')}": Case(f"memory: {title}", {"shmstage": trial}, lower_is_better=True)
@@ -228,5 +245,6 @@ CASES = {
         (fork_during_clear, "after a fork during a long clear"),
         (past_views, "after a million views"),
         (scattered_views, "4 KiB views between freed 7.5 KiB elements"),
+        (small_components, "elements of 128 components of 32 bytes"),
     )
 }

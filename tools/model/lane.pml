@@ -2,14 +2,16 @@
  *
  * Writers and readers take the lane or make a visit, as they please. They sleep and wake, and one may be killed at any
  * step. Stores wait in a buffer and leave it in any order, but a releasing one waits for all before it, as on aarch64.
- * Loads are not reordered. The ledger changes in one step, as the journal makes it seem to. It has no memory_limit. */
+ * Loads are not reordered. The ledger changes in one step, as the journal makes it seem to. It has no memory_limit.
+ * With LEASES, a reader may also lease and then acknowledge. The lease of a dead reader is checked and dropped, as
+ * putting it back is the work of a visit alone. */
 
 #define PROCESSES (WRITERS + READERS)
 #define PUT 0
 #define GET 1
 #define SIDE_OF(p) ((p) >= WRITERS)
 #define CELLS 2 /* of the ring and of the stock */
-#define RECORDS 4
+#define RECORDS (4 + LEASES * READERS)
 
 /* ---- Shared memory, and each process's stores that have not reached it ---- */
 
@@ -20,8 +22,13 @@
 #define TERMS(side) (7 + (side))
 #define RING(serial) (9 + (serial) % CELLS)
 #define STOCK(place) (11 + (place) % CELLS)
-#define PAYLOAD(record) (13 + (record))
-#define WORDS (13 + RECORDS)
+#define ACKED 13 /* a ticket, numbered from 1 */
+#define LEASED_RECORD 14
+#define LEASED_AT 15
+#define TICKET_RECORD(ticket) (15 + (ticket))
+#define TICKET_OWNER(ticket) (17 + (ticket))
+#define PAYLOAD(record) (20 + (record))
+#define WORDS 26
 
 #define SHUT 0
 #define PAUSED 1
@@ -52,11 +59,14 @@ byte buffered[PROCESSES];
 #define UNLOCK_FENCE 4
 #define SHUTTING 5  /* of a side for which others wait */
 #define TAKE_OVER 6 /* of a side from the dead */
+#define FINISHING 7 /* of a lease whose reader died just after its commit */
+#define RESETTING 8 /* of LEASED_AT by an acknowledgement */
 
 /* ---- The ledger, and the line ---- */
 
 byte count, total_in, spares, oldest_spare, counted[2];
 byte in_use;        /* a bit for each record */
+byte tickets;       /* likewise */
 byte waiting[2];    /* by side: how many have a place */
 bool has_place[PROCESSES], woken[PROCESSES];
 #define SUPPLY(which) ((which) == PUT -> CAPACITY - count : count)
@@ -64,18 +74,40 @@ bool has_place[PROCESSES], woken[PROCESSES];
 /* ---- What really happened. An element's payload is its serial plus one. ---- */
 
 byte puts, gets;
+byte leased[PROCESSES]; /* the payload that each has leased and not acknowledged, or 0 */
 byte victim = 9;
 bool has_died, is_asleep[PROCESSES], is_done[PROCESSES];
 
 inline witness() {
     if
     :: side == PUT -> assert(value == puts + 1 && puts - gets < CAPACITY); puts++; left--
-    :: else -> assert(value == gets + 1 && gets < puts); gets++
+    :: else -> assert(value == gets + 1 && gets < puts); gets++; leased[me] = (ticket -> value : 0)
     fi
 }
 
-inline try_lane() {
+inline enter() {
     d_step { !PENDING(SIDE_LOCK(side)) && memory[SIDE_LOCK(side)] == FREE; memory[SIDE_LOCK(side)] = OWNER(me) }
+}
+
+inline try_to_acknowledge() {
+    enter();
+    if
+    :: d_step { !READ(ACKED); STORE(LEASED_AT, (WITHOUT == RESETTING -> READ(LEASED_AT) : 0)) }
+        d_step {
+            !buffered[me];
+            assert(READ(PAYLOAD(READ(TICKET_RECORD(ticket)))) == leased[me]);
+            STORE(ACKED, ticket);
+            leased[me] = 0;
+            ticket = 0;
+            served = true
+        }
+    :: READ(ACKED)
+    fi;
+    d_step { RELEASES(LEAVE_FENCE); STORE(SIDE_LOCK(side), FREE) }
+}
+
+inline try_lane() {
+    enter();
     d_step {
         made = READ(ELEMENTS(side));
         if
@@ -83,7 +115,9 @@ inline try_lane() {
             STORE(SEEN(side), READ(ELEMENTS(1 - side)))
         :: else
         fi;
-        served = made - READ(SEEN(side)) < LEAD_TO_WAIT && made - READ(SEEN(side)) < LEAD_TO_DETOUR
+        served = made - READ(SEEN(side)) < LEAD_TO_WAIT && made - READ(SEEN(side)) < LEAD_TO_DETOUR &&
+                 (!is_lease || READ(ACKED));
+        ticket = (is_lease && served -> READ(ACKED) : 0)
     }
     if
     :: served ->
@@ -97,10 +131,17 @@ inline try_lane() {
             :: else ->
                 record = READ(RING(FIRST_SERIAL + made));
                 value = READ(PAYLOAD(record));
-                STORE(STOCK(FIRST_SPARE + made), record)
+                STORE(STOCK(FIRST_SPARE + made), (ticket -> READ(TICKET_RECORD(ticket)) : record))
             fi;
-            record = 0
+            if
+            :: ticket -> STORE(LEASED_RECORD, record)
+            :: else -> record = 0
+            fi
         }
+        if
+        :: d_step { ticket && !buffered[me]; STORE(LEASED_AT, made + 1) }
+        :: !ticket
+        fi;
         d_step {
             RELEASES(COMMIT_FENCE);
             STORE(ELEMENTS(side), made + 1);
@@ -109,6 +150,12 @@ inline try_lane() {
             assert((side == PUT -> CAPACITY - puts + gets : puts - gets) >= waiting[side]);
             value = 0
         }
+        if
+        :: d_step { ticket; STORE(TICKET_RECORD(ticket), record); record = 0 }
+            d_step { STORE(TICKET_OWNER(ticket), me) }
+            d_step { !buffered[me]; STORE(ACKED, 0) }
+        :: !ticket
+        fi
     :: else
     fi;
     d_step { RELEASES(LEAVE_FENCE); STORE(SIDE_LOCK(side), FREE); made = 0 }
@@ -131,6 +178,42 @@ inline count_lane() {
     counted[PUT] = READ(ELEMENTS(PUT));
     counted[GET] = READ(ELEMENTS(GET));
     assert(count == puts - gets && spares <= CELLS)
+}
+
+inline release(which) {
+    in_use = in_use & ~(1 << READ(TICKET_RECORD(which)));
+    tickets = tickets & ~(1 << which)
+}
+
+/* Afterwards each ticket is a live reader's lease, and holds what that reader was given. */
+inline settle_leases() {
+    if
+    :: READ(ACKED) && READ(LEASED_AT) && READ(LEASED_AT) == READ(ELEMENTS(GET)) && WITHOUT != FINISHING ->
+        assert(has_died);
+        STORE(TICKET_RECORD(READ(ACKED)), READ(LEASED_RECORD));
+        STORE(TICKET_OWNER(READ(ACKED)), victim);
+        STORE(ACKED, 0)
+    :: else
+    fi;
+    if
+    :: READ(ACKED) -> value = READ(ACKED); release(value); STORE(ACKED, 0)
+    :: else
+    fi;
+    for (other : 1 .. READERS) {
+        if
+        :: tickets >> other & 1 ->
+            value = READ(TICKET_OWNER(other));
+            assert(leased[value] && leased[value] == READ(PAYLOAD(READ(TICKET_RECORD(other)))));
+            if
+            :: has_died && value == victim -> leased[victim] = 0; release(other)
+            :: else
+            fi
+        :: else
+        fi
+    }
+    assert(!has_died || !leased[victim]);
+    other = 0;
+    value = 0
 }
 
 #define SET_PLACE(p, has) waiting[SIDE_OF(p)] = waiting[SIDE_OF(p)] - has_place[p] + (has); has_place[p] = (has); woken[p] = false
@@ -159,8 +242,15 @@ inline put_or_get() {
     :: else ->
         record = READ(RING(total_in - count));
         value = READ(PAYLOAD(record));
-        in_use = in_use & ~(1 << record);
-        count--
+        count--;
+        if
+        :: is_lease ->
+            ticket = (tickets & 2 -> 2 : 1);
+            tickets = tickets | 1 << ticket;
+            STORE(TICKET_RECORD(ticket), record);
+            STORE(TICKET_OWNER(ticket), me)
+        :: else -> in_use = in_use & ~(1 << record)
+        fi
     fi;
     witness();
     record = 0;
@@ -202,13 +292,15 @@ inline visit() {
         d_step {
             took_over = false;
             count_lane();
+            settle_leases();
             if
             :: has_died -> SET_PLACE(victim, false)
             :: else
             fi;
-            served = SUPPLY(side) > (has_place[me] -> 0 : waiting[side]);
+            served = ticket || SUPPLY(side) > (has_place[me] -> 0 : waiting[side]);
             if
-            :: served -> put_or_get()
+            :: ticket -> release(ticket); leased[me] = 0; ticket = 0
+            :: !ticket && served -> put_or_get()
             :: else
             fi;
             SET_PLACE(me, !served)
@@ -221,14 +313,19 @@ inline visit() {
 }
 
 proctype peer(byte me; bit side; byte left) {
-    byte made, record, value, other;
-    bool served, gave_up, took_over, has_polled;
+    byte made, record, value, other, ticket;
+    bool is_lease, served, gave_up, took_over, has_polled;
     {
         do
         :: side == PUT && !left -> break
         :: else ->
             if
-            :: !has_place[me] -> if :: try_lane() :: skip fi
+            :: ticket -> if :: try_to_acknowledge() :: skip fi
+            :: !ticket && !has_place[me] ->
+#if LEASES
+                if :: side == GET -> is_lease = true :: is_lease = false fi;
+#endif
+                if :: try_lane() :: skip fi
             :: else
             fi;
             if
@@ -252,6 +349,7 @@ proctype cache(byte me) {
     do
     LAND(0) LAND(1) LAND(2) LAND(3) LAND(4) LAND(5) LAND(6) LAND(7) LAND(8)
     LAND(9) LAND(10) LAND(11) LAND(12) LAND(13) LAND(14) LAND(15) LAND(16)
+    LAND(17) LAND(18) LAND(19) LAND(20) LAND(21) LAND(22) LAND(23) LAND(24) LAND(25)
     od
 }
 

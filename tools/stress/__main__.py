@@ -32,11 +32,8 @@ from workers import KINDS
 @click.option("--spare-readers", is_flag=True, help="Kill and interrupt only producers, so that no loss is excused.")
 @click.option("--max-stall", type=float, default=1.0, help="Seconds without a delivery that count as a failure.")
 def main(kinds: tuple[str, ...], max_stall: float, **settings: Any) -> None:
-    if settings["lane"] and settings["leases"]:
-        raise click.UsageError("leases do not use the lane")
-    left_out = ["Broadcast", "Service"] * (settings["leases"] or settings["lane"]) + ["MapStagingArea"] * settings[
-        "lane"
-    ]
+    left_out = ["Broadcast", "Service"] * (settings["leases"] or settings["lane"])
+    left_out += ["MapStagingArea"] * settings["lane"]
     if unfit := [kind for kind in kinds if kind in left_out]:
         raise click.BadParameter(f"{unfit[0]} does not go with these options", param_hint="--kind")
     kinds = kinds or tuple(kind for kind in KINDS if kind not in left_out)

@@ -129,7 +129,8 @@ class Strand:
 class LeasingStrand(Strand):
     def _lease(self, count: int, timeout: float | None) -> tuple[Any, list[Any]]:
         if count == 1:
-            lease = self.container.lease(copy=self.random.choice((None, True, False)), timeout=timeout)
+            copy = self.random.choice((None, True, False)) if self.chance(1) else None
+            lease = self.container.lease(copy=copy, timeout=timeout)
             return lease, [lease.element[1] if self.is_map else lease.element]
         lease = self.container.lease_up_to(count, max_wait=0.001, return_shapes=True, timeout=timeout)
         (heads, payloads), (_, sizes) = lease.element
@@ -153,7 +154,7 @@ class LeasingStrand(Strand):
                     self.number, int(head[0]), self.last_serials if is_first else {}, books.LEASED
                 )
             self.held.extend(elements)
-            if self.random.random() < 0.1:
+            if self.chance(0.1):
                 lease.abort()
                 return
             self.own[books.TAKING] = len(places)

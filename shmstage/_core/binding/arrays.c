@@ -50,8 +50,20 @@ PyObject *field_at(Handle *self, const Field *f, char *data, PyObject *base) {
     return array;
 }
 
-/* It is a copy if the record cannot be mapped again. */
+static PyObject *field_copy_aligned(Handle *self, const Record *r, const Field *f) {
+    PyObject *room = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)(f->nbytes + LINE));
+    if (!room)
+        return NULL;
+    char *data = (char *)round_up((uintptr_t)PyByteArray_AS_STRING(room), LINE);
+    PyObject *array = field_at(self, f, memcpy(data, field_payload(r, f), f->nbytes), room);
+    Py_DECREF(room);
+    return array;
+}
+
+/* It is a copy if the payload does not begin a line, or if the record cannot be mapped again. */
 static PyObject *field_view(Hold *view, const Record *r, const Field *f) {
+    if (f->offset % LINE)
+        return field_copy_aligned(view->handle, r, f);
     char *data;
     PyObject *region = region_new(view, field_payload(r, f), f->nbytes, &data);
     if (!region)

@@ -170,6 +170,7 @@ void let_go(Handle *self, Ticket *t);          /* releases a ticket now, or leav
 bool sweep(Handle *self, bool even_if_recent); /* looks for dead peers. Returns whether there is something to tidy. */
 void purge(Handle *self, u64 duration);        /* gives back the pages of retired blocks */
 void upkeep(Handle *self);
+PyObject *note_exit(PyObject *module, PyObject *exits); /* with False, in a forked child: it is yet to make a call */
 bool reclaim(Handle *self); /* gives back every page that is not in use. False if a busy lock cut that short. */
 /* Gives back what nobody can use, if no call will come to do so. `stays` is whether this handle keeps its mapping. */
 void reclaim_if_deserted(Handle *self, bool stays);

@@ -175,10 +175,13 @@ static PyObject *read_one(Handle *self, Request *request, PyObject *patience) {
     mask_read(self, request->indices, mask);
     w->want = read.want;
 
-    bool is_plain = read.buffer && request->operation == read_take;
+    Shortcut *shortcut = request->operation != read_take ? NULL
+                         : read.buffer                   ? lane_get
+                         : read.is_lease                 ? lane_lease
+                                                         : NULL;
     PyObject *result;
     do {
-        bool is_done = is_plain && call_in_lane(self, w, lane_get, &read);
+        bool is_done = shortcut && call_in_lane(self, w, shortcut, &read);
         Status status = is_done ? ST_OK : call_drive(self, w, request->operation, &read);
         if (status == ST_END)
             segment_mark(&self->s, request->is_latest ? MARK_READ : MARK_READ | MARK_END_TOLD);

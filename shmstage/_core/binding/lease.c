@@ -20,6 +20,12 @@ static void settle(Hold *view, bool is_acked) {
     Handle *self = view->handle;
     view->is_open = false;
     self->leased -= view->leased;
+    if (!is_acked || Py_REFCNT(view) > 1) {
+        lane_note_misfit(&self->s);
+    } else if (lane_ack(&self->s, view->ticket)) {
+        view->ticket = NULL;
+        return;
+    }
     if (!visit_soon(self, SETTLING_PATIENCE)) {
         ticket_decide(&self->s, view->ticket, is_acked ? FATE_ACKED : FATE_ABORTED);
         return;
@@ -138,7 +144,6 @@ PyTypeObject LeaseType = {
                                   {"__exit__", (PyCFunction)(void (*)(void))leave_block, METH_FASTCALL, NULL},
                                   {0}},
     .tp_members = (PyMemberDef[]){{"element", T_OBJECT, offsetof(Lease, element), READONLY, "What was leased."},
-                                  {"attempt", T_ULONG, offsetof(Lease, attempt), READONLY,
-                                   "1 at the first delivery."},
+                                  {"attempt", T_ULONG, offsetof(Lease, attempt), READONLY, "1 at the first delivery."},
                                   {0}},
 };

@@ -61,6 +61,7 @@ static PyMethodDef functions[] = {
     {"pack_plain", (PyCFunction)(void (*)(void))pack_plain, METH_FASTCALL, NULL},
     {"learn_tensor_type", (PyCFunction)(void (*)(void))learn_tensor_type, METH_FASTCALL, NULL},
     {"bytes_around", bytes_around, METH_VARARGS, NULL},
+    {"note_exit", note_exit, METH_O, NULL},
     {"tensor_array", tensor_array, METH_O, NULL},
     {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "shmstage._core", .m_size = -1,

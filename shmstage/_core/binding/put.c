@@ -5,8 +5,9 @@
 
 static u64 text_length(const Source *source) { return source->text ? (u64)PyBytes_GET_SIZE(source->text) : 0; }
 
-/* Places each payload. Returns whether the whole record can be written under the lock. */
-static bool lay_out(Element *e, Insert *in) {
+/* Places each payload, on a line of its own if it `is_viewed`. Returns whether the whole record can be written under
+ * the lock. */
+static bool lay_out(Element *e, Insert *in, bool is_viewed) {
     bool plain = true;
     u64 size = sizeof(Record) + mask_words(&e->handle->s) * sizeof(u64);
     for (Source *source = e->sources; source < e->sources + e->count; source++)
@@ -15,13 +16,13 @@ static bool lay_out(Element *e, Insert *in) {
     in->arrival.cost = 0;
     for (Source *source = e->sources; source < e->sources + e->count; source++) {
         u64 strings = source->variable ? (u64)PyArray_MultiplyList(source->dims, source->rank) : 0;
-        source->offset = size;
-        size = MIN(size + round_up(MIN(source->nbytes, SIZE_LIMIT), LINE), SIZE_LIMIT);
+        source->offset = payload_start(size, is_viewed ? LINE : source->nbytes);
+        size = MIN(source->offset + MIN(source->nbytes, SIZE_LIMIT), SIZE_LIMIT);
         in->arrival.cost =
             MIN(in->arrival.cost + MIN(source->nbytes, SIZE_LIMIT) + STRING_SURCHARGE * strings, SIZE_LIMIT);
         plain &= source->data != NULL;
     }
-    in->size = size;
+    in->size = round_up(size, LINE);
     return plain && size <= SMALL_RECORD;
 }
 
@@ -130,7 +131,7 @@ static Status prepare_to_wait(Handle *self, Wait *w, const Insert *in) {
 }
 
 Status reserve_element(Handle *self, Wait *w, Element *e, Insert *in) {
-    lay_out(e, in);
+    lay_out(e, in, true);
     Status status = prepare_to_wait(self, w, in);
     return status ? status : reserve_record(self, w, e, in);
 }
@@ -150,7 +151,7 @@ static Status write_reserved(Handle *self, Wait *w, const Element *e) {
 static Status insert_row(Handle *self, Wait *w, Element *e, i64 key, bool replaces, u64 rows_left) {
     Insert in = {
         .arrival = {key, e->mask, .replaces = replaces}, .elements_left = rows_left, .fill = write_small, .source = e};
-    bool small = lay_out(e, &in);
+    bool small = lay_out(e, &in, false);
     Status status = prepare_to_wait(self, w, &in);
     if (status)
         return status;

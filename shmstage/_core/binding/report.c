@@ -47,6 +47,7 @@ static void note_ticket(const Segment *s, Tickets *seen, const Ticket *t) {
     u64 kind = t->kind;
     seen->views += kind_is_view(kind);
     bool is_given_up = !kind_outlasts_owner(kind) && LOAD(t->fate) & (FATE_ABANDONED | FATE_ABORTED | FATE_ACKED);
+    is_given_up |= kind == TICKET_LEASE && OFFSET(s, t) == lane_acked(s);
     if (kind_is_view(kind) && !is_given_up && t->owner == LOAD(peer_of(s, t->owner)->owner))
         seen->views_by_slot[t->owner % PEER_LIMIT]++;
     if (kind == TICKET_FREE || !(ticket_list(s, kind) || kind == TICKET_LEASE) || is_given_up || seen->is_out_of_memory)
@@ -87,7 +88,7 @@ static Tickets first_tickets(const Segment *s) {
 }
 
 /* Past `limit` it only counts the slots that are taken, without asking the kernel about each. */
-static PyObject *live_peers(const Segment *s, const Tickets *seen, Py_ssize_t limit, u64 *unlisted) {
+static PyObject *live_peers(const Segment *s, const Tickets *seen, Py_ssize_t limit, u64 *unlisted, u64 *died) {
     PyObject *peers = PyList_New(0);
     for (Peer *peer = s->h->peers; peers && peer < s->h->peers + MIN(LOAD(s->h->peers_used), PEER_LIMIT); peer++) {
         u64 owner = LOAD(peer->owner);
@@ -97,6 +98,8 @@ static PyObject *live_peers(const Segment *s, const Tickets *seen, Py_ssize_t li
             append(&peers,
                    Py_BuildValue("{sKsIsIsIsI}", "owner", owner, "pid", peer->pid, "pid_namespace", peer->pid_namespace,
                                  "detached", peer->detached, "views", seen->views_by_slot[owner % PEER_LIMIT]));
+        else if (owner & PEER_LIVE)
+            *died += peer->is_active && !peer->detached && LOAD(peer->owner) == owner;
     }
     return peers;
 }
@@ -136,12 +139,14 @@ METHOD(snapshot) {
     self->users++;
     bool brief = args[0] == Py_True;
     Tickets seen = brief ? first_tickets(s) : all_tickets(s);
-    u64 unlisted_peers = 0;
-    PyObject *peers = live_peers(s, &seen, brief ? BRIEF_LIMIT : PEER_LIMIT, &unlisted_peers);
+    u64 unlisted_peers = 0, peers_died = LOAD(h->peers_died);
+    PyObject *peers = live_peers(s, &seen, brief ? BRIEF_LIMIT : PEER_LIMIT, &unlisted_peers, &peers_died);
     Counts counts = counts_now(s);
+    Activity last = counts_activity(s, counts);
+    u64 leased = EXTENDED(s, leased), now = os_now();
     /* clang-format off */
     PyObject *snapshot = Py_BuildValue("{sK sK sK sK sK sK sK sK sK sK sK sK sK sK "
-                                       "sK sK sK sK sK sK sK sK sK sK sK sK sN sN}",
+                                       "sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sN sN}",
                                        "size", counts.size,
                                        "incomplete", LOAD(h->shown.incomplete),
                                        "nbytes", counts.nbytes,
@@ -161,12 +166,15 @@ METHOD(snapshot) {
                                        "lock_holder", lock_holder(s),
                                        "lane_puts", lane_progress(s, SIDE_PUT).elements,
                                        "lane_gets", lane_progress(s, SIDE_GET).elements,
-                                       "leased", EXTENDED(s, leased),
+                                       "leased", leased - (leased && lane_acked(s)),
                                        "returned", EXTENDED(s, returned),
                                        "discards", EXTENDED(s, discards),
                                        "subscriptions_met", EXTENDED(s, subscriptions_met),
                                        "marks", LOAD(h->marks),
                                        "views", seen.views,
+                                       "peers_died", peers_died,
+                                       "unread_ns", last.read_at && last.read_at < now ? now - last.read_at : 0,
+                                       "unmoved_ns", last.moved_at && last.moved_at < now ? now - last.moved_at : 0,
                                        "unlisted_peers", unlisted_peers,
                                        "peers", peers,
                                        "listed", peers ? describe_tickets(&seen) : NULL);

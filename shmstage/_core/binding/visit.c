@@ -132,9 +132,23 @@ void purge(Handle *self, u64 duration) {
     }
 }
 
+static bool is_exiting;
+
+PyObject *note_exit(PyObject *module, PyObject *exits) {
+    is_exiting = exits == Py_True;
+    for (Handle *self = joined_handles; self; self = self->next) {
+        self->next_upkeep = 0;
+        if (self->s.me)
+            peer_of(&self->s, self->s.me)->is_active = 0;
+    }
+    Py_RETURN_NONE;
+}
+
 void upkeep(Handle *self) {
     Segment *s = &self->s;
     self->next_upkeep = os_coarse_now() + SWEEP_INTERVAL;
+    peer_of(s, s->me)->is_active = !is_exiting;
+    counts_note(s);
     sweep(self, false);
     if (!visit_if_free(self))
         return;

@@ -44,8 +44,14 @@ static bool is_zero(const void *start, u64 size) {
     return memcmp(start, &zeros, size) == 0;
 }
 
-static const char *check_lane(const Segment *s) {
+static bool is_ticket(const Segment *s, u64 offset) { return slab_of(s, offset, s->h->slab_count) < s->h->slab_count; }
+
+static const char *check_lane(const Segment *s, u64 file_size) {
     const Extension *x = s->extension;
+    u64 acked = x->sides[SIDE_GET].acked;
+    REQUIRE(!acked || (x->lane_size && is_ticket(s, acked) && acked <= file_size - sizeof(Ticket) &&
+                       ((Ticket *)AT(s, acked))->kind == TICKET_LEASE),
+            "lane: what it has acknowledged is no lease");
     REQUIRE(x->lane_size ? s->storage == &RING_STORAGE && s->h->ring && x->stock && x->spares <= STOCK_CELLS &&
                                x->lane_size <= SMALL_RECORD && x->lane_size % LINE == 0
                          : !x->stock && !x->spares,
@@ -80,6 +86,7 @@ const char *check_header(const Segment *s, u64 file_size) {
                          h->retired,
                          h->complete_index,
                          h->incomplete_index,
+                         h->reservations,
                          EXTENDED(s, discard_index),
                          EXTENDED(s, newest),
                          EXTENDED(s, stock)};
@@ -102,7 +109,7 @@ const char *check_header(const Segment *s, u64 file_size) {
     REQUIRE(!x || (is_zero(x->lists + USED_LISTS, sizeof x->lists - USED_LISTS * sizeof(List)) &&
                    is_zero(x->spare_ledger, sizeof x->spare_ledger) && is_zero(x->spare_lines, sizeof x->spare_lines)),
             "header: room that no feature uses is not empty");
-    TRY(x ? check_lane(s) : NULL);
+    TRY(x ? check_lane(s, file_size) : NULL);
     for (u64 slab = 0; x && slab < SLAB_LIMIT; slab++) {
         FreeTickets free = x->late_slabs[slab];
         bool is_late = slab >= KEPT_SLABS && slab < h->slab_count;
@@ -251,8 +258,6 @@ static const char *check_stock(Audit *a) {
     return NULL;
 }
 
-static bool is_ticket(const Segment *s, u64 offset) { return slab_of(s, offset, s->h->slab_count) < s->h->slab_count; }
-
 typedef const char *LeafCheck(Audit *, u64 offset, i64 key);
 
 static const char *check_keyed_record(Audit *a, u64 offset, i64 key) {
@@ -351,6 +356,19 @@ static const char *check_ticket(Audit *a, const Ticket *t) {
     return NULL;
 }
 
+/* The bits of `path` above `bit` have led here. `left` is how many more tickets there can be. */
+static const char *check_reservations(const Segment *s, u64 offset, u64 path, u64 bit, u64 *left) {
+    for (const Ticket *t; offset; offset = t->children[0], bit >>= 1) {
+        REQUIRE((*left)-- && is_ticket(s, offset), "index: the tree of reservations is broken");
+        t = AT(s, offset);
+        REQUIRE(t->kind == TICKET_RESERVATION && (bit || !t->children[1]) &&
+                    (reservation_path(t->key) & (bit ? -(bit << 1) : UINT64_MAX)) == path,
+                "index: the tree of reservations is broken");
+        TRY(check_reservations(s, t->children[1], path | bit, bit >> 1, left));
+    }
+    return NULL;
+}
+
 static bool is_kind(const Segment *s, u64 kind) {
     return kind <= TICKET_BELL ||
            (s->extension && kind < TICKET_KINDS && (kind <= TICKET_DISCARD || ticket_list(s, kind)));
@@ -387,6 +405,7 @@ static const char *check_tickets(Audit *a) {
             TRY(check_list(s, *ticket_list(s, kind), kind, of_kind[kind], 0));
     REQUIRE(elements == h->reserved && bytes + a->staged_bytes == h->nbytes,
             "ledger: it differs from what is staged and reserved");
+    TRY(check_reservations(s, h->reservations, 0, (u64)1 << 63, &of_kind[TICKET_RESERVATION]));
     const Ticket *first = follow(s, h->lists[TICKET_READER].first);
     REQUIRE(!h->claimed || (first && h->claimed <= first->elements), "ledger: a claim has no reader");
     return NULL;

@@ -41,3 +41,23 @@ Counts counts_now(const Segment *s) {
             return now;
     }
 }
+
+/* A call that comes long after the last note takes a note first. So whatever has changed since did so soon after it. */
+Activity counts_activity(const Segment *s, Counts now) {
+    const Header *h = s->h;
+    u64 noted_at = LOAD(h->noted_at);
+    bool was_read = now.total_out != LOAD(h->noted_out), was_written = now.total_in != LOAD(h->noted_in);
+    return (Activity){was_read ? noted_at : LOAD(h->read_at), was_read || was_written ? noted_at : LOAD(h->moved_at)};
+}
+
+void counts_note(Segment *s) {
+    Header *h = s->h;
+    Counts counts = counts_now(s);
+    Activity last = counts_activity(s, counts);
+    u64 now = os_now();
+    STORE(h->read_at, counts.size && last.read_at ? last.read_at : now);
+    STORE(h->moved_at, last.moved_at ? last.moved_at : now);
+    STORE(h->noted_in, counts.total_in);
+    STORE(h->noted_out, counts.total_out);
+    STORE(h->noted_at, now);
+}

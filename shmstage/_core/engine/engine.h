@@ -21,6 +21,12 @@ typedef struct {
 void counts_show(Segment *s);
 Counts counts_now(const Segment *s);
 u64 counts_total(const Segment *s, SideKind side); /* just total_in or total_out */
+/* When elements were last read, and when they were last read or written. Each is 0 if that is not known. */
+typedef struct {
+    u64 read_at, moved_at;
+} Activity;
+Activity counts_activity(const Segment *s, Counts now);
+void counts_note(Segment *s); /* needs no lock. A handle that is in use calls it regularly, before a call. */
 
 /* segment.c. These need no lock. */
 #define FIRST_HEAP (48 * KIB) /* the warm block that a new segment starts with */

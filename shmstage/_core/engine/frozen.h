@@ -86,11 +86,16 @@ FROZEN(sizeof(Side) == 256 && IS_AT(Side, lock, 0) && IS_AT(Side, seen, 8) && IS
        IS_AT(Side, lead_to_detour, 32) && IS_AT(Side, byte_lead, 40) && IS_AT(Side, first_serial, 48) &&
        IS_AT(Side, first_spare, 56) && IS_AT(Side, elements, 128) && IS_AT(Side, bytes, 136) && SIDE_PUT == 0 &&
        SIDE_GET == 1 && SIDE_SHUT == 0 && SIDE_PAUSED == 1 && SIDE_FREE == 2);
+FROZEN(IS_AT(Side, acked, 64) && IS_AT(Side, leased_record, 72) && IS_AT(Side, leased_at, 80));
 
 /* In any format */
+FROZEN(IS_AT(Header, reservations, 7256) && IS_AT(Ticket, children, 144));
 FROZEN(IS_AT(Header, canary, 7368) && IS_AT(Header, marks, 104) && MARK_READ == 1 && MARK_END_TOLD == 2 &&
        FEATURE_MARKS == 8 && BYTE_IN_RUN == 6 && WANT_LEASE == 256 && BEGAN_CLOSED == 512);
 FROZEN(IS_AT(Extension, heaped, 968) && IS_AT(Extension, unused_parts, 976));
+FROZEN(IS_AT(Header, peers_died, 7312) && IS_AT(Header, noted_at, 7320) && IS_AT(Header, noted_in, 7328) &&
+       IS_AT(Header, noted_out, 7336) && IS_AT(Header, read_at, 7344) && IS_AT(Header, moved_at, 7352) &&
+       IS_AT(Peer, is_active, 30));
 FROZEN(IS_AT(Header, peer_left_at, 7304) && RECORD_HIDDEN == 8 && WANT_REPLACE == 1024);
 FROZEN(IS_AT(Ticket, looked_at, 128) && IS_AT(Ticket, clock, 136) && FATE_LENT == 8 && WANT_ANY == 16 &&
        WANT_PATIENT == 32 && LENDING_BYTE(1) == 0x4000000000000001);

@@ -18,7 +18,7 @@ typedef int64_t i64;
 
 enum {
     FORMAT_VERSION = 2,     /* of new segments. Format 1 is the same without an Extension. */
-    LINE = 64,              /* a cache line: the alignment of every block and payload */
+    LINE = 64,              /* a cache line: the alignment of every block, and of every payload that is as long */
     PEER_LIMIT = 2048,      /* handles of one segment */
     COMPONENT_LIMIT = 1024, /* of one element */
     RANK_LIMIT = 32,        /* axes of one component */
@@ -184,7 +184,7 @@ typedef struct {
         u64 serial;   /* in a broadcast: the first element that a subscription, or its watcher, has not passed */
         i64 pid;      /* a producer's or consumer's, for messages */
     };
-    u64 since;         /* when a waiter joined the line, in monotonic nanoseconds */
+    u64 since;         /* when a wait, a lease or a block began, in monotonic nanoseconds */
     u64 bell;          /* the ticket whose semaphore wakes this waiter: itself, or a TICKET_BELL */
     u64 ready_since;   /* when a waiter became able to go, or 0; a hint, outside the journal */
     _Atomic u64 woken; /* a waiter's semaphore has been posted since it last looked; a hint, outside the journal */
@@ -192,7 +192,7 @@ typedef struct {
     u64 late_slab;     /* the number of its slab if that is a late one, or else 0 */
     u64 looked_at;     /* when a waiter with this bell last ran; a hint, outside the journal */
     u64 clock;         /* the time namespace of `looked_at`, and likewise a hint */
-    u64 spare[2];      /* zero; for features */
+    u64 children[2];   /* of a reservation, in the tree of those that have keys */
     union {
         sem_t semaphore; /* only ever wakes a sleeper, and counts nothing */
         u64 semaphore_room[4];
@@ -231,7 +231,8 @@ typedef struct {
     uint32_t pid_namespace; /* the inode of that in which `pid` is valid */
     i64 missed_key;         /* that of its last get which timed out. An insert of this key ignores the limits. */
     uint32_t has_missed;    /* whether `missed_key` is set */
-    uint32_t detached;      /* it keeps the slot only for its views */
+    uint16_t detached;      /* it keeps the slot only for its views */
+    uint16_t is_active;     /* it has made a call and its process is not exiting, so its end would be a death */
 } Peer;
 
 /* ---- The start of the segment: Header, Extension (from format 2), the description as JSON, and the heap ---- */
@@ -326,10 +327,17 @@ typedef struct {
     u64 peak_since;                 /* when this window began, in monotonic nanoseconds */
     u64 quick[QUICK_CLASSES];       /* by size in lines: freed blocks that are kept unmerged, for reuse */
     Bins bins[2];                   /* of the warm free blocks, and of the cold */
+    u64 reservations;               /* the root of a tree of those that have keys */
 
     /* The rest is outside the journal. */
     _Alignas(LINE) _Atomic u64 next_sweep; /* when someone should next look for dead peers */
     _Atomic u64 peer_left_at; /* when one last died or detached; 0 once a writer has passed the limits for that */
+    _Atomic u64 peers_died;   /* active peers whose slots a sweep has freed */
+    _Atomic u64 noted_at;     /* when a handle last noted the totals, in monotonic nanoseconds. These five are hints. */
+    _Atomic u64 noted_in;     /* total_in */
+    _Atomic u64 noted_out;    /* total_out */
+    _Atomic u64 read_at;      /* when it was last read from, or empty */
+    _Atomic u64 moved_at;     /* when it was last read from or written to */
     _Alignas(LINE) _Atomic u64 role_word; /* from the handle with the role to the others; the engine ignores it */
     _Atomic u64 canary;                   /* readers raise it, to see that a private mapping still shows new stores */
     _Alignas(LINE) Journal journals[JOURNALS];
@@ -373,6 +381,11 @@ typedef struct {
     i64 byte_lead;      /* the most that memory_limit allows a writer */
     u64 first_serial;   /* this side's next element has this serial plus `elements`... */
     u64 first_spare;    /* ...and likewise this place in the stock */
+
+    /* Of the readers' side alone. The next lease in the lane reuses this ticket, or else the next visit releases it. */
+    _Atomic u64 acked;     /* the ticket of a lease that was acknowledged in the lane, or 0 */
+    u64 leased_record;     /* what the lease that reuses it takes... */
+    _Atomic u64 leased_at; /* ...if `elements` comes to be this; or 0 */
 
     _Alignas(2 * LINE) _Atomic u64 elements; /* the store that raises this commits a call */
     _Atomic u64 bytes[2];                    /* that go with an even and with an odd `elements` */

@@ -65,6 +65,7 @@ bool lock_enter(Segment *s) {
         return false;
     WATCH_LEDGER(s);
     lane_count(s);
+    lane_release_acked(s);
     if (LOAD(s->h->untidy)) {
         /* An exchange and not a store, so that the scan sees the fate of every ticket whose owner has set this flag. */
         atomic_exchange(&s->h->untidy, 0);

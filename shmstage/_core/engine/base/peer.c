@@ -18,7 +18,7 @@ static u64 take_free_slot(Segment *s, int fd) {
                 break;
         CRASH_POINT();
         if (atomic_compare_exchange_strong(&peer->owner, &old, owner)) {
-            peer->pid = peer->has_missed = 0;
+            peer->pid = peer->has_missed = peer->is_active = 0;
             return owner;
         }
         os_lock_byte(fd, owner, F_UNLCK);
@@ -74,7 +74,9 @@ void peer_sweep(Segment *s) {
     for (Peer *peer = s->h->peers; peer < s->h->peers + used; peer++) {
         u64 owner = LOAD(peer->owner);
         if (owner & PEER_LIVE && !peer_is_alive(s, owner)) {
-            atomic_compare_exchange_strong(&peer->owner, &owner, owner & ~(u64)PEER_LIVE);
+            bool has_died = peer->is_active && !peer->detached;
+            if (atomic_compare_exchange_strong(&peer->owner, &owner, owner & ~(u64)PEER_LIVE) && has_died)
+                atomic_fetch_add(&s->h->peers_died, 1);
             CRASH_POINT();
             STORE(s->h->peer_left_at, os_now());
             atomic_exchange(&s->h->untidy, 1);

@@ -71,6 +71,15 @@ static inline Holders ticket_holders(const Ticket *t) { return t->kind == TICKET
     for (u64 i_ = 0; (i_ = slabs_skip_unused(s, i_, limit)) < (limit) && (t = ticket_at(s, i_)); i_++)
 #define FOR_TICKETS(s, t) FOR_TICKETS_BELOW(s, t, UINT64_MAX)
 
+/* ---- reservations.c ---- */
+
+static inline u64 reservation_path(i64 key) { return (u64)key * 0x9e3779b97f4a7c15; } /* from the top bit down */
+void reservations_add(Segment *s, Ticket *t);
+void reservations_remove(Segment *s, Ticket *t);
+typedef bool ReservationTest(const Segment *s, const Ticket *t, const void *argument);
+/* Whether this key has a reservation that passes the test, which may be NULL. */
+bool reservations_any(const Segment *s, i64 key, ReservationTest *test, const void *argument);
+
 /* ---- keys.c: the rules that only keys need. In a ring each says no, or does nothing. ---- */
 
 bool key_is_being_written(const Segment *s, const Arrival *arrival); /* by a live peer's reservation */
@@ -128,6 +137,7 @@ void line_wake_all(Segment *s, u64 owner);
 
 /* ---- lease.c ---- */
 
+u64 lease_count_attempt(Record *r); /* outside the journal. Returns the number of this attempt. */
 /* Makes a lease of a ticket that holds what has just been removed. Returns the highest attempt among those elements. */
 u64 lease_begin(Segment *s, Ticket *t, const Selection *selection);
 /* Unless it is acknowledged, its elements go back. Its ticket goes on as a view of whatever it still holds. */
@@ -218,7 +228,12 @@ Operation read_undo;  /* puts back what one of those three took, unless it was l
 typedef Status Shortcut(Segment *s, void *argument);
 Shortcut lane_put;                                       /* in place of insert_small */
 Shortcut lane_get;                                       /* in place of read_take, for a Read that has a buffer */
+Shortcut lane_lease;                                     /* in place of read_take, for a lease */
 Progress lane_progress(const Segment *s, SideKind side); /* zero in format 1 */
+/* Acknowledges a lease and gives up its ticket, or else returns false. No array may point into its record. */
+bool lane_ack(Segment *s, Ticket *t);
+u64 lane_acked(const Segment *s);                /* the ticket that this has left, which `leased` still counts; or 0 */
+bool lane_lease_is_unfinished(const Segment *s); /* a lease has committed, and has yet to update its ticket */
 
 /* ---- gate.c: the lane as a visit sees it ---- */
 
@@ -230,5 +245,7 @@ void lane_count(Segment *s); /* may commit. Brings the ledger up to date, which 
  */
 void lane_note_insert(Segment *s, u64 size);
 void lane_note_take(Segment *s, u64 size);
-void lane_review(Segment *s); /* may commit. Builds or removes the lane, as this handle's traffic suggests. */
-void lane_resume(Segment *s); /* between transactions, when the visit has nothing more to change */
+void lane_note_misfit(Segment *s);   /* needs no lock. A call is of a kind that the lane cannot serve. */
+void lane_release_acked(Segment *s); /* may commit. It must precede tidying, which would give that element back. */
+void lane_review(Segment *s);        /* may commit. Builds or removes the lane, as this handle's traffic suggests. */
+void lane_resume(Segment *s);        /* between transactions, when the visit has nothing more to change */

@@ -5,7 +5,7 @@
 
 #define NO_LIMIT (INT64_MAX / 2)
 enum {
-    FIRST_STREAK = 8, /* plain gets that one size suits, after which a handle builds a lane. It doubles each time... */
+    FIRST_STREAK = 8, /* reads that one size suits, after which a handle builds a lane. It doubles each time... */
     DOUBLINGS = 7,    /* ...so that mixed traffic does not keep building and removing it */
     MISFIT = 4,       /* a call that finds a lane and cannot use it costs about what this many others save */
     TOO_MANY_MISFITS = 4 * MISFIT,
@@ -54,6 +54,18 @@ static Progress count_side(Segment *s, SideKind side) {
     return more;
 }
 
+/* The reader has died, so the element goes back. A reference that is damaged is left for the checker. */
+static void finish_lease(Segment *s) {
+    Side *side = &s->extension->sides[SIDE_GET];
+    if (slab_of(s, side->acked, SLAB_LIMIT) == SLAB_LIMIT || side->acked > LOAD(s->h->extent) - sizeof(Ticket))
+        return;
+    Ticket *t = AT(s, side->acked);
+    SET(s, t->record, side->leased_record);
+    SET(s, t->fate, FATE_ABANDONED);
+    SET(s, side->acked, 0);
+    STORE(s->h->untidy, 1);
+}
+
 void lane_count(Segment *s) {
     if (!lane_size(s))
         return;
@@ -62,6 +74,8 @@ void lane_count(Segment *s) {
     Progress in = count_side(s, SIDE_PUT), out = count_side(s, SIDE_GET);
     if (!in.elements && !out.elements)
         return;
+    if (lane_lease_is_unfinished(s))
+        finish_lease(s);
     ADD(s, h->count, in.elements - out.elements);
     ADD(s, h->nbytes, in.bytes - out.bytes);
     ADD(s, h->total_in, in.elements);
@@ -71,9 +85,22 @@ void lane_count(Segment *s) {
     journal_commit(s);
 }
 
+void lane_release_acked(Segment *s) {
+    Ticket *t = lane_size(s) ? follow(s, lane_acked(s)) : NULL;
+    if (!t)
+        return;
+    MAY_COMMIT(s);
+    SET(s, s->extension->sides[SIDE_GET].acked, 0);
+    SET(s, t->fate, FATE_ACKED | FATE_ABANDONED);
+    journal_commit(s);
+    ticket_release(s, t);
+}
+
+void lane_note_misfit(Segment *s) { s->traffic.misfits += lane_size(s) ? MISFIT : 0; }
+
 void lane_note_insert(Segment *s, u64 size) {
-    if (lane_size(s) && !lane_takes(s, size))
-        s->traffic.misfits += MISFIT;
+    if (!lane_takes(s, size))
+        lane_note_misfit(s);
 }
 
 void lane_note_take(Segment *s, u64 size) {

@@ -86,6 +86,8 @@ Status insert_reserve(Segment *s, Call *call, void *insert) {
     SET(s, t->elements, needs_capacity(effect));
     SET(s, t->bytes, in->arrival.cost);
     SET(s, t->key, in->arrival.key);
+    if (s->storage->has_keys)
+        reservations_add(s, t);
     ADD(s, s->h->reserved, t->elements);
     ADD(s, s->h->nbytes, t->bytes);
     lane_note_insert(s, 0);

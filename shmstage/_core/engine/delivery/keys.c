@@ -19,14 +19,12 @@ static bool shares_a_component(const Segment *s, const u64 *mask, const u64 *oth
     return !mask_words(s);
 }
 
+static bool is_writing(const Segment *s, const Ticket *t, const void *mask) {
+    return shares_a_component(s, record_mask(AT(s, t->record)), mask) && peer_is_alive(s, t->owner);
+}
+
 bool key_is_being_written(const Segment *s, const Arrival *arrival) {
-    if (!s->storage->has_keys || arrival->replaces)
-        return false;
-    FOR_LIST(s, t, TICKET_RESERVATION)
-        if (t->key == arrival->key && shares_a_component(s, record_mask(AT(s, t->record)), arrival->mask) &&
-            peer_is_alive(s, t->owner))
-            return true;
-    return false;
+    return s->storage->has_keys && !arrival->replaces && reservations_any(s, arrival->key, is_writing, arrival->mask);
 }
 
 /* A reader that polls with a timeout is in line only now and then, so its last miss counts too. */
@@ -58,7 +56,7 @@ bool key_is_incomplete(const Segment *s, i64 key) {
 }
 
 bool key_has_no_writer(const Segment *s, i64 key) {
-    return s->storage->has_keys && !has_ticket(s, TICKET_WRITER, key) && !has_ticket(s, TICKET_RESERVATION, key);
+    return s->storage->has_keys && !has_ticket(s, TICKET_WRITER, key) && !reservations_any(s, key, NULL, NULL);
 }
 
 bool key_is_leased(const Segment *s, i64 key) {

@@ -1,6 +1,6 @@
 /* The lane: a put or a get under its own side's lock alone, so that writers and readers share as few cache lines as
  * they can. A put moves a record from the stock to the end of the ring, and a get moves one from its front to the
- * stock.
+ * stock. An acknowledgement leaves its ticket in the lane, and the next lease swaps that ticket's record for its own.
  *
  * Until its one committing store, a call writes only what nothing refers to yet. So it needs no journal. Nor does it
  * wake anyone: gate.c keeps a side shut while one of its calls could end a wait. tools/model checks this protocol. */
@@ -68,7 +68,7 @@ static inline Status commit(Segment *s, Side *own, Progress made, u64 cost) {
     STORE(own->elements, made.elements + 1);
     CRASH_POINT();
     s->traffic.misfits -= s->traffic.misfits > 0;
-    return leave(own, ST_OK);
+    return ST_OK;
 }
 
 static inline bool knows_of_next(const Side *own, Progress made) {
@@ -93,7 +93,7 @@ Status lane_put(Segment *s, void *insert) {
     *ring_cell_of_serial(s, r->serial) = OFFSET(s, r);
     if (knows_of_next(own, made))
         prefetch_block(AT(s, *stock_cell(s, place + 1)), in->size);
-    return commit(s, own, made, r->cost);
+    return leave(own, commit(s, own, made, r->cost));
 }
 
 /* Payloads lie in the order of their fields. */
@@ -103,6 +103,16 @@ static inline u64 bytes_in_use(const Segment *s, const Record *r) {
     FOR_FIELDS(s, f, r)
         end = f->offset + f->nbytes;
     return MIN(round_up(end, LINE), r->size);
+}
+
+static inline void prefetch_next(Segment *s, const Side *own, Progress made) {
+    if (knows_of_next(own, made))
+        for (u64 line = 0; line < MIN(lane_size(s), 4 * LINE); line += LINE)
+            __builtin_prefetch(AT(s, *ring_cell_of_serial(s, own->first_serial + made.elements + 1) + line));
+}
+
+static inline bool can_be_spare(const Segment *s, const Record *r) {
+    return r->size == lane_size(s) && r->holders == ONE_HOLDER;
 }
 
 Status lane_get(Segment *s, void *argument) {
@@ -116,7 +126,7 @@ Status lane_get(Segment *s, void *argument) {
         return leave(own, status);
     u64 serial = own->first_serial + made.elements, size = lane_size(s);
     Record *r = read->selection.first = AT(s, *ring_cell_of_serial(s, serial));
-    if (r->size != size || r->holders != ONE_HOLDER || !read->accept(s, read))
+    if (!can_be_spare(s, r) || !read->accept(s, read))
         return leave(own, ST_DETOUR);
     read->record = memcpy(read->buffer, r, size <= 4 * LINE ? size : bytes_in_use(s, r));
     read->selection.count = 1;
@@ -125,8 +135,67 @@ Status lane_get(Segment *s, void *argument) {
     read->removed = true;
     read->clears = s->extension->clears;
     *stock_cell(s, own->first_spare + made.elements) = OFFSET(s, r);
-    if (knows_of_next(own, made))
-        for (u64 line = 0; line < MIN(size, 4 * LINE); line += LINE)
-            __builtin_prefetch(AT(s, *ring_cell_of_serial(s, serial + 1) + line));
-    return commit(s, own, made, r->cost);
+    prefetch_next(s, own, made);
+    return leave(own, commit(s, own, made, r->cost));
+}
+
+/* The ticket changes only after the commit. If we die in between, lane_count finishes that. */
+Status lane_lease(Segment *s, void *argument) {
+    Read *read = argument;
+    Side *own = &s->extension->sides[SIDE_GET];
+    if (!LOAD(own->acked) || !enter(s, own))
+        return ST_DETOUR;
+    Progress made = progress_of(own);
+    Ticket *t = follow(s, LOAD(own->acked));
+    Status status = t ? ask(s, SIDE_GET, made, 0) : ST_DETOUR;
+    if (status)
+        return leave(own, status);
+    Record *r = read->selection.first = AT(s, *ring_cell_of_serial(s, own->first_serial + made.elements));
+    if (!read->accept(s, read))
+        return leave(own, ST_DETOUR);
+    read->record = r;
+    read->selection.count = 1;
+    read->hold = t;
+    read->refused = false;
+    read->removed = read->is_shared = true;
+    read->attempt = lease_count_attempt(r);
+    *stock_cell(s, own->first_spare + made.elements) = t->record;
+    own->leased_record = OFFSET(s, r);
+    STORE(own->leased_at, made.elements + 1);
+    prefetch_next(s, own, made);
+    commit(s, own, made, r->cost);
+    t->record = OFFSET(s, r);
+    CRASH_POINT();
+    t->owner = s->me;
+    t->since = os_coarse_now();
+    CRASH_POINT();
+    STORE(own->acked, 0);
+    CRASH_POINT();
+    return leave(own, ST_OK);
+}
+
+bool lane_ack(Segment *s, Ticket *t) {
+    Side *own = &s->extension->sides[SIDE_GET];
+    if (!lane_size(s) || !enter(s, own))
+        return false;
+    if (LOAD(own->acked) || t->flags & WANT_BATCH || LOAD(t->fate) != FATE_HELD || !can_be_spare(s, AT(s, t->record))) {
+        leave(own, ST_DETOUR);
+        lane_note_misfit(s);
+        return false;
+    }
+    STORE(own->leased_at, 0);
+    CRASH_POINT();
+    STORE(own->acked, OFFSET(s, t));
+    CRASH_POINT();
+    return leave(own, ST_OK) == ST_OK;
+}
+
+bool lane_lease_is_unfinished(const Segment *s) {
+    const Side *side = &s->extension->sides[SIDE_GET];
+    u64 leased_at = LOAD(side->acked) ? LOAD(side->leased_at) : 0;
+    return leased_at && leased_at == LOAD(side->elements);
+}
+
+u64 lane_acked(const Segment *s) {
+    return s->extension && !lane_lease_is_unfinished(s) ? LOAD(s->extension->sides[SIDE_GET].acked) : 0;
 }

@@ -2,7 +2,7 @@
  * cannot fail. So the element is always staged, leased or acknowledged, wherever its reader dies. */
 #include "delivery.h"
 
-static u64 count_attempt(Record *r) {
+u64 lease_count_attempt(Record *r) {
     if (r->flags <= UINT32_MAX - RECORD_LEASED_ONCE)
         SET_UNJOURNALLED(r->flags, r->flags + RECORD_LEASED_ONCE);
     return r->flags / RECORD_LEASED_ONCE;
@@ -11,10 +11,11 @@ static u64 count_attempt(Record *r) {
 u64 lease_begin(Segment *s, Ticket *t, const Selection *selection) {
     SET(s, t->flags, selection->is_batch ? WANT_BATCH : 0);
     SET(s, t->elements, selection->count);
+    SET_UNJOURNALLED(t->since, os_coarse_now());
     ADD(s, s->extension->leased, selection->count);
     u64 highest = 0;
     for (Record *r = selection->first; r; r = selection->is_batch ? follow(s, r->next_in_batch) : NULL) {
-        u64 attempt = count_attempt(r);
+        u64 attempt = lease_count_attempt(r);
         highest = MAX(highest, attempt);
     }
     return highest;

@@ -10,6 +10,7 @@ Status party_begin(Segment *s, TicketKind kind, Ticket **t) {
         return status;
     *t = ticket_new(s, kind, 0);
     SET(s, (*t)->pid, peer_of(s, s->me)->pid);
+    SET_UNJOURNALLED((*t)->since, os_now());
     SET(s, (*t)->flags, kind == TICKET_PRODUCER && s->h->closed ? BEGAN_CLOSED : 0);
     Ticket *replaced = ticket_first(s, kind == TICKET_PRODUCER ? TICKET_LOST : TICKET_LAST_CONSUMER);
     if (replaced) {

@@ -71,7 +71,9 @@ static inline Status prepare_to_hold(Segment *s, Read *read) {
 
 static inline void remove_records(Segment *s, Read *read) {
     claim_release(s);
-    lane_note_take(s, read->record == read->buffer ? block_size(read->record) : 0);
+    u64 size = block_size(read->record);
+    bool suits_lane = read->is_lease ? !read->selection.is_batch && size <= SMALL_RECORD : read->record == read->buffer;
+    lane_note_take(s, suits_lane ? size : 0);
     read->clears = EXTENDED(s, clears);
     read->selection.is_leased = read->is_lease;
     read->removed = s->storage->remove(s, &read->selection);

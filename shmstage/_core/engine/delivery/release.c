@@ -2,6 +2,7 @@
 #include "delivery.h"
 
 void reservation_refund(Segment *s, Ticket *t) {
+    reservations_remove(s, t);
     SUBTRACT(s, s->h->reserved, t->elements);
     SUBTRACT(s, s->h->nbytes, t->bytes);
     ticket_become(s, t, TICKET_VIEW);

@@ -166,9 +166,9 @@ static void copy_what_is_left(const Segment *s, Record *to, Record *from, u64 he
             if (!mask_has(record_mask(from), f->index))
                 continue;
             memcpy(copy, f, field_size(f->rank, f->text_length));
-            copy->offset = offset;
+            copy->offset = payload_start(offset, f->nbytes);
             copy_payload(field_payload(to, copy), field_payload(part, f), f->nbytes);
-            offset += round_up(f->nbytes, LINE);
+            offset = copy->offset + f->nbytes;
             copy = field_next(copy);
             to->fields++;
         }
@@ -186,10 +186,11 @@ void keyed_compact(Segment *s, i64 key) {
         FOR_FIELDS(s, f, part)
             if (mask_has(record_mask(r), f->index)) {
                 head += field_size(f->rank, f->text_length);
-                payloads += round_up(f->nbytes, LINE);
+                payloads = payload_start(payloads, f->nbytes) + f->nbytes;
             }
     }
     head = round_up(head, LINE);
+    payloads = round_up(payloads, LINE);
     void *block;
     if (head + payloads > MIN(blocks / 2, LARGEST_COMPACTION) || heap_alloc(s, head + payloads, false, &block))
         return; /* the old record serves on */
