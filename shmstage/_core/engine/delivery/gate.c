@@ -94,6 +94,12 @@ void lane_release_acked(Segment *s) {
     SET(s, t->fate, FATE_ACKED | FATE_ABANDONED);
     journal_commit(s);
     ticket_release(s, t);
+    /* Puts that find no spare make visits, so no lease would find a ticket in the lane, and none would add a spare. */
+    if (!s->extension->spares && !s->h->closed) {
+        journal_commit(s);
+        stock_add(s); /* for this visit, which may be a put */
+        stock_add(s);
+    }
 }
 
 void lane_note_misfit(Segment *s) { s->traffic.misfits += lane_size(s) ? MISFIT : 0; }

@@ -21,6 +21,25 @@ void stock_create(Segment *s, u64 size) {
     s->detail = detail;
 }
 
+void stock_add(Segment *s) {
+    Extension *x = s->extension;
+    u64 detail = s->detail;
+    void *block;
+    if (heap_alloc(s, x->lane_size, false, &block) == ST_OK) {
+        Record *r = block;
+        if (r->size == x->lane_size) {
+            SET(s, r->holders, ONE_HOLDER);
+            SET_UNJOURNALLED(r->later_parts, 0);
+            SET(s, *stock_cell(s, x->oldest_spare + x->spares), OFFSET(s, r));
+            ADD(s, x->spares, 1);
+        } else {
+            heap_free(s, r);
+        }
+        journal_commit(s);
+    }
+    s->detail = detail;
+}
+
 void stock_empty(Segment *s) {
     MAY_COMMIT(s);
     for (; EXTENDED(s, spares); journal_commit(s))

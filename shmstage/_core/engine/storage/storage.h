@@ -102,6 +102,7 @@ static inline u64 *stock_cell(const Segment *s, u64 place) {
 }
 Record *stock_take(Segment *s);          /* the oldest spare. There must be one. */
 void stock_create(Segment *s, u64 size); /* may commit. Without memory for it, there is just no lane. */
+void stock_add(Segment *s);              /* may commit. Adds a spare record, if there is memory for it. */
 void stock_empty(Segment *s);            /* may commit */
 void stock_remove(Segment *s);           /* may commit. Then there is no lane. */
 
