@@ -276,9 +276,9 @@ class ContainerInfo:
     subscriptions: int = 0
     lost: tuple[LostPeer, ...] = ()
     awaits_reader: bool = False
-    oldest_lease_seconds: float = 0.0
+    oldest_lease_seconds: float = dataclasses.field(default=0.0, compare=False)
     peers_died: int = 0
-    stalled_seconds: float = 0.0
+    stalled_seconds: float = dataclasses.field(default=0.0, compare=False)
 
 
 def awaited(description: Description, seen: Snapshot, want: Want, flags: int = 0) -> str:

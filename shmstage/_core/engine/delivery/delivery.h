@@ -225,6 +225,9 @@ Operation read_undo;  /* puts back what one of those three took, unless it was l
 /* ---- lane.c. These need no lock. ---- */
 
 /* A call's work in the lane: ST_OK, ST_DETOUR, or ST_WAIT with the other side's total so far as the detail. */
+enum { MISFIT = 4 }; /* a call that finds a lane and cannot use it costs about what this many others save */
+static inline void lane_note_misfit(Segment *s) { s->traffic.misfits += lane_size(s) ? MISFIT : 0; }
+
 typedef Status Shortcut(Segment *s, void *argument);
 Shortcut lane_put;                                       /* in place of insert_small */
 Shortcut lane_get;                                       /* in place of read_take, for a Read that has a buffer */
@@ -245,7 +248,6 @@ void lane_count(Segment *s); /* may commit. Brings the ledger up to date, which 
  */
 void lane_note_insert(Segment *s, u64 size);
 void lane_note_take(Segment *s, u64 size);
-void lane_note_misfit(Segment *s);   /* needs no lock. A call is of a kind that the lane cannot serve. */
 void lane_release_acked(Segment *s); /* may commit. It must precede tidying, which would give that element back. */
 void lane_review(Segment *s);        /* may commit. Builds or removes the lane, as this handle's traffic suggests. */
 void lane_resume(Segment *s);        /* between transactions, when the visit has nothing more to change */

@@ -7,7 +7,6 @@
 enum {
     FIRST_STREAK = 8, /* reads that one size suits, after which a handle builds a lane. It doubles each time... */
     DOUBLINGS = 7,    /* ...so that mixed traffic does not keep building and removing it */
-    MISFIT = 4,       /* a call that finds a lane and cannot use it costs about what this many others save */
     TOO_MANY_MISFITS = 4 * MISFIT,
     LONGEST_LINE = 128, /* with more waiters than this on one side, the lane stays shut */
 };
@@ -101,8 +100,6 @@ void lane_release_acked(Segment *s) {
         stock_add(s);
     }
 }
-
-void lane_note_misfit(Segment *s) { s->traffic.misfits += lane_size(s) ? MISFIT : 0; }
 
 void lane_note_insert(Segment *s, u64 size) {
     if (!lane_takes(s, size))
