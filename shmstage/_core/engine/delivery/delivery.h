@@ -224,10 +224,10 @@ Operation read_undo;  /* puts back what one of those three took, unless it was l
 
 /* ---- lane.c. These need no lock. ---- */
 
-/* A call's work in the lane: ST_OK, ST_DETOUR, or ST_WAIT with the other side's total so far as the detail. */
 enum { MISFIT = 4 }; /* a call that finds a lane and cannot use it costs about what this many others save */
 static inline void lane_note_misfit(Segment *s) { s->traffic.misfits += lane_size(s) ? MISFIT : 0; }
 
+/* A call's work in the lane: ST_OK, ST_DETOUR, or ST_WAIT with the other side's total so far as the detail. */
 typedef Status Shortcut(Segment *s, void *argument);
 Shortcut lane_put;                                       /* in place of insert_small */
 Shortcut lane_get;                                       /* in place of read_take, for a Read that has a buffer */
