@@ -209,6 +209,8 @@ def pack_item(value: Any, what: str, index: int, pickler_class: type[Pickler] = 
 def unpack_taken(arrays: Any) -> Any:
     """`unpack`, for an object that has left its container. An error keeps it, so that it is not lost."""
     try:
+        if arrays[0].ndim == 2:  # the usual case of `unpack`, without its frame
+            return pickle.loads(arrays[0], buffers=arrays[1:])
         return unpack(arrays)
     except BaseException as error:
         vars(error)["retry"] = functools.partial(unpack_taken, arrays)

@@ -102,6 +102,7 @@ def draw(path: Path, measured: dict[str, Results]) -> None:
 @click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Also save every figure.")
 @click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="Also draw the ratios.")
 @click.option("--release", "revision", metavar="COMMIT", help="Also measure this commit of shmstage.")
+@click.option("--release-for", multiple=True, metavar="NAME", help="Measure that commit only in these cases.")
 @click.option("--no-peers", is_flag=True, help="Leave out all but the first contender, and the release.")
 @click.option("--one-trial", is_flag=True, hidden=True)
 def main(
@@ -110,6 +111,7 @@ def main(
     json_path: Path | None,
     chart: Path | None,
     revision: str | None,
+    release_for: tuple[str, ...],
     no_peers: bool,
     one_trial: bool,
 ) -> None:
@@ -123,11 +125,12 @@ def main(
         if key.startswith(names or ""):
             if no_peers:
                 case = dataclasses.replace(case, contenders=dict(list(case.contenders.items())[:1]))
-            if released:  # both start afresh, since one layout of memory may be faster than another
+            if released and key.startswith(release_for or ""):
+                # Both start afresh, since one layout of memory may be faster than another.
                 folders = {next(iter(case.contenders)): None, RELEASED: released}
                 both = {name: partial(release.trial, folder, key) for name, folder in folders.items()}
                 case = dataclasses.replace(case, contenders=case.contenders | both)
-            measured[key] = measure(case, repeats)
+            measured[key] = measure(case, repeats * case.rounds)
             console.print(table(case, measured[key]), "")
             if json_path:  # after each case, so that a run that is cut short keeps what it has
                 json_path.write_text(json.dumps(measured, indent=1))

@@ -41,7 +41,7 @@ def sequences() -> Figures:
 
 
 def _case(title: str, trial: Callable[[], Figures]) -> Case:
-    return Case(title, {"shmstage": trial}, by_distance=True)
+    return Case(title, {"shmstage": trial}, by_distance=True, rounds=3)
 
 
 CASES = {

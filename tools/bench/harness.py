@@ -25,6 +25,7 @@ class Case:
     contenders: dict[str, Callable[[], Figures]]  # the first is compared with the others
     lower_is_better: bool = False
     by_distance: bool = False  # trials between near and between far cores are also reported apart
+    rounds: int = 1  # it has this many times the usual number of trials
 
 
 class Worker:
