@@ -48,6 +48,7 @@ from shmstage._loader.stats import LoaderStats
 from shmstage._loader.workers.worker import get_worker_info
 from shmstage._service.service import Service
 
+__version__ = "0.3.0"
 __all__ = [
     "AlreadyExistsError",
     "Broadcast",
@@ -96,6 +97,7 @@ __all__ = [
 
 
 if _typing.TYPE_CHECKING:  # a checker that saw __getattr__ would take any misspelt name
+    from shmstage import metrics as metrics
     from shmstage import ray as ray
     from shmstage import torch as torch
     from shmstage._service.executor import ProcessPoolExecutor
@@ -107,6 +109,6 @@ else:
 
         if name == "ProcessPoolExecutor":
             return importlib.import_module("shmstage._service.executor").ProcessPoolExecutor
-        if name not in ("torch", "ray"):
+        if name not in ("torch", "ray", "metrics"):
             raise AttributeError(f"module 'shmstage' has no attribute {name!r}")
         return importlib.import_module(f"shmstage.{name}")

@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -163,6 +164,11 @@ def run_script(code, *args, **options):
 
 def shmstage_command(*args, **options):
     return start(sys.executable, "-m", "shmstage", *args, **options)
+
+
+def without_jobs(text):
+    """A command's output, less the loaders and executors of other tests that `top` shows."""
+    return re.split(r"\n?^pid +job ", text, flags=re.MULTILINE)[0]
 
 
 def unshared(*flags):

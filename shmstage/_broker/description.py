@@ -28,7 +28,7 @@ _STORED_TYPES = {
 
 def damaged(label: str, problem: object) -> DataLossError:
     return DataLossError(
-        f'{label} cannot be opened: {problem}. To discard it, use `shmstage rm` or if_exists="replace".'
+        f'{label} cannot be opened: {problem}. To discard it, use `shmstage rm` on it, or if_exists="replace".'
     )
 
 

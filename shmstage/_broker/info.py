@@ -124,6 +124,15 @@ class Snapshot(NamedTuple):
     def of_kind(self, *kinds: int) -> list[Ticket]:
         return [ticket for ticket in self.tickets if ticket.kind in kinds]
 
+    def producer_blocked_seconds(self) -> float:
+        """The time that calls have waited for room, including those that still do."""
+        return (self.writers_blocked_ns + sum(call.waited_ns for call in self.of_kind(_core.TICKET_WRITER))) / 1e9
+
+    def consumer_blocked_seconds(self) -> float:
+        """The time that calls have waited for elements, including those that still do."""
+        waiting = self.of_kind(_core.TICKET_READER, _core.TICKET_WATCHER)
+        return (self.readers_blocked_ns + sum(call.waited_ns for call in waiting)) / 1e9
+
     def unread(self, kind: kinds.Kind) -> int:
         """Elements that a later reader could get. A Broadcast keeps none for a later subscription."""
         return 0 if kind is kinds.BROADCAST else self.size + self.leased
@@ -188,6 +197,7 @@ class PeerInfo:
         subscriptions: How many it has.
         unread: Elements that the slowest of its ordinary subscriptions is yet to read.
         views: Elements whose memory it keeps in use, because it has arrays that point into them.
+        oldest_lease_seconds: The age of its oldest open lease, or 0.
     """
 
     pid: int
@@ -201,6 +211,7 @@ class PeerInfo:
     subscriptions: int = 0
     unread: int = 0
     views: int = 0
+    oldest_lease_seconds: float = dataclasses.field(default=0.0, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -240,7 +251,8 @@ class ContainerInfo:
         lost: The producers, and the last consumer, that have failed or died.
         awaits_reader: It is temporary, but stays for its first reader, because it was closed before any had read.
         oldest_lease_seconds: The age of the oldest lease that a live process holds, or 0.
-        peers_died: How many handles that were in use have ever ended because their process was killed or crashed.
+        peers_died: How many handles that were in use have ever ended without their process's exit handlers:
+            by a crash, by `os._exit`, or by a signal, as from `multiprocessing.Pool.terminate`.
         stalled_seconds: For how long it has had elements and none was read. If it is empty, for how long a
             `producing()` block has put nothing. It is right to about 0.1 s.
     """
@@ -297,6 +309,10 @@ def some_elements(count: int) -> str:
     return "an element" if count == 1 else f"{count} elements"
 
 
+def _longest_ns(tickets: list[Ticket]) -> int:
+    return max((ticket.waited_ns for ticket in tickets), default=0)
+
+
 def _peer_info(description: Description, seen: Snapshot, peer: Peer, is_near: bool, tickets: list[Ticket]) -> PeerInfo:
     by_kind = collections.defaultdict(list)
     waits = []
@@ -322,6 +338,7 @@ def _peer_info(description: Description, seen: Snapshot, peer: Peer, is_near: bo
         subscriptions=len(subscriptions),
         unread=min(max([0, *behind]), seen.size),
         views=peer.views,
+        oldest_lease_seconds=_longest_ns(by_kind[_core.TICKET_LEASE]) / 1e9,
     )
 
 
@@ -352,16 +369,14 @@ def _lost_peers(seen: Snapshot, core: _core.Handle) -> tuple[LostPeer, ...]:
 def _stalled_ns(kind: kinds.Kind, seen: Snapshot) -> int:
     if kind.is_a_store:
         return 0
-    if seen.size:
+    if seen.size or seen.leased > sum(lease.elements for lease in seen.of_kind(_core.TICKET_LEASE)):  # of the dead
         return seen.unread_ns
-    return min(seen.unmoved_ns, max((block.waited_ns for block in seen.of_kind(_core.TICKET_PRODUCER)), default=0))
+    return min(seen.unmoved_ns, _longest_ns(seen.of_kind(_core.TICKET_PRODUCER)))
 
 
 def info_of(description: Description, core: _core.Handle) -> ContainerInfo:
     seen = Snapshot.of(core)
     schema = Schema.from_json(description.schema, opaque_ml_dtypes=True)
-    writing = sum(ticket.waited_ns for ticket in seen.of_kind(_core.TICKET_WRITER))
-    reading = sum(ticket.waited_ns for ticket in seen.of_kind(_core.TICKET_READER, _core.TICKET_WATCHER))
     is_temporary_name = description.temporary and bool(description.shared_name)
     return ContainerInfo(
         container=description.container,
@@ -382,8 +397,8 @@ def info_of(description: Description, core: _core.Handle) -> ContainerInfo:
         total_out=seen.total_out,
         bytes_in=seen.bytes_in,
         bytes_out=seen.bytes_out,
-        producer_blocked_seconds=(seen.writers_blocked_ns + writing) / 1e9,
-        consumer_blocked_seconds=(seen.readers_blocked_ns + reading) / 1e9,
+        producer_blocked_seconds=seen.producer_blocked_seconds(),
+        consumer_blocked_seconds=seen.consumer_blocked_seconds(),
         producers=description.producers or None,
         producers_done=seen.producers_done,
         producers_lost=len(seen.of_kind(_core.TICKET_LOST)),
@@ -395,7 +410,7 @@ def info_of(description: Description, core: _core.Handle) -> ContainerInfo:
         subscriptions=len(seen.of_kind(_core.TICKET_SUBSCRIPTION)),
         lost=_lost_peers(seen, core),
         awaits_reader=is_temporary_name and seen.awaits_first_reader(description.kind),
-        oldest_lease_seconds=max((lease.waited_ns for lease in seen.of_kind(_core.TICKET_LEASE)), default=0) / 1e9,
+        oldest_lease_seconds=_longest_ns(seen.of_kind(_core.TICKET_LEASE)) / 1e9,
         peers_died=seen.peers_died,
         stalled_seconds=_stalled_ns(description.kind, seen) / 1e9,
     )

@@ -33,16 +33,19 @@ def tallies(address: Address, which: Iterable[int]) -> list[int]:
         return [core.tally(each, 0) for each in which]
 
 
-def check(address: Address) -> str | None:
-    """What is wrong with a container, or None. One that is in use is checked under its lock."""
+def check(address: Address, *, may_lock: bool = True) -> str | None:
+    """What is wrong with a container, or None. One that is in use is checked under its lock, or else not at all."""
     with files.opened(address) as fd:
         if fd is None:
             raise not_found(address)
         description = files.read_description(fd, address)
         if not files.is_locked(fd, _core.BYTE_ATTACHED):
-            problem = _core.Handle(fd, None).check()
+            core = _core.Handle(fd, None)
+            problem = core.check() and core.check()  # a process may have come and gone during the first
             if not problem or not files.is_locked(fd, _core.BYTE_ATTACHED):
                 return problem
+        if not may_lock:
+            return None
         joined = handle.Handle(fd, description, address)
         try:
             return joined.core.check()

@@ -4,8 +4,9 @@ from typing import Any
 
 import click
 
+from shmstage import __version__
 from shmstage._base.errors import Error
-from shmstage._cli import containers, demo, device, run
+from shmstage._cli import containers, demo, device, monitoring, run, top
 from shmstage._cli.terminal import printable_lines
 
 
@@ -21,14 +22,17 @@ main = _Commands(
     "shmstage",
     [
         containers.ls,
-        containers.top,
+        top.top,
         containers.inspect,
         containers.check,
         containers.rm,
         containers.gc,
+        monitoring.health,
+        monitoring.metrics,
         demo.demo,
         device.device,
         run.run,
     ],
-    help="Look into, check and remove shared-memory containers; run a training program, a device emulator or the demo.",
+    help="Watch, check and remove shared-memory containers; run a training program, a device emulator or the demo.",
 )
+click.version_option(__version__, message="shmstage %(version)s")(main)

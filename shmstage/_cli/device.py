@@ -13,6 +13,7 @@ from shmstage._base.arguments import printable
 from shmstage._cli.terminal import console, printable_lines, utilisation
 from shmstage._device.emulator import DeviceEmulator
 from shmstage._device.server import Server
+from shmstage._device.trace import Trace
 
 
 def _load(program: str) -> Any:
@@ -34,12 +35,18 @@ def _load(program: str) -> Any:
 @click.option("--resume", is_flag=True, help="Go on with a killed emulator's feeds.")
 @click.option("--processes", is_flag=True, help="One process per device.")
 @click.option("--step-time", default=0.0, help="The least seconds per step.")
-@click.option("--bandwidth", help="Bytes per second of each link, such as 16GB.")
+@click.option("--bandwidth", help="Bytes per second of each link, such as 16GB. 10Gb is in bits.")
 @click.option("--shutdown-timeout", default=30.0, help="Seconds to finish what was fed.")
+@click.option("--trace", metavar="FILE", help="Write a timeline of the devices, which Perfetto opens.")
 def device(program: str | None, devices: int, **options: Any) -> None:
-    """Run PROGRAM (module:function; by default an echo) on emulated devices until Ctrl-C."""
+    """Run PROGRAM (module:function; by default an echo) on emulated devices until Ctrl-C.
+
+    It exits with 1 if a device has failed, and at once if all have.
+    """
     emulator = DeviceEmulator(_load(program) if program else None, devices, **options)
-    server = Server(emulator._settings, emulator._table)
+    meter = emulator._table
+    meter.trace = Trace(emulator._trace) if emulator._trace else None
+    server = Server(emulator._settings, meter)
     stop = threading.Event()
 
     def wind_down(number: int, frame: object) -> None:
@@ -49,8 +56,21 @@ def device(program: str | None, devices: int, **options: Any) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, wind_down)
     click.echo(f"{devices} devices are ready (pid {os.getpid()}). Ctrl-C stops them.")
-    while not stop.wait(0.25):
+    while len(server.failures) < devices and not stop.wait(0.25):
+        known = set(server.failures)
         server.keep_watch()
-    if warning := server.finish(os.getpid(), emulator._shutdown_timeout):
-        click.echo(printable_lines(warning), err=True)
+        for ordinal in sorted(server.failures.keys() - known):
+            click.echo(printable_lines(server.failures[ordinal]), err=True)
+    if len(server.failures) < devices:
+        warning = server.finish(os.getpid(), emulator._shutdown_timeout)
+    else:
+        warning = "No device is left."
+        if unread := server.abandon():
+            discard = f"shmstage.reset({emulator._settings.container!r})"
+            warning += f" {unread} unread elements are kept for --resume; {discard} discards them."
+    meter.stop()
+    for text in filter(None, (warning, meter.trace.end() if meter.trace else "")):
+        click.echo(printable_lines(text), err=True)
     console().print(utilisation(emulator.stats()))
+    if server.failures:
+        raise SystemExit(1)

@@ -1,7 +1,9 @@
 """Printing. Whatever a user named stays text: no control character or markup gets through."""
 
+import shlex
 from collections.abc import Iterable
 
+import psutil
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
@@ -19,6 +21,13 @@ def console() -> Console:
 
 def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
+
+
+def command_line(pid: int) -> str | None:
+    try:
+        return shlex.join(psutil.Process(pid).cmdline())
+    except psutil.Error:
+        return None
 
 
 def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:

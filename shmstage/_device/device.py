@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import os
 import pickle
 import time
@@ -37,6 +38,7 @@ class Device:
         self.ordinal = ordinal
         self.feeds = Feeds.of(*(attach(feed_name(side, ordinal), settings.container) for side in Feeds._fields))
         self._table, self._row = table, table.rows[ordinal]
+        self._switch = functools.partial(table.switch, ordinal)
         self._infeed, self._outfeed = self.feeds
         self._taken = self._sent = self._sent_at_mark = 0
         self._usual_outputs = self.feeds.outputs_per_step() or 1  # of the last step that sent any
@@ -51,13 +53,13 @@ class Device:
             if not self._infeed.take_role():
                 raise AlreadyExistsError(f"{label(self.settings.container, self.ordinal)} is still running")
             program = pickle.loads(self.settings.program) or self._echo
-            meter.switch(self._row, meter.BUSY)
+            self._switch(meter.BUSY)
             self._report_interruption()
             try:
                 self._step_until_closed(program)
             except SystemExit as error:  # even with code 0, since the host would wait for more
                 raise RuntimeError("the program has called sys.exit()") from error
-        meter.switch(self._row, meter.STOPPED)
+        self._switch(meter.STOPPED)
 
     def _report_interruption(self) -> None:
         interrupted = self.feeds.interrupted_step()
@@ -66,9 +68,9 @@ class Device:
         if interrupted:
             # The report counts as the step's one output. So if we are killed too, it is still sent exactly once.
             self._infeed.mark = mark(self._taken - interrupted[0], self._sent, 1)
-            meter.switch(self._row, meter.BLOCKED)
+            self._switch(meter.BLOCKED)
             self._outfeed.area.put([np.array(interrupted, INTERRUPTION)])
-            meter.switch(self._row, meter.BUSY)
+            self._switch(meter.BUSY)
             self._sent += 1
         self._sent_at_mark = self._sent
 
@@ -85,7 +87,7 @@ class Device:
                     raise
                 return
             self._use_up_step_time()
-            meter.switch(row, meter.BUSY)
+            self._switch(meter.BUSY)
             row[meter.STEPS] += 1
             if taken == self._taken and infeed.is_closed():
                 return
@@ -97,13 +99,13 @@ class Device:
 
     def _use_up_step_time(self) -> None:
         if self.settings.step_time:
-            meter.switch(self._row, meter.BUSY)
+            self._switch(meter.BUSY)
             time.sleep(max(self._due - self._row[meter.BUSY], 0))
 
     def _transfer(self, column: int, nbytes: int) -> None:
         self._row[column] += nbytes
         if self.settings.bandwidth:
-            meter.switch(self._row, meter.TRANSFER)
+            self._switch(meter.TRANSFER)
             time.sleep(nbytes / self.settings.bandwidth)
 
     def _begin_figures(self) -> None:
@@ -118,15 +120,18 @@ class Device:
     def take(self, expected: Expected | None, timeout: float | None) -> Any:
         if self._sent != self._sent_at_mark:  # the program loops by itself
             self._mark()
-        meter.switch(self._row, meter.STARVED)
+        began = self._switch(meter.STARVED)
         try:
             arrays = self._infeed.get_expected(expected, timeout)
             self._taken += 1
             if not self._has_taken:
                 self._begin_figures()
             self._transfer(meter.BYTES_IN, sum([array.nbytes for array in arrays]))
+        except OutOfRangeError:
+            self._row[meter.LAST_WAIT_BEGAN], self._row[meter.LAST_WAIT_ENDED] = began, time.monotonic()
+            raise
         finally:
-            now = meter.switch(self._row, meter.BUSY)
+            now = self._switch(meter.BUSY)
         self._outfeed.last_input_ns = int(now * 1e9)
         return arrays
 
@@ -134,10 +139,10 @@ class Device:
         self._use_up_step_time()
         try:
             self._transfer(meter.BYTES_OUT, sum([getattr(value, "nbytes", 0) for value in values]))
-            meter.switch(self._row, meter.BLOCKED)
+            self._switch(meter.BLOCKED)
             self._outfeed.area.put(values, timeout=timeout)
         finally:
-            meter.switch(self._row, meter.BUSY)
+            self._switch(meter.BUSY)
         self._sent += 1
 
 

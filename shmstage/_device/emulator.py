@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import warnings
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from shmstage._base.process import fate, start_module
 from shmstage._broker.names import resolve_container
 from shmstage._device import feeds, host, meter
 from shmstage._device.device import Settings
+from shmstage._device.trace import Trace
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -38,6 +40,19 @@ def _pickled(program: Any) -> bytes:
         ) from error
 
 
+def _bytes_per_second(bandwidth: Any) -> int:
+    """A link's speed is often given in bits, so here a small b means those."""
+    if isinstance(bandwidth, float) and 1 <= bandwidth < 1e18:
+        bandwidth = int(bandwidth)
+    size, unit = bandwidth, None
+    if isinstance(bandwidth, str) and (match := re.fullmatch(r"(.*?)(b|bit|bps|B)(?:/s)?\s*", bandwidth)):
+        size, unit = match.groups()
+        if unit == "b" and size.islower():
+            raise refuse("bandwidth", bandwidth, 'clear about its unit: "10GB" for bytes, or "10Gb" for bits')
+    count = byte_count("bandwidth", size)
+    return integer("bandwidth", count if unit in (None, "B") else count // 8, least=1)
+
+
 class DeviceEmulator:
     """A process that runs `program` again and again on each device. Use it in a `with` block.
 
@@ -52,8 +67,9 @@ class DeviceEmulator:
         resume: Go on with the feeds of an emulator that was killed.
         processes: Give each device a process, instead of a thread.
         step_time: The least time, in seconds, that a step computes for.
-        bandwidth: Bytes per second of each device's link, such as "16GB".
+        bandwidth: Bytes per second of each device's link, such as "16GB". "10Gb" is in bits.
         shutdown_timeout: How long leaving waits for devices and readers.
+        trace: A file for the timeline of each device's states, in Chrome's trace format, which Perfetto opens.
 
     Raises:
         AlreadyExistsError: On entering, another emulator has the namespace, or a killed one has left elements there.
@@ -73,9 +89,11 @@ class DeviceEmulator:
         step_time: float = 0,
         bandwidth: float | str | None = None,
         shutdown_timeout: float = 30,
+        trace: str | os.PathLike[str] | None = None,
     ) -> None:
-        if isinstance(bandwidth, float) and 1 <= bandwidth < 1e18:
-            bandwidth = int(bandwidth)
+        if not isinstance(trace, str | os.PathLike | None):
+            raise refuse("trace", trace, "the path of a file")
+        self._trace = None if trace is None else os.path.abspath(trace)
         self._settings = Settings(
             _pickled(program),
             integer("num_devices", num_devices, 1, DEVICE_LIMIT),
@@ -85,7 +103,7 @@ class DeviceEmulator:
             flag("resume", resume),
             flag("processes", processes),
             seconds("step_time", step_time),
-            0 if bandwidth is None else integer("bandwidth", byte_count("bandwidth", bandwidth), least=1),
+            0 if bandwidth is None else _bytes_per_second(bandwidth),
         )
         self._shutdown_timeout = seconds("shutdown_timeout", shutdown_timeout)
         self._table = meter.Table(num_devices)
@@ -98,10 +116,11 @@ class DeviceEmulator:
 
         if self._owner:
             raise InvalidArgumentError("this emulator is running already. Leave it before entering it again.")
+        trace = Trace(self._trace) if self._trace else None
         self._channel, theirs = multiprocessing.Pipe()
         with theirs, open(create_memory_file("shmstage-meter"), "rb") as table:
             self._table = meter.Table(self._settings.num_devices, table.fileno())
-            fds = theirs.fileno(), table.fileno()
+            fds = [theirs.fileno(), table.fileno(), *([trace.fileno()] if trace else [])]
             self._process = start_module(
                 "shmstage._device.server", os.getpid(), *fds, pass_fds=fds, start_new_session=True
             )
@@ -115,7 +134,7 @@ class DeviceEmulator:
             if type(error) in (EOFError, ConnectionResetError, BrokenPipeError):
                 raise PeerLostError(f"the emulator {fate(self._process.returncode)} at its start", self.pid) from None
             raise
-        self._owner = os.getpid()
+        self._owner, self._table.trace = os.getpid(), trace
         host.device_count(self._settings.container, False, Deadline(0))  # from now on, its death is news
         return self
 
@@ -133,6 +152,8 @@ class DeviceEmulator:
             pass
         finally:
             unread = self._reap()
+            if self._table.trace and (trouble := self._table.trace.end()):
+                warnings.warn(trouble, RuntimeWarning, stacklevel=2)
         if unread:
             warning = (
                 f"{feeds.label(self._settings.container)} {fate(self._process.returncode)}. Its {unread} unread "

@@ -17,6 +17,7 @@ from shmstage._broker import files
 from shmstage._containers.staging import StagingArea
 from shmstage._device import feeds, host, meter
 from shmstage._device.device import Device, Settings
+from shmstage._device.trace import Trace
 
 READER_PATIENCE = 0.5
 
@@ -32,6 +33,7 @@ class Server:
         """Returns once every device is ready."""
         self._settings, self._table = settings, table
         self._runners: list[Any] = []
+        self.failures: dict[int, str] = {}  # by ordinal: how each device that has failed or died did so
         # A killed emulator's process may take a moment to go.
         control = next(filter(None, (feeds.take_control(settings.container) for _ in files.pauses(0.5))), None)
         if control is None:
@@ -41,6 +43,8 @@ class Server:
         self._control = control
         try:
             self._feeds = self._open_feeds()
+            if table.trace:
+                table.trace.begin(feeds.label(settings.container), settings.num_devices)
             self._start_devices()
         except BaseException:
             self.abandon()
@@ -102,11 +106,18 @@ class Server:
 
     def keep_watch(self) -> None:
         """Notices the devices that have died, and shows the command line how busy each is."""
-        for runner, row in zip(self._runners, self._table.rows, strict=True):
-            if not runner.is_alive() and row[meter.STATE] != meter.STOPPED:
-                meter.switch(row, meter.STOPPED)
+        for ordinal, (runner, row) in enumerate(zip(self._runners, self._table.rows, strict=True)):
+            if not runner.is_alive():
+                self._note_failure(ordinal)
+                if row[meter.STATE] != meter.STOPPED:
+                    self._table.switch(ordinal, meter.STOPPED)
         for pair, device in zip(self._feeds, self._table.report(), strict=True):
             pair.infeed.show(device)
+
+    def _note_failure(self, ordinal: int) -> None:
+        outfeed = self._feeds[ordinal].outfeed
+        if ordinal not in self.failures and outfeed.area.stats().producers_lost:
+            self.failures[ordinal] = str(host.device_lost(self._settings.container, ordinal, outfeed))
 
     def _kill_devices(self) -> None:
         for runner in self._runners if self._settings.processes else ():
@@ -134,11 +145,9 @@ class Server:
             runner.join(min(max(end - time.monotonic(), 0), threading.TIMEOUT_MAX, 1e6))
         self._wait_for_readers(owner, end)
         container = self._settings.container
-        warnings = [
-            str(host.device_lost(container, ordinal, pair.outfeed))
-            for ordinal, pair in enumerate(self._feeds)
-            if pair.outfeed.area.stats().producers_lost
-        ]
+        for ordinal in range(len(self._feeds)):
+            self._note_failure(ordinal)
+        warnings = [failure for _, failure in sorted(self.failures.items())]
         self._kill_devices()
         fed = sum(pair.infeed.area.size() + bool(pair.interrupted_step()) for pair in self._feeds)
         sent = sum(pair.outfeed.area.size() for pair in self._feeds)
@@ -151,18 +160,20 @@ class Server:
             )
         return "\n".join(warnings)
 
-    def abandon(self) -> None:
-        """Stops as a kill would, but leaves nothing behind unless there is something to resume."""
+    def abandon(self) -> int:
+        """Stops as a kill would. Returns how many elements are left to resume with; if none, it leaves nothing."""
         self._kill_devices()
-        feeds.remove_unless_needed(self._settings.container, self._control)
+        return feeds.remove_unless_needed(self._settings.container, self._control)
 
 
-def main(owner: str, channel_fd: str, table_fd: str) -> None:
+def main(owner: str, channel_fd: str, table_fd: str, *trace_fd: str) -> None:
     """Serves a DeviceEmulator: it sends the settings, and later the shutdown timeout."""
     channel = Connection(int(channel_fd))
     settings = channel.recv()
+    table = meter.Table(settings.num_devices, int(table_fd))
+    table.trace = Trace(int(*trace_fd)) if trace_fd else None
     try:
-        server = Server(settings, meter.Table(settings.num_devices, int(table_fd)))
+        server = Server(settings, table)
     except Error as error:
         channel.send(error)
         os._exit(1)

@@ -23,6 +23,7 @@ from shmstage._loader.stats import Meter, add_batch
 from shmstage._loader.workers.pool import Assignment, Pool
 from shmstage._loader.workers.receiver import Result
 from shmstage._loader.workers.recovery import Recovery, count_error
+from shmstage._workers import activity
 from shmstage._workers.failures import TimedOut, WorkerLost, summary_of
 from shmstage._workers.supervisor import CHECK_SECONDS
 
@@ -43,6 +44,7 @@ class PassIterator:
         self.stats = plan.new_stats()
         self._returned_at = 0.0
         self._ended: Exception | None = None
+        self._activity = activity.Activity(f"loader of {type(plan.dataset).__name__}", plan.num_workers)
 
     def __iter__(self) -> PassIterator:
         return self
@@ -54,6 +56,7 @@ class PassIterator:
         if self._ended:
             raise type(self._ended)(*self._ended.args)
         current, stats, called_at = self._pass, self.stats, time.monotonic()
+        self._activity.numbers[activity.WAITING_SINCE] = called_at
         if not stats.batches:
             current.on(Event.ASK)
             current.is_read_ahead = integrations.reads_ahead()
@@ -66,7 +69,12 @@ class PassIterator:
             current.on(Event.END)
             self.end(StopIteration())
             raise StopIteration from None
+        finally:
+            shown = self._activity.numbers
+            shown[activity.WAITING_SINCE] = 0
         now = time.monotonic()
+        shown[activity.WAITED] += now - called_at
+        shown[activity.DONE] += 1
         if stats.batches:
             stats.training_seconds += called_at - self._returned_at
             stats.waited_seconds += now - called_at
@@ -95,6 +103,7 @@ class PassIterator:
     def end(self, reason: Exception) -> None:
         """From now on, next() raises `reason`."""
         self._ended = self._ended or reason
+        self._activity.close()
 
 
 class _InProcessIterator(PassIterator):

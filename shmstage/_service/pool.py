@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 from shmstage._base.errors import PeerLostError
 from shmstage._broker import files
+from shmstage._broker.info import Snapshot
 from shmstage._containers.internals import Internals
 from shmstage._service import wire
 from shmstage._service.client import FutureClient
 from shmstage._service.future import Reply
 from shmstage._service.server import Server
 from shmstage._service.service import Service
-from shmstage._workers import inside
+from shmstage._workers import activity, inside
 from shmstage._workers.status import Status
 from shmstage._workers.supervisor import CHECK_SECONDS, Death, Supervisor
 
@@ -211,8 +212,12 @@ class Pool(FutureClient):
         )
 
     def _manage(self) -> None:
+        shown = activity.Activity("executor", self._count)
         try:
             while not self.broken and self._replace_the_dead():
+                seen = Snapshot.of(self._service._core)
+                shown.numbers[activity.DONE] = seen.total_out - seen.leased
+                shown.numbers[activity.WAITED] = seen.consumer_blocked_seconds() / self._count
                 alive = [child.process.sentinel for child in self.supervisor.children if child.is_alive()]
                 if len(alive) == len(self.supervisor.children) or self.is_closing:
                     multiprocessing.connection.wait(alive, CHECK_SECONDS)
@@ -220,6 +225,7 @@ class Pool(FutureClient):
                 time.sleep(0.0005)
         except BaseException as error:
             self.abort(f"a worker could not be replaced ({error!r})")
+        shown.close()
         self._end()
 
     def _replace_the_dead(self) -> bool:

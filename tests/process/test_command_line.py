@@ -21,11 +21,12 @@ from tests.helpers import (
     stopped_lock_holder,
     wait_for_waiters,
     wait_until,
+    without_jobs,
 )
 
 
 def output(*arguments):
-    return finish(shmstage_command(*arguments))
+    return without_jobs(finish(shmstage_command(*arguments)))
 
 
 def failure(*arguments):

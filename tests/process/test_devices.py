@@ -285,8 +285,7 @@ def test_the_figures_start_at_the_first_infeed_and_again_at_a_reset(processes):
 def test_the_report_says_where_the_time_went():
     with DeviceEmulator(num_devices=2, capacity=1, step_time=0.02, bandwidth=800) as emulator:
         feed(1), feed(2)
-        wait_until(lambda: emulator.stats()[0].state == "blocked")
-        time.sleep(0.01)
+        wait_until(lambda: (now := emulator.stats()[0]).steps and now.state == "blocked" and now.state_seconds > 0.01)
         assert [result(), result()] == [1, 2]
     used, idle = emulator.stats()
     assert (used.steps, used.bytes_in, used.bytes_out, idle.steps) == (2, 16, 16, 0)

@@ -13,18 +13,31 @@ import pytest
 
 import shmstage
 from shmstage import ops
-from tests.helpers import Child, die, finish, segments, shmstage_command, started, wait_for_waiters, wait_until
+from tests.helpers import (
+    Child,
+    die,
+    finish,
+    segments,
+    shmstage_command,
+    started,
+    wait_for_waiters,
+    wait_until,
+    without_jobs,
+)
 
 TOP = ("top", "-n1", "--interval=0.05")
 
 
 def output(*arguments):
-    return finish(shmstage_command(*arguments))
+    return without_jobs(finish(shmstage_command(*arguments)))
 
 
 def outputs(name):
-    """Of ls, top and inspect."""
-    return [finish(process) for process in [shmstage_command(*each) for each in (["ls"], TOP, ["inspect", name])]]
+    """The output of ls, top and inspect."""
+    listing, *others = [shmstage_command(*each) for each in (["ls"], TOP, ["inspect", name])]
+    listed = listing.communicate(timeout=60)[0]
+    assert listing.returncode == any(info.lost for info in shmstage.list_containers())
+    return [listed, *(without_jobs(finish(process)) for process in others)]
 
 
 def on_a_terminal(*arguments):

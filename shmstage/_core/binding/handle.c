@@ -146,7 +146,12 @@ static Status clear_stream(Segment *s, Call *call, void *unused) {
 static METHOD(close) { return call_simply(self, args[1], close_stream, args[0]); }
 
 /* (patience) */
-static METHOD(clear) { return call_simply(self, args[0], clear_stream, NULL); }
+static METHOD(clear) {
+    PyObject *done = call_simply(self, args[0], clear_stream, NULL);
+    if (done && !usable(self))
+        counts_note(&self->s); /* that a stall is over */
+    return done;
+}
 
 /* (which, amount) -> that tally, after adding the amount. Format 1 has none, and gives 0. */
 static METHOD(tally) {

@@ -20,6 +20,8 @@ static void settle(Hold *view, bool is_acked) {
     Handle *self = view->handle;
     view->is_open = false;
     self->leased -= view->leased;
+    if (!is_acked)
+        counts_note(&self->s); /* or the time of the lease would count as a stall */
     if (!is_acked || Py_REFCNT(view) > 1) {
         lane_note_misfit(&self->s);
     } else if (lane_ack(&self->s, view->ticket)) {

@@ -178,7 +178,9 @@ bool lane_ack(Segment *s, Ticket *t) {
     Side *own = &s->extension->sides[SIDE_GET];
     if (!lane_size(s) || !enter(s, own))
         return false;
-    if (LOAD(own->acked) || t->flags & WANT_BATCH || LOAD(t->fate) != FATE_HELD || !can_be_spare(s, AT(s, t->record))) {
+    bool is_known = s->extension->features & FEATURE_MARKS; /* releases that would misread `acked` refuse those */
+    if (!is_known || LOAD(own->acked) || t->flags & WANT_BATCH || LOAD(t->fate) != FATE_HELD ||
+        !can_be_spare(s, AT(s, t->record))) {
         leave(own, ST_DETOUR);
         lane_note_misfit(s);
         return false;
