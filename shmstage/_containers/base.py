@@ -70,6 +70,8 @@ class Container:
         CancelledError: From any call, once the handle has detached or the container is unlinked.
     """
 
+    __slots__ = ("__dict__", "__weakref__", "_core")  # so that `direct_put` finds `_core` without a lookup
+
     def __init_subclass__(cls, kind: Kind | None = None) -> None:
         super().__init_subclass__()
         if kind:

@@ -3,6 +3,8 @@
  * The class still shows the plain function, and that also gets every unusual call. */
 #include "binding.h"
 
+#include <structmember.h>
+
 typedef struct {
     PyObject_HEAD
     vectorcallfunc call;
@@ -19,18 +21,36 @@ static PyObject *only_timeout(PyObject *const *values, PyObject *keywords) {
     return PyTuple_GET_SIZE(keywords) == 1 && PyTuple_GET_ITEM(keywords, 0) == timeout_name ? values[0] : NULL;
 }
 
+/* The container's `_core`, which is a slot, or NULL. The lookup of its offset is done once. */
+static inline PyObject *core_of(PyObject *container) {
+    static PyTypeObject *owner;
+    static Py_ssize_t offset;
+    if (!owner) {
+        PyObject *slot = PyObject_GetAttr((PyObject *)Py_TYPE(container), core_name);
+        if (!slot || !Py_IS_TYPE(slot, &PyMemberDescr_Type)) {
+            PyErr_Clear();
+            Py_XDECREF(slot);
+            return NULL;
+        }
+        offset = ((PyMemberDescrObject *)slot)->d_member->offset;
+        owner = PyDescr_TYPE(slot); /* which our reference to the slot keeps alive */
+    }
+    for (PyTypeObject *type = Py_TYPE(container); type; type = type->tp_base)
+        if (type == owner)
+            return *(PyObject **)((char *)container + offset);
+    return NULL;
+}
+
 /* `first` is the value to put or the `copy` of a get, or NULL if the call has too many or too few arguments. */
 static inline PyObject *pass_on(Direct *self, PyObject *const *args, size_t flagged_count, PyObject *keywords,
                                 PyObject *first, __typeof__(handle_put) *method) {
     if (PyErr_CheckSignals()) /* as a Python frame would, or a loop in C could not be interrupted */
         return NULL;
     PyObject *timeout = first ? only_timeout(args + PyVectorcall_NARGS(flagged_count), keywords) : NULL;
-    PyObject *core = timeout ? PyObject_GetAttr(args[0], core_name) : Py_NewRef(Py_None);
-    if (!core)
-        return NULL;
-    PyObject *result = Py_IS_TYPE(core, &HandleType)
-                           ? method((Handle *)core, (PyObject *[]){first, timeout}, 2)
-                           : PyObject_Vectorcall(self->function, args, flagged_count, keywords);
+    PyObject *core = timeout ? core_of(args[0]) : NULL;
+    if (!core || !Py_IS_TYPE(core, &HandleType))
+        return PyObject_Vectorcall(self->function, args, flagged_count, keywords);
+    PyObject *result = method((Handle *)Py_NewRef(core), (PyObject *[]){first, timeout}, 2);
     Py_DECREF(core);
     return result;
 }

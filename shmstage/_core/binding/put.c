@@ -7,7 +7,7 @@ static u64 text_length(const Source *source) { return source->text ? (u64)PyByte
 
 /* Places each payload, on a line of its own if it `is_viewed`. Returns whether the whole record can be written under
  * the lock. */
-static bool lay_out(Element *e, Insert *in, bool is_viewed) {
+static inline bool lay_out(Element *e, Insert *in, bool is_viewed) {
     bool plain = true;
     u64 size = sizeof(Record) + mask_words(&e->handle->s) * sizeof(u64);
     for (Source *source = e->sources; source < e->sources + e->count; source++)
