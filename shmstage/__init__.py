@@ -104,7 +104,7 @@ if _typing.TYPE_CHECKING:  # a checker that saw __getattr__ would take any missp
 else:
 
     def __getattr__(name: str) -> object:
-        """These load on first use, as they import large or optional packages."""
+        """Imports the executor and the optional modules on first use, as they need large or optional packages."""
         import importlib
 
         if name == "ProcessPoolExecutor":

@@ -103,7 +103,7 @@ class Callbacks(Protocol):
 class WouldBlock(Exception): ...
 
 class Waiter:
-    """An asyncio call's timeout and place in line, which last from one attempt to the next."""
+    """An asyncio call's timeout and entry in the wait queue, which last from one attempt to the next."""
 
     delay_ns: int  # before the next attempt, unless it is woken
     kind: int  # of its ticket, while it waits
@@ -112,7 +112,7 @@ class Waiter:
     def is_woken(self) -> bool: ...
 
 class Bell:
-    """The one semaphore of all the waiters that it makes."""
+    """One semaphore that wakes all the waiters of an event loop. It makes those waiters."""
 
     def listen(self, intervals: int, /) -> int:
         """Sleeps for up to so many of a waiter's intervals, and returns at most how many waiters were woken."""
@@ -132,7 +132,7 @@ class Reservation:
     def abort(self) -> None: ...
 
 class Lease:
-    """Only a read makes one, of a subclass."""
+    """The C base of a lease. Only a read makes one, and always of a subclass."""
 
     @property
     def element(self) -> Any: ...
@@ -153,7 +153,7 @@ class Receipt:
 
 class Party:
     def finish(self, traceback: bytes | None, /) -> None:
-        """With a traceback it has failed. This works after its handle has detached too."""
+        """Ends the block, as failed if there is a traceback. This works after its handle has detached too."""
 
 class ByteLock:
     def __init__(self, fd: int, byte: int, /) -> None:
@@ -167,7 +167,10 @@ class Handle:
     is_patient: bool  # its calls go on waiting when a producer or consumer is lost
     receipts: list[Receipt] | None  # each read that removes something adds one
     def __init__(self, fd: int, callbacks: Callbacks | None, /) -> None:
-        """`fd` has passed identity.verify, and stays the caller's. With no callbacks it only looks."""
+        """Attaches to a segment.
+
+        `fd` has passed identity.verify, and stays the caller's. With no callbacks the handle only looks.
+        """
 
     # For a ring.
     def put(self, values: Any, patience: _Patience, /) -> None: ...
@@ -220,7 +223,7 @@ class Handle:
     # For all. In a ring the key is 0.
     def reserve(self, key: int, sources: list[Any], patience: _Patience, /) -> tuple[Reservation, _Arrays]: ...
     def reserve_unguarded(self, key: int, sources: list[Any], patience: _Patience, /) -> tuple[Reservation, _Arrays]:
-        """For a caller that writes every byte, and keeps no array."""
+        """Reserves with no check that anything is written, for a caller that writes every byte and keeps no array."""
     def close(self, cancel: bool, patience: _Patience, /) -> None: ...
     def clear(self, patience: _Patience, /) -> None: ...
     def begin_producing(self, patience: _Patience, /) -> Party: ...
@@ -250,6 +253,9 @@ def pack_plain(value: Any, most_arrays: int, dumps: tuple[Any, ...], stand_in: A
 def learn_tensor_type(tensor_type: type, to_dlpack: Callable[[Any], Any], /) -> None: ...
 def bytes_around(array: NDArray[Any], offset: int, length: int, /) -> NDArray[Any]: ...
 def tensor_array(tensor: Any, /) -> NDArray[Any] | None:
-    """A view of its memory, or None if that does not hold its values. It raises TypeError if NumPy lacks the dtype."""
+    """An array that shows a tensor's memory, or None if that does not hold its values.
+
+    It raises TypeError if NumPy lacks the dtype.
+    """
 
 def pad_rows_into(batch: NDArray[Any], rows: tuple[NDArray[Any], ...], padding: bytes, /) -> None: ...

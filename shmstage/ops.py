@@ -85,7 +85,7 @@ def stage_peek(index: int, dtypes: Any, *, timeout: float | None = None, **where
 
 
 def stage_size(dtypes: Any, **where: Unpack[Where]) -> int:
-    """How many elements are staged; 0 until the area exists."""
+    """Return how many elements are staged, which is 0 until the area exists."""
     area = Lookup(kinds.STAGING_AREA, False, dtypes, **where).existing()
     return int(area.size()) if area else 0
 
@@ -117,7 +117,7 @@ class _MapOps:
         return Lookup(kinds.MAP, self._ordered, dtypes, **where)
 
     def _reader(self, indices: Any, dtypes: Any, deadline: Deadline, where: Where) -> tuple[Any, Any]:
-        """`dtypes` are those of the whole map or, as in TensorFlow, one for each index."""
+        """Finds the map to read. `dtypes` are those of the whole map or, as in TensorFlow, one for each index."""
         expected = elements.expectation(dtypes)
         indices = indices.tolist() if isinstance(indices, np.ndarray) else indices
         if not isinstance(indices, list | tuple | range) or len(indices[: len(expected) + 1]) != len(expected):
@@ -178,12 +178,12 @@ class _MapOps:
         return _listed(area.peek(key, indices, timeout=deadline.left()))
 
     def size(self, dtypes: Any, **where: Unpack[Where]) -> int:
-        """How many keys are complete; 0 until the map exists."""
+        """Return how many keys are complete, which is 0 until the map exists."""
         area = self._lookup(dtypes, where).existing()
         return int(area.size()) if area else 0
 
     def incomplete_size(self, dtypes: Any, **where: Unpack[Where]) -> int:
-        """How many keys still lack components."""
+        """Return how many keys still lack components."""
         area = self._lookup(dtypes, where).existing()
         return int(area.incomplete_size()) if area else 0
 

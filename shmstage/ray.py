@@ -35,7 +35,10 @@ _CONCURRENT_CALLS = 1_000_000
 
 
 class _Exposed:
-    """On its first use in a process it attaches directly if it can, and otherwise turns to the actors."""
+    """A handle for Ray's tasks.
+
+    On its first use in a process it attaches directly if it can, and otherwise turns to the actors.
+    """
 
     def __init__(self, actors: Actors, pickled: bytes, description: Description) -> None:
         self._actors, self._pickled, self._description = actors, pickled, description
@@ -72,7 +75,7 @@ class _Exposed:
 
 
 def expose(container: Any) -> Any:
-    """A picklable handle with the container's methods, for any task or actor of the cluster.
+    """Return a picklable handle with the container's methods, for any task or actor of the cluster.
 
     Call it on the container's host. It works for as long as this process lives.
 

@@ -40,7 +40,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def copy_choice(value: Any) -> bool:
-    """A read's `copy`, other than None. It comes first, where other libraries take a timeout."""
+    """Checks a read's `copy` argument, if it is not None. It comes first, where other libraries take a timeout."""
     if not isinstance(value, bool | np.bool_):
         hint = ". To wait for at most so many seconds, pass timeout=." * isinstance(value, numbers.Number)
         raise refuse("copy", value, f"True, False or None{hint}")
@@ -87,5 +87,5 @@ def show_bytes(count: float) -> str:
 
 
 def printable(value: object) -> str:
-    """Its text, with control characters escaped."""
+    """The value's text, with control characters escaped."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))

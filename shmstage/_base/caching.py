@@ -12,7 +12,10 @@ Map = Callable[[Callable[[Any], Any], Iterable[Any], Any], list[Any]]
 
 
 class UnsuitableDataset(InvalidArgumentError):
-    """A cache or threads would change its samples. That is no sample's fault, so `max_errors` does not excuse it."""
+    """A cache or threads would change the dataset's samples.
+
+    That is no sample's fault, so `max_errors` does not excuse it.
+    """
 
 
 class LoaderCache(Protocol):
@@ -21,7 +24,7 @@ class LoaderCache(Protocol):
     refusal: str | None
 
     def samples(self, indices: Any, in_threads: Map | None) -> list[Any] | None:
-        """None if the loader is to ask the dataset."""
+        """The samples at these indices, or None if the loader is to ask the dataset itself."""
 
 
 @dataclasses.dataclass

@@ -68,7 +68,7 @@ class DataLossError(Error):
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """BaseException.add_note, which Python 3.10 lacks."""
+    """Adds a note to an error, as BaseException.add_note does from Python 3.11."""
     notes = vars(error).setdefault("__notes__", [])
     if note not in notes:  # a dataset may raise one object again and again
         notes.append(note)

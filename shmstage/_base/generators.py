@@ -19,7 +19,7 @@ _TWISTER_BYTES = 4 * 625  # the Mersenne Twister's words, and its position among
 
 
 def global_generators() -> dict[str, Any]:
-    """Those of `random`, NumPy and torch, with the current GPU's once the process uses one."""
+    """The global generators of `random`, NumPy and torch, with the current GPU's once the process uses one."""
     found = {"random": vars(random)["_inst"], "numpy": np.random.mtrand._rand}
     if torch := sys.modules.get("torch"):
         found["torch"] = torch.default_generator
@@ -35,7 +35,10 @@ def has_state(value: Any) -> bool:
 
 
 def of_this_process() -> list[Any]:
-    """Wherever they are kept. Look before a fork, since this writes to every object's reference count."""
+    """All the random generators in this process.
+
+    Call it before a fork, since it writes to every object's reference count.
+    """
     names = getattr(vars(tempfile).get("_name_sequence"), "_rng", None)  # those of temporary files are no samples
     objects, kinds = gc.get_objects(), list(_KINDS)
     for kind in kinds:
@@ -45,7 +48,7 @@ def of_this_process() -> list[Any]:
 
 
 def held_by(holder: Any) -> list[Any]:
-    """Those among its attributes, and theirs, and in their short lists, nearest first."""
+    """The random generators among an object's attributes, their attributes and their short lists, nearest first."""
     queue = [holder]
     for value in itertools.islice(queue, MOST_SEARCHED):
         if type(value) in (list, tuple):
@@ -56,7 +59,7 @@ def held_by(holder: Any) -> list[Any]:
 
 
 def get_state(generator: Any) -> Any:
-    """The state in the form that its own library gives."""
+    """A generator's state, in the form that its own library gives."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
@@ -79,7 +82,10 @@ def _fields(instance: Any, kind: type) -> bytes:
 
 
 def _comparable(generator: Any) -> Any:
-    """The state in a form that == compares. A Twister's is read from memory, as asking for it takes 15 to 90 µs."""
+    """A generator's state, in a form that == compares.
+
+    A Mersenne Twister's is read from memory, as asking takes 15 to 90 µs.
+    """
     kind = type(generator)
     if kind is random.Random:
         return _fields(generator, kind.__mro__[1]), generator.gauss_next

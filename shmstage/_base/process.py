@@ -20,14 +20,17 @@ def start_module(module: str, *arguments: object, **options: Any) -> "subprocess
 
 
 def die_with(parent: int) -> None:
-    """The kernel goes by the thread that started us, so that must be the parent's main thread."""
+    """Has the kernel kill this process when its parent ends.
+
+    It goes by the thread that started us, which must be the main one.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         os._exit(1)
 
 
 def is_dumpable() -> bool:
-    """A process that has changed its user is not, and then others cannot open its descriptors in /proc."""
+    """Whether other processes can open our descriptors in /proc. They cannot once this process has changed its user."""
     return bool(ctypes.CDLL(None).prctl(_PR_GET_DUMPABLE) == 1)
 
 
@@ -39,7 +42,10 @@ def fate(exit_code: int | None) -> str:
 
 
 def reuse_freed_memory() -> None:
-    """glibc would give a batch's samples back to the kernel, and fault their pages in again for the next batch."""
+    """Has glibc keep freed memory.
+
+    It would give each batch's samples back to the kernel, and fault their pages in again.
+    """
     if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) and not os.environ.keys() & _MALLOC_SETTINGS:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 512 << 20)

@@ -16,7 +16,7 @@ def _data() -> Any:
 
 
 def is_instance(value: Any, class_name: str) -> bool:
-    """Of a class in torch.utils.data."""
+    """Whether the value is an instance of the class of that name in torch.utils.data."""
     return is_loaded() and isinstance(value, getattr(_data(), class_name))
 
 
@@ -26,7 +26,7 @@ def iterator_class() -> Any:
 
 
 def iterator_with_workers(loader: Any) -> Any:
-    """torch's own, whether or not `enable()` has been called."""
+    """torch's own iterator with workers for this loader, whether or not `enable()` has been called."""
     return _data().dataloader._MultiProcessingDataLoaderIter(loader)
 
 
@@ -106,12 +106,12 @@ def reduce_subclass(tensor: Any, reduce_plain: Callable[[Any], tuple[Any, ...]])
 
 
 def wraps_other_tensors(tensor: Any) -> bool:
-    """Whether it is of a subclass that implements torch's operations itself, as DTensor does."""
+    """Whether the tensor is of a subclass that implements torch's operations itself, as DTensor does."""
     return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
 
 
 def change_count(tensor: Any) -> int:
-    """It grows with each change in place."""
+    """A tensor's version counter, which grows with each change in place."""
     return 0 if tensor.is_inference() else int(tensor._version)
 
 

@@ -16,7 +16,7 @@ _unseen: dict[str, list[str]] = {}  # by directory: the files that this process 
 
 
 def tidy(fd: int, description: Description) -> None:
-    """Joins and leaves. That repairs what a killed process left half done, and gives back pages that nobody can use."""
+    """Attaches and detaches, which repairs what a killed process left half done and frees pages that nobody can use."""
     with contextlib.suppress(Error, OSError):
         _core.Handle(fd, Callbacks(description, None)).detach(False)
 
@@ -87,13 +87,15 @@ def _containers() -> list[str]:
 
 
 def remove_all(namespace: str | None = None) -> int:
-    """Returns how many containers were among what it removed."""
+    """Removes every abandoned container, in one namespace or in all, and returns how many."""
     return sum(remove_if_abandoned(Address.of_own_file(path), namespace) for path in _containers())
 
 
 def remove_some(address: Address) -> None:
-    """This one if it is abandoned, and others until it has met a few that are not. So its cost is the same among any
-    number of containers, and successive calls come round to all of them."""
+    """Removes this container if it is abandoned, and others until it has met a few that are not.
+
+    So its cost is the same among any number of containers, and successive calls come round to all of them.
+    """
     if address.uid == names.user_id(None):
         remove_if_abandoned(address)
     unseen = _unseen.setdefault(names.directory(), [])

@@ -38,7 +38,7 @@ def _mapped_by_containers() -> int:
 
 
 def _most_staged(description: Description) -> float:
-    """The bytes that its limits allow, with what each element takes beyond its own."""
+    """The most bytes that a container's limits allow, counting each element's overhead."""
     schema, most = Schema.from_json(description.schema, opaque_ml_dtypes=True), description.memory_limit or math.inf
     known = [shape for shape in schema.shapes if shape is not None and -1 not in shape]
     if not description.capacity or not known or len(known) < len(schema.dtypes) or any(map(is_variable, schema.dtypes)):
@@ -48,7 +48,10 @@ def _most_staged(description: Description) -> float:
 
 
 def _share_of(left: int, description: Description) -> int:
-    """Under `ulimit -v`. However many containers there are, they leave the program about half of what it had."""
+    """How much address space a new container takes under `ulimit -v`.
+
+    Together they leave the program about half of what it had.
+    """
     ours = _mapped_by_containers()
     share = max((left - ours) // 4, min(left // 4, (left + ours) // 256))
     if (staged := _most_staged(description)) == math.inf:
@@ -57,7 +60,9 @@ def _share_of(left: int, description: Description) -> int:
 
 
 def _address_range(fd: int, description: Description) -> int:
-    """Twice the file system, so that gaps between blocks cost no room; or a share of the address space that is left."""
+    """The address range of a new container: twice the file system, so that gaps cost no room, or a share of what is
+    left.
+    """
     store = os.fstatvfs(fd)
     size = min(2 * store.f_blocks * store.f_frsize or MEMORY_BYTES, LARGEST_RANGE)
     if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
@@ -101,7 +106,10 @@ def formatted(description: Description, address: Address | None, mode: int) -> I
 
 
 def give_name(description: Description, address: Address) -> bool:
-    """Call it inside `formatted`. If it returns False, look for the container again, and if need be format another."""
+    """Links a new segment to its name, inside `formatted`.
+
+    If it returns False, look for the container again, and if need be format another.
+    """
     try:
         os.link(address.scratch_path(description.id), address.path)
     except FileExistsError:

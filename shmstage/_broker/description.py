@@ -33,8 +33,11 @@ def damaged(label: str, problem: object) -> DataLossError:
 
 
 class Description(NamedTuple):
-    """A field that is added needs a default, which older segments get. Releases that do not know it ignore it, so if it
-    changes how the segment must be used, it needs a feature bit too."""
+    """A container's kind, names, options and schema, as its segment stores them.
+
+    A field that is added needs a default, which older segments get. Releases that do not know it ignore it, so if it
+    changes how the segment must be used, it needs a feature bit too.
+    """
 
     id: str  # tells this container from any other that has had its name
     kind: kinds.Kind

@@ -62,14 +62,17 @@ def try_lock(fd: int, byte: int, kind: int = fcntl.F_WRLCK) -> bool:
 
 
 def is_locked(fd: int, byte: int) -> bool:
-    """Through another descriptor than `fd`."""
+    """Whether another open file description holds the lock on this byte."""
     found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
     return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
 
 
 @contextlib.contextmanager
 def exclusively(fd: int, byte: int) -> Iterator[bool]:
-    """Gives whether it has the lock, which is apart from any that `fd` carries."""
+    """Tries to lock a byte for the block, and yields whether it could.
+
+    That lock is apart from any that `fd` carries.
+    """
     try:
         lock = _core.ByteLock(fd, byte)
     except BlockingIOError:
@@ -91,7 +94,7 @@ def _require_genuine(address: Address, file: os.stat_result) -> None:
 
 @contextlib.contextmanager
 def opened(address: Address) -> Iterator[int | None]:
-    """A descriptor, or None if there is no such file."""
+    """Opens a container's file for the block. It yields a descriptor, or None if there is no such file."""
     with os_errors(address.label):
         try:
             _require_genuine(address, os.lstat(address.path))

@@ -113,7 +113,10 @@ class Handle:
         return bool(seen.of_kind(_core.TICKET_LOST) and seen.unread(self.description.kind) + seen.incomplete)
 
     def look_for_broken_run(self) -> None:
-        """A run has broken off only if none of its handles is left. Those that found it so are not among them."""
+        """Notes whether an earlier run broke off: it left unread elements and none of its handles.
+
+        Handles that found it so do not count.
+        """
         with contextlib.suppress(CancelledError):
             self.found_broken_run = not files.is_locked(self.core.fd, _core.BYTE_IN_RUN) and self.holds_broken_run()
 
@@ -134,7 +137,7 @@ class Handle:
 
 
 def find(address: Address) -> Handle | None:
-    """It never waits: a container that is being removed counts as gone."""
+    """Attaches to a container, or returns None. It never waits: one that is being removed counts as gone."""
     while True:
         with files.opened(address) as fd:
             if fd is None:
@@ -180,7 +183,7 @@ def unlink(address: Address) -> bool:
 
 
 def _find_once_settled(address: Address) -> Handle | None:
-    """None means that the name is free."""
+    """Attaches to a container, waiting out any removal. It returns None if the name is free."""
     for _ in files.pauses(files.REMOVAL_PATIENCE):
         if (found := find(address)) or not os.path.lexists(address.path):
             return found
@@ -188,7 +191,7 @@ def _find_once_settled(address: Address) -> Handle | None:
 
 
 def _create(description: Description, address: Address | None, mode: int) -> Handle | None:
-    """None if another creator has won the name."""
+    """Creates a container, or returns None if another creator has won the name."""
     with creation.formatted(description, address, mode) as fd:
         handle = Handle(fd, description, address)
         if not address or creation.give_name(description, address):

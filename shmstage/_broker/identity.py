@@ -20,11 +20,11 @@ _DAMAGED = "its header is damaged"
 
 
 class UnreadableError(Exception):
-    """Its text says what is wrong with the file."""
+    """A file is no readable segment. The message says why."""
 
 
 class Identity(NamedTuple):
-    """layout.h explains the fields."""
+    """The fields that begin a segment and never change. layout.h explains them."""
 
     magic: bytes
     version: int

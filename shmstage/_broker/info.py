@@ -28,7 +28,7 @@ class Want(NamedTuple):
 
 
 class Peer(NamedTuple):
-    """Like the next two classes, it has the fields that layout.h explains."""
+    """A slot of a segment. Like the next two classes, it has the fields that layout.h explains."""
 
     owner: int
     pid: int
@@ -55,7 +55,7 @@ class Ticket(NamedTuple):
 
 
 def traceback_of(lost: Ticket, core: _core.Handle) -> bytes:
-    """It is read through the descriptor, because its block may be freed, and its pages given back, meanwhile."""
+    """A lost peer's traceback. It is read through the descriptor, because its block may be freed meanwhile."""
     with contextlib.suppress(OSError, OverflowError):
         text = os.pread(core.fd, min(lost.traceback_length, TRACEBACK_LIMIT), lost.traceback_offset)
         if core.fd >= 0:  # or else another thread has detached, and the number may have been another file's
@@ -99,7 +99,9 @@ class Snapshot(NamedTuple):
 
     @classmethod
     def of(cls, core: _core.Handle, *, brief: bool = False) -> Snapshot:
-        """Tickets of the dead are left out, except that their producers and last consumer count as lost.
+        """Looks at a segment without its lock.
+
+        Tickets of the dead are left out, except that their producers and last consumer count as lost.
 
         A brief one costs the same however much the container has. It has only the first few peers and tickets.
         """
@@ -138,7 +140,10 @@ class Snapshot(NamedTuple):
         return 0 if kind is kinds.BROADCAST else self.size + self.leased
 
     def awaits_first_reader(self, kind: kinds.Kind) -> bool:
-        """Whether it was closed well, and nobody has read from it. A lease counts once it is acknowledged."""
+        """Whether the container was closed well, and nobody has read from it.
+
+        A lease counts once it is acknowledged.
+        """
         if kind is kinds.SERVICE:  # whose clients have gone too
             return False
         was_read = self.marks & _core.MARK_READ or (kind is not kinds.BROADCAST and self.total_out > self.leased)

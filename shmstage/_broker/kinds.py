@@ -20,7 +20,7 @@ class Kind(NamedTuple):
 
     @property
     def features_when_new(self) -> int:
-        """With those that stored segments may lack: a plain ring's lane, and the marks."""
+        """The features of a new segment of this kind. Stored ones may lack the lane and the marks."""
         return _core.FEATURE_MARKS | (self.features if self.features or self.has_keys else _core.FEATURE_LANE)
 
     def allows(self, features: int) -> bool:

@@ -24,7 +24,7 @@ def look(address: Address) -> ContainerInfo | None:
 
 
 def tallies(address: Address, which: Iterable[int]) -> list[int]:
-    """Zeros if the container has gone."""
+    """Reads some of a container's shared counters without attaching. They are zeros if it has gone."""
     with files.opened(address) as fd:
         if fd is None:
             return [0 for _ in which]
@@ -68,7 +68,7 @@ def survey(container: str | None) -> tuple[list[ContainerInfo], list[DataLossErr
 
 
 def list_containers(container: str | None = None) -> list[ContainerInfo]:
-    """This user's named containers, in one namespace or (None) in all. Looking changes nothing."""
+    """List this user's named containers, in one namespace or (None) in all. Looking changes nothing."""
     return survey(container)[0]
 
 

@@ -76,7 +76,7 @@ def own_files() -> OwnFiles:
 
 
 class Address(NamedTuple):
-    """Pickled handles name this class and have these fields, so neither can change."""
+    """Where a container's file is. Pickled handles name this class and have these fields, so neither can change."""
 
     path: str
     uid: int
@@ -88,7 +88,7 @@ class Address(NamedTuple):
 
     @classmethod
     def exactly(cls, container: str, shared_name: Any, owner: Any = None) -> Address:
-        """Here an empty `container` is not that of the environment."""
+        """Like `of`, but an empty `container` does not stand for the environment's."""
         uid = user_id(owner)
         if not checked_name("shared_name", shared_name):
             raise InvalidArgumentError("shared_name is empty. A private container is reached by its handle.")

@@ -21,7 +21,10 @@ def _posix_name(path: str) -> str | None:
 
 
 def _with_errno(path: str, existential: int, call: Callable[..., Any], *arguments: Any) -> Any:
-    """posix-ipc leaves the errno out of its errors, and has one error for both "exists" and "does not exist"."""
+    """Makes a call of posix-ipc, and gives its errors an errno.
+
+    It has none, and one error for both "exists" and "does not exist".
+    """
     try:
         return call(*arguments)
     except posix_ipc.ExistentialError:

@@ -26,7 +26,7 @@ def head(path: bytes) -> NDArray[np.uint8]:
 
 
 def checksum(rows: NDArray[Any]) -> Any:
-    """Zero padding leaves it unchanged."""
+    """A checksum of each row, which zero padding leaves unchanged."""
     return rows.astype(np.int64) @ np.arange(1, rows.shape[-1] + 1)
 
 

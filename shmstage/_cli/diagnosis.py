@@ -27,7 +27,7 @@ def _pids(peers: list[PeerInfo]) -> str:
 
 
 def missing_keys(info: ContainerInfo) -> list[int]:
-    """Those that readers wait for while the writers wait for room. A put of such a key would not have to."""
+    """The keys that readers wait for while the writers wait for room. A put of such a key would not have to wait."""
     keys = (wait.key for peer in info.peers for wait in peer.waits if wait.key is not None)
     return sorted(set(keys)) if _waits(info, "producer") else []
 

@@ -12,7 +12,7 @@ from shmstage._datasets.cached import checked_limit
 
 
 def _command(arguments: tuple[str, ...]) -> list[str]:
-    """Python's, unless the first argument is no script but a command, such as torchrun."""
+    """The command line to run: Python's, unless the first argument is a command such as torchrun."""
     name = arguments[0]
     if not name.startswith("-") and not any(map(os.path.isfile, (name, os.path.join(name, "__main__.py")))):
         folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])

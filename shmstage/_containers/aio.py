@@ -17,7 +17,10 @@ R = TypeVar("R")
 
 
 async def call(container: Container, method: Callable[..., R], *args: Any, timeout: Any = None, **kwargs: Any) -> R:
-    """A method hands its `timeout` on to the core, which with a Waiter there raises WouldBlock and never sleeps."""
+    """Awaits a blocking method.
+
+    It passes a Waiter as the `timeout`, with which the core raises WouldBlock and never sleeps.
+    """
     from shmstage._containers.listener import retry  # asyncio is slow to import
 
     return await retry(container._core, lambda waiter: method(*args, timeout=waiter, **kwargs), timeout)
@@ -49,7 +52,7 @@ async def until_closed(read: Callable[[], Awaitable[R]], begin: Callable[[], Non
 
 
 class AioReservation:
-    """Use it with `async with`. Awaiting it gives the plain Reservation."""
+    """A reservation that is yet to be made. Use it with `async with`, or await it for the plain Reservation."""
 
     def __init__(self, container: Container, reserve: Callable[..., Reservation], timeout: float | None) -> None:
         self._call = functools.partial(call, container, timeout=timeout)
@@ -79,7 +82,7 @@ class AioReservation:
             self.abort()
 
     def abort(self) -> None:
-        """Discard it, and give the room back."""
+        """Discard the element, and give the room back."""
         if self._reservation is not None:
             self._reservation.abort()
 

@@ -27,7 +27,7 @@ class ArrayMap(Container, kind=kinds.ARRAY_MAP):
         return Reservation(self._handle, *self._core.reserve_unguarded(key, sources, None), timeout=None)
 
     def get(self, key: int | None, timeout: float) -> tuple[int, Arrays]:
-        """Removes that key, or the smallest."""
+        """Removes that key, or the smallest, and returns it with its arrays."""
         return self._core.get_key(key, None, None, timeout)
 
     def peek(self, key: int, timeout: float) -> Arrays:

@@ -92,7 +92,7 @@ class Container:
             self._arrived_late = closed and not size
 
     def size(self) -> int:
-        """How many elements are staged. It never waits."""
+        """Return how many elements can be read. It never waits."""
         return self._core.shown(False)[0]
 
     def is_closed(self) -> bool:
@@ -100,7 +100,7 @@ class Container:
         return self._core.shown(False)[2]
 
     def stats(self) -> ContainerInfo:
-        """Sizes, totals, and who is attached and waiting. It never waits."""
+        """Return the container's sizes and totals, and who is attached and waiting. It never waits."""
         self._core.shown(True)
         return info_of(self._handle.description, self._core)
 
@@ -171,7 +171,7 @@ class Container:
         return *recipe, state
 
     def __getstate__(self) -> Any:
-        """What a subclass adds to the handle."""
+        """The attributes to pickle, of which only a subclass's own are kept."""
         return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -219,7 +219,7 @@ def wrap(opened: handle.Handle, subclass: type[Container] | None = None) -> Any:
 
 
 def find(container: str, shared_name: str) -> Any:
-    """The container, or None."""
+    """Attaches to the container of that name, or returns None."""
     opened = handle.find(Address.of(container, shared_name))
     return opened and wrap(opened)
 
@@ -232,7 +232,7 @@ def _unpickle(
     *,
     restore: Callable[[handle.Reference], handle.Handle] = handle.restore,
 ) -> Any:
-    """Stored pickles name this function, so it can be neither renamed nor moved."""
+    """Attaches to a pickled container. Stored pickles name this function, so it can be neither renamed nor moved."""
     opened = restore(reference)
     opened.core.is_patient, opened.found_broken_run = patient, found_broken_run
     return wrap(opened, subclass)

@@ -84,7 +84,7 @@ class AioBroadcast(aio.Aio):
 
 
 class Subscription:
-    """One reader's way through a Broadcast.
+    """One reader's position in a Broadcast, which `Broadcast.subscribe` gives.
 
     It ends with its `with` block or `close`, when it is dropped, when its handle detaches, or when its process dies.
     It cannot be pickled, and a forked child must subscribe for itself. `Broadcast.subscribe` makes one.
@@ -102,11 +102,11 @@ class Subscription:
 
     @property
     def missed(self) -> int:
-        """How many elements its reads have skipped: for being the latest, or because of a `clear`."""
+        """How many elements its reads have skipped, because of `latest=True` or a `clear`."""
         return self._position.missed
 
     def get(self, copy: bool | None = None, *, timeout: float | None = None) -> Any:
-        """The next element, or the newest that it has not seen, waiting for one.
+        """Return the next element, or with `latest=True` the newest that it has not seen, waiting for one.
 
         The arrays are this reader's own: no other subscriber sees what it writes to them.
 

@@ -34,14 +34,17 @@ _idle: dict[type, "Pickler"] = {}
 
 
 def _registered_reducer(kind: type) -> Any:
-    """By ForkingPickler.register, as sockets and connections are. torch's are left out: they would fill /dev/shm."""
+    """The reducer that ForkingPickler.register gave this type, as for sockets.
+
+    torch's are left out: they would fill /dev/shm.
+    """
     reduction = sys.modules.get("multiprocessing.reduction")
     reduce = reduction and reduction.ForkingPickler._extra_reducers.get(kind)
     return reduce if reduce and getattr(reduce, "__module__", None) != "torch.multiprocessing.reductions" else None
 
 
 def _pickles_by_default(kind: type) -> bool:
-    """Whether its class leaves pickling to a base class that is written in C."""
+    """Whether this class leaves pickling to a base class that is written in C."""
     methods = (getattr(kind, name, None) for name in ("__reduce__", "__reduce_ex__"))
     return kind not in copyreg.dispatch_table and all(isinstance(each, types.MethodDescriptorType) for each in methods)
 
@@ -53,7 +56,10 @@ def _slots_of(value: object) -> dict[str, Any]:
 
 
 def _reduce_exception(error: BaseException) -> Any:
-    """pickle would call the class with the error's `args`, which its constructor need not take."""
+    """The pickle recipe of an exception.
+
+    pickle would call the class with its `args`, which the constructor need not take.
+    """
     recipe: Any = error.__reduce__()
     kind, arguments, *rest = recipe
     if kind is not type(error):
@@ -68,7 +74,10 @@ def _reduce_exception(error: BaseException) -> Any:
 
 
 def _reduce_array_subclass(array: NDArray[Any]) -> Any:
-    """pickle would drop its attributes. Those of a memmap are about its file, which stays behind."""
+    """The pickle recipe of an ndarray subclass, with the attributes that pickle would drop.
+
+    A memmap's stay behind with its file.
+    """
     if isinstance(type(array).__setstate__, types.FunctionType):
         return NotImplemented
     state = {} if isinstance(array, np.memmap) else getattr(array, "__dict__", {}) | _slots_of(array)
@@ -77,7 +86,10 @@ def _reduce_array_subclass(array: NDArray[Any]) -> Any:
 
 
 def _reduce_arrow_array(array: Any) -> Any:
-    """Arrow would pickle all of the buffers that a slice points into. Its tables pickle as such arrays."""
+    """The pickle recipe of an Arrow array, or a table's column.
+
+    Arrow would pickle all of the buffers that a slice points into.
+    """
     with contextlib.suppress(NotImplementedError, TypeError):  # it cannot measure or concatenate every type
         if array.get_total_buffer_size() > array.nbytes + _ARROW_SLACK:
             return sys.modules["pyarrow"].concat_arrays([array]).__reduce__()
@@ -90,7 +102,7 @@ def is_ordinary(dtype: np.dtype[Any]) -> bool:
 
 
 def _is_raw_bytes(dtype: np.dtype[Any]) -> bool:
-    """Any other dtype travels as such bytes."""
+    """Whether this dtype is plain raw bytes, as which any dtype that is not ordinary travels."""
     return dtype.type is np.void and dtype.names is None and dtype.itemsize > 0
 
 
@@ -119,7 +131,7 @@ class Pickler(pickle.Pickler):
         return NotImplemented
 
     def reduce_array(self, array: NDArray[Any]) -> Any:
-        """Keeps its dtype, and the order of its axes in memory."""
+        """The pickle recipe of an array, which keeps its dtype and the order of its axes in memory."""
         dtype = array.dtype
         if not array.flags.c_contiguous and (order := tensor_layout.memory_order(array)) != sorted(order):
             return np.transpose, (array.transpose(order), tuple(np.argsort(order).tolist()))
@@ -130,7 +142,10 @@ class Pickler(pickle.Pickler):
         return np.ndarray.view, (array.view(f"V{dtype.itemsize}"), dtype)
 
     def set_aside(self, array: Any) -> Any:
-        """Past the limits of an element it stays in the pickle, as a copy so that it arrives writable."""
+        """Has an array travel beside the pickle.
+
+        Past an element's limits it stays inside, as a copy so that it arrives writable.
+        """
         if len(self.arrays) < self.most_arrays and array.ndim <= RANK_LIMIT:
             return self._beside(array)
         return self.copy_of(array).__reduce_ex__(5)
@@ -144,7 +159,7 @@ class Pickler(pickle.Pickler):
         return pickling._component, (len(self.arrays) - 1,)
 
     def _reduce_any_tensor(self, tensor: Any) -> Any:
-        """torch's own recipe for a view holds the whole storage that it views."""
+        """The pickle recipe of a tensor. torch's own recipe for a view would hold the whole storage."""
         if tensor.requires_grad and not tensor.is_leaf:
             raise InvalidArgumentError(
                 f"a tensor of shape {tuple(tensor.shape)} from {type(tensor.grad_fn).__name__} is inside an autograd "
@@ -194,7 +209,7 @@ def pack(value: Any, pickler_class: type[Pickler] = Pickler) -> list[Any]:
 
 
 def pack_item(value: Any, what: str, index: int, pickler_class: type[Pickler] = Pickler) -> list[Any]:
-    """`pack`, for one of many."""
+    """Packs one of many items. An error names it by its index."""
     try:
         return pack(value, pickler_class)
     except MemoryError:
@@ -207,7 +222,7 @@ def pack_item(value: Any, what: str, index: int, pickler_class: type[Pickler] = 
 
 
 def unpack_taken(arrays: Any) -> Any:
-    """`unpack`, for an object that has left its container. An error keeps it, so that it is not lost."""
+    """Unpacks an object that has left its container. An error keeps the object, so that it is not lost."""
     try:
         if arrays[0].ndim == 2:  # the usual case of `unpack`, without its frame
             return pickle.loads(arrays[0], buffers=arrays[1:])

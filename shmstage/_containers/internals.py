@@ -62,11 +62,14 @@ class Internals:
         return messages.producer_lost(self.description.label, self.snapshot())
 
     def take_role(self) -> bool:
-        """At most one live handle has the role, until it detaches or dies. A forked child does not inherit it."""
+        """Tries to take the role lock, which one live handle at most has, until it detaches or dies.
+
+        A forked child does not inherit it.
+        """
         return files.try_lock(self._core.fd, _core.BYTE_ROLE)
 
     def is_role_taken(self) -> bool:
-        """By another handle."""
+        """Whether another handle holds the role lock."""
         return files.is_locked(self._core.fd, _core.BYTE_ROLE)
 
     def watch_role(self, watcher: Callable[[bool, bool, float], None]) -> None:
@@ -83,7 +86,10 @@ class Internals:
 
     @contextlib.contextmanager
     def turn(self, timeout: float | None) -> Iterator[bool]:
-        """One thread of one process has the turn at a time, until it leaves or dies. It gives False at the timeout."""
+        """Takes a lock that one thread of one process has at a time, until it leaves or dies.
+
+        It yields False at the timeout.
+        """
         for _ in files.pauses(timeout):
             with files.exclusively(self._core.fd, _core.BYTE_TURN) as is_ours:
                 if is_ours:
@@ -95,14 +101,14 @@ class Internals:
         return self._core.tally(which, 0)
 
     def set_tally(self, which: int, value: int) -> None:
-        """A number that can be read without attaching. One process at a time may set it."""
+        """Sets a shared counter, which can be read without attaching. One process at a time may set it."""
         self._core.tally(which, value - self.tally(which))
 
     def snapshot(self) -> Snapshot:
         return Snapshot.of(self._core)
 
     def committed_bytes(self) -> int:
-        """Unlike stats(), this does none of the handle's chores."""
+        """The memory that the container takes. Unlike stats(), this does none of the handle's maintenance."""
         return os.fstat(self._core.fd).st_blocks * 512
 
     def check(self) -> str | None:
@@ -117,7 +123,7 @@ def area_like(description: Description) -> StagingArea:
 
 
 class RoleWord:
-    """An attribute of an Internals: the one number that the handle with the role shares with the others."""
+    """An attribute of an Internals: the one number that the holder of the role lock shares with the other handles."""
 
     def __get__(self, internals: Internals, owner: type) -> int:
         return internals._core.role_word

@@ -48,7 +48,10 @@ class Lease(_core.Lease, Generic[Item]):
 
 
 class ObjectLease(Lease):
-    """A Queue's. It unpickles on first use, so that a reader can see the `attempt` of an object that fails to."""
+    """A Queue's lease.
+
+    It unpickles on first use, so that a reader can see the `attempt` of an object that fails to unpickle.
+    """
 
     @cached_property
     def element(self) -> Any:
@@ -60,7 +63,7 @@ class ObjectLease(Lease):
 
 
 def element_or_abort(lease: Any) -> Any:
-    """For `__enter__`, after whose failure no `__exit__` runs."""
+    """Returns a lease's element, and aborts the lease if that fails. No `__exit__` runs after a failed `__enter__`."""
     try:
         return lease.element
     except BaseException:

@@ -75,8 +75,11 @@ class _Listener:
                 waiter.withdraw()
 
     def _wake(self, posts: int) -> None:
-        """Those that were woken are mostly the first of their lines. So it starts there, and stops once it has found
-        one for each post so far. It may find one before its post has been heard."""
+        """Wakes the tasks whose waiters were posted.
+
+        Those are mostly first in their queues, so it starts there, and stops once it has found one for each post so
+        far. It may find one before its post has been heard.
+        """
         self._unfound += posts
         for sleepers in itertools.zip_longest(*(line.items() for line in self._lines.values())):
             for waiter, future in filter(None, sleepers):
@@ -88,7 +91,10 @@ class _Listener:
         self._unfound = 0
 
     def _check(self) -> None:
-        """In a crowd each waiter seldom looks for itself. So when all is quiet, the first of each line does for all."""
+        """Has the first waiter of each queue try again when all is quiet.
+
+        In a crowd, each waiter seldom does so for itself.
+        """
         self._is_checking = False
         self._wake(sys.maxsize)  # a waker may have been killed before its post
         for line in self._lines.values():

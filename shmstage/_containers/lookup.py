@@ -38,7 +38,10 @@ _by_call: dict[Hashable, Internals] = {}
 
 
 def call_key(kind: kinds.Kind, expected: elements.Expected | None, where: Where) -> Hashable:
-    """Calls with one key find the same container. Options go by their repr, as a bad 2.0 would equal a good 2."""
+    """A key that is equal for calls that find the same container.
+
+    Options go by their repr, as a bad 2.0 would equal a good 2.
+    """
     return kind.name, expected, repr(where), os.environ.get("SHMSTAGE_CONTAINER")
 
 
@@ -96,7 +99,7 @@ class Lookup:
         self._key = self._options["container"], self._options["shared_name"]
 
     def existing(self) -> Any:
-        """The container, or None."""
+        """The container if it exists, or None."""
         known = _known.get(self._key)
         if known is None or known.container._core.unlinked:
             Request(self._kind, **self._options).limits()
@@ -115,7 +118,10 @@ class Lookup:
         return known.container
 
     def created(self, check: Callable[[Schema], object]) -> Any:
-        """`check` sees the call's arguments first, so that a bad call creates nothing."""
+        """The container, which is created if need be.
+
+        `check` sees the call's arguments first, so that a bad call creates nothing.
+        """
         while (found := self.existing()) is None:
             check(self._schema())
             with contextlib.suppress(AlreadyExistsError):

@@ -97,7 +97,7 @@ class MapStagingArea(Container, kind=kinds.MAP):
         return self._until_closed(functools.partial(self.lease, None, copy))
 
     def keys(self, *, timeout: float | None = None) -> list[int]:
-        """The keys that can be read now, in ascending order. Incomplete and leased ones are left out."""
+        """Return the keys that can be read now, in ascending order. Incomplete and leased ones are left out."""
         self.size()  # which takes back the leases of the dead
         return self._core.keys(timeout)
 
@@ -120,11 +120,11 @@ class MapStagingArea(Container, kind=kinds.MAP):
         return self._core.discard(key, timeout, flag("or_next", or_next))
 
     def incomplete_size(self) -> int:
-        """How many keys still lack components. It never waits."""
+        """Return how many keys still lack components. It never waits."""
         return self._core.shown(False)[1]
 
     def _choose(self, indices: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The positions of those entries, and their components."""
+        """The positions of the entries that `indices` names, and of their components."""
         positions = self._callbacks.labelled(parse_indices, self._callbacks.schema, indices)
         return positions, self._callbacks.schema.components_of(positions)
 

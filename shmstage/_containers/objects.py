@@ -106,27 +106,29 @@ class Queue(Container, Generic[Item], kind=kinds.QUEUE):
         return self._until_closed(functools.partial(self.lease, copy))
 
     def put_nowait(self, obj: Item) -> None:
-        """`put`, which raises queue.Full rather than wait."""
+        """Put an object in, or raise queue.Full at once."""
         self.put(obj, False)
 
     def get_nowait(self) -> Item:
-        """`get`, which raises queue.Empty rather than wait."""
+        """Remove the oldest object, or raise queue.Empty at once."""
         return self.get(False)
 
     def qsize(self) -> int:
-        """The exact number of objects."""
+        """Return the exact number of objects in the queue."""
         return self.size()
 
     def empty(self) -> bool:
-        """Whether it holds no object."""
+        """Whether the queue holds no object."""
         return not self.size()
 
     def full(self) -> bool:
-        """Whether it holds `maxsize` objects."""
+        """Whether the queue holds `maxsize` objects."""
         return 0 < self._handle.description.capacity <= self.size()
 
     def close(self, cancel_pending_enqueues: bool = False, *, timeout: float | None = None) -> None:
-        """A named queue ends for every process. A private one, like multiprocessing's, for this one only."""
+        """Close the queue: a named one for every process, and a private one, like multiprocessing's, for this process
+        only.
+        """
         if self._handle.description.shared_name:
             super().close(cancel_pending_enqueues, timeout=timeout)
         else:
@@ -136,10 +138,10 @@ class Queue(Container, Generic[Item], kind=kinds.QUEUE):
         return self._closed_in == os.getpid() or super().is_closed()
 
     def join_thread(self) -> None:
-        """There is no feeder thread to wait for: an object is in the queue once `put` returns."""
+        """Do nothing. There is no feeder thread to wait for: an object is in the queue once `put` returns."""
 
     def cancel_join_thread(self) -> None:
-        """There is no feeder thread, so exiting never waits for one."""
+        """Do nothing. There is no feeder thread, so exiting never waits for one."""
 
     def _require_open(self) -> None:
         if self._closed_in == os.getpid():

@@ -36,7 +36,10 @@ def is_patient(on_peer_lost: Any) -> bool:
 
 
 def checked(container: object, options: Options) -> Options:
-    """A Request takes more keywords than any one container does."""
+    """Refuses keywords that are not among every container's options.
+
+    A Request would take more than any one container does.
+    """
     if unknown := [name for name in options if name not in Options.__annotations__]:
         own = [
             name
@@ -50,7 +53,7 @@ def checked(container: object, options: Options) -> Options:
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """None means: whatever the existing container has, or else no limit."""
+    """What a constructor asks for. None means whatever the existing container has, or else no limit."""
 
     kind: Kind
     dtypes: Any = None

@@ -45,7 +45,10 @@ def tensor_of(array: NDArray[Any], dtype: str, requires_grad: bool) -> Any:
 
 
 def strided_tensor(memory: Any, dtype: str, requires_grad: bool, shape: Sequence[int], strides: Sequence[int]) -> Any:
-    """`memory` is a contiguous array. For a tensor that is tied to others it is that and the strides to use."""
+    """Rebuilds a tensor with these strides.
+
+    `memory` is a contiguous array, or for a tied tensor that and the strides to use.
+    """
     memory, strides = memory if type(memory) is tuple else (memory, strides)
     return tensor_of(memory, dtype, False).as_strided(shape, strides).detach().requires_grad_(requires_grad)
 
@@ -56,7 +59,10 @@ def part_of(block: NDArray[Any], offset: int, dtype: str, shape: tuple[int, ...]
 
 
 def new_exception(kind: type[BaseException], arguments: tuple[Any, ...]) -> BaseException:
-    """Runs only the constructors that are written in C, since one in Python may want any other arguments."""
+    """Rebuilds an exception.
+
+    It runs only the constructors that are written in C, since one in Python may want other arguments.
+    """
 
     def inherited(name: str) -> Any:
         methods = (vars(base).get(name) for base in kind.__mro__)

@@ -59,7 +59,10 @@ class Reservation:
         self._reserved.publish(timeout)
 
     def abort(self) -> None:
-        """Discard it, and give the room back. It never waits, and does nothing once it is published."""
+        """Discard the element, and give the room back.
+
+        It never waits, and does nothing once the element is published.
+        """
         if self._reserved is not None:
             self._reserved.abort()
         for array in self._arrays:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class StagingArea(Container, kind=kinds.STAGING_AREA):
-    """Elements in, oldest out.
+    """A buffer of arrays that hands out its oldest element first.
 
     Args:
         dtypes: One dtype, a sequence or a dict of them. None accepts any array or tuple of arrays.

@@ -28,7 +28,7 @@ _NOT_NOW = (DeadlineExceededError, ResourceExhaustedError, CancelledError)  # th
 
 
 class ListStore(Container, kind=kinds.SHARED_LIST):
-    """One element, which is put once and then only peeked at."""
+    """A SharedList's container. Its one element is put once, and then only peeked at."""
 
     def __init__(self, shared_name: str, container: str) -> None:
         self._adopt(Request(kinds.SHARED_LIST, shared_name=shared_name, container=container, temporary=True).open())
@@ -42,7 +42,7 @@ class ListStore(Container, kind=kinds.SHARED_LIST):
 
 
 class SampleStore(Container, kind=kinds.CACHE):
-    """Elements of any arrays, by key. No call but `clear` waits, and none fails for want of room."""
+    """A cache's container, of any arrays by key. No call but `clear` waits, and none fails for want of room."""
 
     _shunned_until = 0.0
 
@@ -62,7 +62,7 @@ class SampleStore(Container, kind=kinds.CACHE):
         return arrays
 
     def keep(self, key: int, arrays: list[Any]) -> bool:
-        """Returns False if there was no room."""
+        """Stores a sample, or returns False if there is no room."""
         if time.monotonic() < self._shunned_until:
             return False
         nbytes = sum(array.nbytes for array in arrays)
@@ -78,22 +78,22 @@ class SampleStore(Container, kind=kinds.CACHE):
         return True
 
     def _is_within_limit(self, nbytes: int, arrays: int) -> bool:
-        """The engine counts only the arrays' own bytes."""
+        """Whether a sample fits the limit with its overhead. The engine counts only the arrays' own bytes."""
         limit = self._handle.description.memory_limit
         overhead = self.size() * (RECORD_BYTES + ARRAY_BYTES * arrays) - UNCOUNTED_BYTES
         return not limit or overhead <= 0 or Snapshot.of(self._core, brief=True).nbytes + overhead + nbytes <= limit
 
     def label(self, key: int = LABEL_KEY) -> tuple[int, int] | None:
-        """A fingerprint, and the key of its sample 0."""
+        """The label under this key: a dataset's fingerprint, and the key of its sample 0."""
         arrays = self.copy_of(key)
         return (int(arrays[0][0]), int(arrays[0][1])) if arrays else None
 
     def set_label(self, key: int, fingerprint: int, first_key: int) -> None:
-        """The first to be set holds until the cache is emptied."""
+        """Stores a dataset's label. The first to be stored holds until the cache is emptied."""
         self.keep(key, [np.array([fingerprint, first_key])])
 
     def drop(self, label_key: int, first_key: int, timeout: float) -> None:
-        """One dataset's samples, and then its label."""
+        """Removes one dataset's samples, and then its label."""
         for key in self._core.keys(timeout):
             if first_key <= key < first_key + MOST_SAMPLES:
                 self._core.discard(key, timeout, False)
@@ -110,7 +110,10 @@ class SampleStore(Container, kind=kinds.CACHE):
 
     @contextlib.contextmanager
     def loading(self, index: int) -> Iterator[bool]:
-        """Gives whether this thread is to load this sample. It is the only one until the block ends, or it dies."""
+        """Yields whether this thread is to load this sample.
+
+        It is then the only one, until the block ends or it dies.
+        """
         with contextlib.ExitStack() as stack:
             try:
                 is_ours = stack.enter_context(files.exclusively(self._core.fd, _core.FIRST_KEY_BYTE + index))

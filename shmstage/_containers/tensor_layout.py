@@ -39,7 +39,10 @@ def _usual_strides(shape: tuple[int, ...]) -> Strides:
 
 
 def unusual_strides(tensor: Any, bits: NDArray[Any]) -> Strides | None:
-    """Even those of axes of size 1 count, since torch tells channels_last by them."""
+    """A tensor's strides, or None if they are the usual ones.
+
+    Those of axes of size 1 count, since torch tells channels_last by them.
+    """
     if bits.flags.c_contiguous and (1 not in bits.shape or not bits.size):
         return None
     strides: Strides = tensor.stride()
@@ -47,14 +50,14 @@ def unusual_strides(tensor: Any, bits: NDArray[Any]) -> Strides | None:
 
 
 def memory_order(array: NDArray[Any]) -> list[int]:
-    """Its axes, from the one with the longest stride. An axis that has no place in memory keeps its own."""
+    """An array's axes, from the one with the longest stride. An axis that takes no memory keeps its position."""
     placed = [axis for axis in range(array.ndim) if array.shape[axis] > 1 and array.strides[axis]]
     ordered = iter(sorted(placed, key=lambda axis: -abs(array.strides[axis])))
     return [next(ordered) if axis in placed else axis for axis in range(array.ndim)]
 
 
 def _span(bits: NDArray[Any]) -> int:
-    """Bytes from the start of its first item to the end of its last."""
+    """The bytes from the start of an array's first item to the end of its last."""
     if bits.flags.c_contiguous:
         return bits.nbytes
     return bits.itemsize + sum((size - 1) * stride for size, stride in zip(bits.shape, bits.strides, strict=True))

@@ -111,7 +111,9 @@ def _pauses(readables: list[Any], deadline: Deadline, wake: Callable[[], None]) 
 
 
 def wait(readables: Iterable[R], timeout: float | None = None) -> list[R]:
-    """The containers and subscriptions whose next read would not block, once there is one, or [] at the timeout.
+    """Wait until a read of some of these containers or subscriptions would not block, and return those.
+
+    At the timeout, return [].
 
     A read that would raise, as at the end of a stream, would not block. This takes nothing, so another reader may
     come first: where there are several, read with `timeout=0`.

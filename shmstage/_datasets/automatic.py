@@ -19,7 +19,7 @@ MOST_FAILURES = 3  # batches in a row
 
 
 def _refusal(dataset: Any) -> str | None:
-    """What shows without loading anything."""
+    """Why a dataset cannot be cached, as far as that shows without loading anything; or None."""
     if not hasattr(dataset, "__len__"):
         return "it has no length"
     while torch_internals.is_instance(dataset, "Subset"):
@@ -36,7 +36,9 @@ def _refusal(dataset: Any) -> str | None:
 
 
 class AutomaticCache:
-    """A loader asks it for each batch, and asks the dataset itself when it gets None. Then nothing has been drawn.
+    """The cache of `enable(cache=)`.
+
+    A loader asks it for each batch, and asks the dataset if it gets None. Nothing has been drawn then.
 
     Attributes:
         refusal: Why it is off, or None.

@@ -32,7 +32,7 @@ def checked_limit(name: str, size: Any) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class CacheStats:
-    """Over all the processes that use the cache, since it was created.
+    """A cache's hits, misses and size, over all the processes that use it, since it was created.
 
     Attributes:
         hits: Samples that came from the cache.
@@ -106,7 +106,7 @@ class CachedDataset:
 
     @property
     def dataset(self) -> Any:
-        """The one that it wraps."""
+        """The dataset that this cache wraps."""
         return self._reader.dataset
 
     def __getattr__(self, name: str) -> Any:
@@ -115,7 +115,7 @@ class CachedDataset:
         return getattr(self.dataset, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """An attribute that it has from the dataset is set there. A subclass's attributes are its own."""
+        """Sets an attribute on the dataset, if it comes from there. A subclass's attributes are its own."""
         is_ours = name.startswith("_") or hasattr(type(self), name) or type(self).__module__ != "shmstage"
         if is_ours or not hasattr(self.dataset, name):
             super().__setattr__(name, value)
@@ -125,7 +125,7 @@ class CachedDataset:
 
     @property
     def transform(self) -> Any:
-        """The one that it was given, or else the dataset's."""
+        """The transform that this cache was given, or else the dataset's."""
         return getattr(self.dataset, "transform", None) if self._transform is None else self._transform
 
     @transform.setter
@@ -137,7 +137,10 @@ class CachedDataset:
             self._transform = transform
 
     def set_epoch(self, epoch: int) -> None:
-        """Tell the dataset, if it has this method. If that changes its settings, the cache starts afresh."""
+        """Pass the epoch on to the dataset, if that has `set_epoch`.
+
+        If this changes its settings, the cache starts afresh.
+        """
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
         self._reader.look_again()
@@ -147,7 +150,7 @@ class CachedDataset:
         self._reader.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The handle is pickled apart, so that the rest loads even if the cache has gone."""
+        """Pickles the cache. Its handle is pickled apart, so that the rest loads even if the container has gone."""
         stored, kind = Internals(self._store).description, type(self)
         state = vars(self) | {"_store": (pickle.dumps(self._store), stored.memory_limit, stored.contents)}
         kind = CachedDataset if torch_internals.is_loaded() and kind is _as_torch_dataset() else kind
@@ -168,7 +171,7 @@ class CachedDataset:
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CachedDataset:
-        """The copy has an empty cache of its own, without a name or path, as its dataset is likely to be changed."""
+        """Copies the dataset, with an empty cache that has no name or path, as the copy is likely to be changed."""
         twin = memo[id(self)] = copy.copy(self)
         vars(twin).update(copy.deepcopy(vars(self) | {"_store": None, "_reader": None}, memo))
         stored = Internals(self._store).description
@@ -177,7 +180,7 @@ class CachedDataset:
         return twin
 
     def _digested(self) -> Any:
-        """What stands for it in the fingerprint of a dataset that holds it."""
+        """What stands for this cache in the fingerprint of a dataset that holds it."""
         return self.dataset, self._transform, self._freeze
 
     def __len__(self) -> int:
@@ -191,7 +194,7 @@ class CachedDataset:
         return sample if self._transform is None else self._transform(sample)
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
-        """Loaders call this for a whole batch."""
+        """The samples at these indices. Loaders call this for a whole batch."""
         indices = list(indices)
         if type(self).__getitem__ is not CachedDataset.__getitem__ or not all(type(one) is int for one in indices):
             return [self[index] for index in indices]
@@ -208,13 +211,13 @@ class CachedDataset:
         return [position % length for position in positions]
 
     def _preload(self, indices: list[Any], in_threads: caching.Map) -> None:
-        """A loader with `num_threads` calls this before it reads these samples."""
+        """Loads the samples that the cache lacks, in a loader's threads, before the loader reads them."""
         if positions := self._positions(list(filter(_is_one, indices))):
             self._reader.try_as_a_batch(positions)
             self._reader.preload(positions, in_threads)
 
     def stats(self) -> CacheStats:
-        """Hits, misses and size, over all processes. It never waits."""
+        """Return the cache's hits, misses and size, over all processes. It never waits."""
         store = self._store
         labels, info = int(store.label() is not None), store.stats()
         return CacheStats(

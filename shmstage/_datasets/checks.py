@@ -20,7 +20,10 @@ MUCH_LATER = 1_000_003  # loads
 
 
 def as_if_kept(sample: Any) -> Any:
-    """A copy by way of the cache's pickle. What a random step has made need not pickle, and then stays as it is."""
+    """A copy of a sample by way of the cache's pickle.
+
+    What a random step has made need not pickle, and then stays as it is.
+    """
     with contextlib.suppress(Exception):
         return codec.unpack([array.copy() for array in codec.pack(sample)])
     return sample
@@ -38,7 +41,7 @@ class Trial:
 
 
 def matches(dataset: Any, split: Split, index: int, arrays: Arrays) -> bool:
-    """Whether these give the dataset's own sample, from the same draws."""
+    """Whether these kept arrays give the dataset's own sample, from the same draws."""
     trial = Trial(split)
     try:
         expected = as_if_kept(sample_of(dataset, index))
@@ -51,7 +54,7 @@ def matches(dataset: Any, split: Split, index: int, arrays: Arrays) -> bool:
 
 
 def require_independent_of_counts(split: Split, changed: Container[Path], index: int, arrays: Arrays) -> None:
-    """A dataset may count its loads, but no sample may depend on that count, which a hit does not advance."""
+    """Raises if a sample depends on the dataset's count of its loads, which a hit does not advance."""
     for path, count in pipeline.settings(split.dataset):
         if type(count) in (int, float) and path in changed:
             with contextlib.suppress(Exception):
@@ -61,7 +64,7 @@ def require_independent_of_counts(split: Split, changed: Container[Path], index:
 
 
 def require_independent_of_batch(split: Split, indices: list[int]) -> None:
-    """Samples are kept one by one, so none may depend on its batch, as padding does."""
+    """Raises if a sample depends on its batch, as with padding, since samples are kept one by one."""
     dataset = inner = split.dataset
     while torch_internals.is_instance(inner, "Subset"):
         inner = inner.dataset

@@ -131,14 +131,14 @@ class Digester:
 
 
 def _is_plain(value: Any, depth: int = 0) -> bool:
-    """Whether it is what JSON could hold. Of a list, it looks at the first few items."""
+    """Whether a value is what JSON could hold. Of a list, it looks at the first few items."""
     if type(value) in (list, tuple, dict) and depth < 8:
         return all(_is_plain(part, depth + 1) for part in (value.values() if type(value) is dict else value[:8]))
     return type(value) in _SCALARS
 
 
 def strings_in(values: Any) -> Iterator[str]:
-    """Those in a plain container, at any depth. It passes over lists of floats, such as polygons."""
+    """The strings in a plain container, at any depth. It passes over lists of floats, such as polygons."""
     for value in values:
         if type(value) is str:
             yield value
@@ -147,7 +147,7 @@ def strings_in(values: Any) -> Iterator[str]:
 
 
 def _methods(kind: type) -> list[types.CodeType]:
-    """Its own and its bases', except for those of Python and torch, which others patch."""
+    """The code of a class's methods and its bases', except for those of Python and torch, which others patch."""
     bases = (base for base in kind.__mro__ if str(base.__module__).partition(".")[0] not in _FOUNDATIONS)
     members = (member for base in bases for _, member in sorted(vars(base).items()))
     functions = (member.__func__ if isinstance(member, staticmethod | classmethod) else member for member in members)
@@ -160,7 +160,7 @@ def _digest_of_code(code: types.CodeType) -> bytes:
 
 
 def _recipe(value: Any) -> Any:
-    """What pickle would make it from, or else its attributes, as for an open file or a lock."""
+    """What pickle would rebuild a value from, or else its attributes, as for an open file or a lock."""
     try:
         recipe = value.__reduce_ex__(5)
     except Exception:

@@ -57,7 +57,10 @@ def _is_in_page_cache(fd: int, offset: int) -> bool:
 
 
 class DiskStore:
-    """It keeps no file open, so it can be forked and pickled, and it sees at once what other processes remove."""
+    """A cache's samples on disk.
+
+    It keeps no file open, so it can be forked and pickled, and sees at once what others remove.
+    """
 
     has_waited = False  # the latest sample came from the device, and not from the kernel's memory
 
@@ -78,7 +81,10 @@ class DiskStore:
         self._opened_at, self._name, self._is_full = time.time(), "", False
 
     def select(self, settings: int, number: int) -> None:
-        """Says whose samples are meant. It removes those that earlier jobs kept of this dataset's former data."""
+        """Chooses the dataset whose samples are meant.
+
+        It removes those that earlier jobs kept of that dataset's former data.
+        """
         if (name := f"{settings:016x}-{number:016x}-{self._version:08x}.v{VERSION}") == self._name:
             return
         self._name, self._is_full = name, False
@@ -89,7 +95,7 @@ class DiskStore:
                     os.unlink(file)
 
     def remove(self, number: int | None = None) -> None:
-        """The samples of one dataset, or of all."""
+        """Removes the samples of one dataset, or of all."""
         for file in self._files():
             if number is None or file.name[17:33] == f"{number:016x}":
                 with contextlib.suppress(FileNotFoundError):
@@ -139,7 +145,7 @@ class DiskStore:
         return None
 
     def keep(self, index: int, arrays: Arrays) -> None:
-        """Does nothing if another job has kept it meanwhile, or once the disk has refused a write."""
+        """Writes a sample, unless another job has done so meanwhile or the disk has refused a write."""
         if self._is_full or self.get(index) or len(record := _record(arrays)) > LARGEST_RECORD:
             return
         try:

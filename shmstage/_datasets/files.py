@@ -47,7 +47,7 @@ def is_one_name(texts: list[Any]) -> bool:
 
 
 def _stamp(paths: Iterable[str], deadline: float) -> bytes:
-    """Empty if that takes until the deadline."""
+    """A digest of these files' sizes and times, or b"" if that takes until the deadline."""
     hashed = hashlib.sha256()
     for number, path in enumerate(paths):
         with contextlib.suppress(OSError, ValueError):  # most text is no file

@@ -23,7 +23,7 @@ BURST_SECONDS = 1.0  # that it may take at once
 
 
 def _parts(dataset: Any) -> Iterator[tuple[Path, Any, bool]]:
-    """Each setting, with a transform's steps in place of the transform, and whether it is such a step."""
+    """A dataset's settings, with a transform's steps in place of the transform, and whether each is a step."""
     for path, value in pipeline.settings(dataset):
         if pipeline.is_transform(path, value):
             yield from (((*path, number), step, True) for number, step in enumerate(pipeline.steps_of(value)))
@@ -32,7 +32,7 @@ def _parts(dataset: Any) -> Iterator[tuple[Path, Any, bool]]:
 
 
 def _variables(dataset: Any) -> Iterator[tuple[Path, scope.Variable, bool]]:
-    """Those that the code of its classes, functions and steps reads, and whether that is a step's."""
+    """The globals and class attributes that a dataset's code reads, each with whether that code is a step's."""
     for path, code, is_step in _parts(dataset):
         if is_step or isinstance(code, type | types.FunctionType):
             yield from (((*path, GLOBALS, each.name), each, is_step) for each in scope.variables_of(code))
@@ -77,12 +77,12 @@ class Fingerprint:
         return vars(self) | {"generators": []}
 
     def number(self, counts: Callable[[Path], bool], *extra: Any) -> int:
-        """Of the parts that count. It has 61 bits, so that an index can be added."""
+        """The digest of the parts that count, as a number. It has 61 bits, so that an index can be added."""
         parts = [repr((path, digest.hex())) for path, digest in self.parts.items() if counts(path)]
         return int.from_bytes(Digester()([sorted(parts), extra])[:8], "little") >> 3
 
     def updated(self, later: "Fingerprint", paths: set[Path]) -> "Fingerprint":
-        """A copy, with these parts as the later one has them."""
+        """A copy of this fingerprint, with these parts as the later one has them."""
         twin, kept = copy.copy(self), {path: part for path, part in self.parts.items() if path not in paths}
         twin.parts = kept | {path: later.parts[path] for path in paths & later.parts.keys()}
         return twin
@@ -92,7 +92,7 @@ class Fingerprint:
 
 
 def _shared_bytes(value: Any) -> Callable[[], bytes] | None:
-    """What reads a number or a small array that may be changed in place, also by another process."""
+    """A reader of a number or a small array that may be changed in place, also by another process; or None."""
     value = value.get_obj() if type(value).__module__ == "multiprocessing.sharedctypes" else value
     if type(value).__name__ == "Tensor" and value.is_cpu and value.is_shared() and not value.requires_grad:
         value = value.numpy()

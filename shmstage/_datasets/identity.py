@@ -21,7 +21,8 @@ WATCHED_LOADS = 2  # a process's first loads, which show the attributes that loa
 
 
 class Identity:
-    """The number is a digest of the fingerprint and of what is kept of sample 0, which each process loads for it.
+    """Says which dataset this is, by a digest of its fingerprint and of what is kept of sample 0, which each process
+    loads.
 
     Attributes:
         number: Valid once `look` has been called.
@@ -58,7 +59,10 @@ class Identity:
         self._sample_0 = None
 
     def should_look(self, reads: int) -> bool:
-        """Before so many reads. A dataset of very many parts is glanced at only now and then."""
+        """Whether to take the fingerprint again before so many reads.
+
+        A dataset of very many parts is glanced at only now and then.
+        """
         self._unglanced += reads
         if self._glance and self._unglanced * MOST_GLANCED >= len(self._glance):
             self._unglanced = 0
@@ -67,7 +71,10 @@ class Identity:
         return self.watch.is_suspected and self.watch.has_time()
 
     def still_holds(self) -> bool:
-        """After a load. What has been assigned meanwhile is its doing, and shared memory another process's."""
+        """Whether the identity holds after a load.
+
+        What was assigned meanwhile is that load's doing, and shared memory another process's.
+        """
         if not self._glance or len(self._glance) > MOST_GLANCED:
             return True
         if self._glance.sees_shared_change():
@@ -78,7 +85,7 @@ class Identity:
         return True
 
     def look(self) -> Split:
-        """Takes up the dataset as it is now."""
+        """Takes the dataset's fingerprint as it is now, and returns its split."""
         began, now = time.monotonic(), self._take_fingerprint()
         if self._generators is None:
             self._generators = [] if self._freeze else generators.of_this_process()

@@ -68,7 +68,7 @@ def is_transform(path: Path, value: Any) -> bool:
 
 
 def steps_of(transform: Any) -> list[Callable[..., Any]]:
-    """Only of the classes that are known to do nothing but call their steps in turn."""
+    """The steps of a transform. Only classes that are known to do nothing but call their steps in turn have several."""
     if _is_torchvisions(transform, "Compose"):
         return [step for part in transform.transforms for step in steps_of(part)]
     if (torch := sys.modules.get("torch")) and type(transform) is torch.nn.Sequential:

@@ -25,7 +25,9 @@ READS_BETWEEN_COMPARISONS = 32  # at least, so that reading one sample again and
 
 
 class Reader:
-    """A sample's key is its index plus the dataset's identity, so no dataset ever reads another's samples.
+    """Reads samples through a cache.
+
+    A key is the index plus the dataset's identity, so no dataset reads another's samples.
 
     Args:
         has_own_label: The store is for several datasets of one job, and each has a label for its latest identity.
@@ -70,14 +72,14 @@ class Reader:
         self.look_again()
 
     def _alone(self) -> Any:
-        """A lock, as one thread's draws would be taken for those of another's load."""
+        """The lock under which a thread loads alone, or its draws would be taken for those of another's load."""
         if (pid := os.getpid()) not in self._locks:
             self._locks.setdefault(pid, threading.RLock())
             self.look_again()
         return contextlib.nullcontext() if self._freeze else self._locks[pid]
 
     def current_split(self, reads: int = 0) -> Split:
-        """Looks at the dataset if that is due. If it has changed, so do its keys."""
+        """The dataset's split, after a look at the dataset if one is due. If that has changed, so do its keys."""
         identity, former = self.identity, self.identity.number
         if self._split is not None and not identity.should_look(reads):
             return self._split
@@ -111,7 +113,10 @@ class Reader:
         return label[1] if label and label[0] == number else number
 
     def preload(self, indices: list[int], in_threads: caching.Map) -> None:
-        """Loads those that are not kept, for the next reads. If any draws, those reads load them again one by one."""
+        """Loads the samples that are not kept, for the next reads.
+
+        If any draws, those reads load them again one by one.
+        """
         with self._alone():
             split, first = self.current_split(len(indices)), self._first_key
             lacking = [index for index in dict.fromkeys(indices) if not self._is_kept(index)]
@@ -154,7 +159,10 @@ class Reader:
                 self._has_tried_a_batch = True
 
     def _samples(self, split: Split, indices: list[int], transform: Any) -> list[Any]:
-        """Jobs with one order meet at the same samples. So rather than wait for one, a job loads those after it."""
+        """The samples at these indices.
+
+        Jobs with one order meet at the same sample, so a job loads later ones rather than wait.
+        """
         self._reads += len(indices)
         samples: list[Any] = []
         ahead: dict[int, Arrays | None] | None = None
@@ -261,6 +269,8 @@ class Reader:
 
 
 def _packed(loaded: Any, index: int) -> Arrays:
-    """Copies, so that a sample is the same whether or not it is kept, and is never the dataset's own object."""
+    """Packs a copy of a sample, so that it is the same whether or not it is kept, and is never the dataset's own
+    object.
+    """
     pickled, *arrays = codec.pack_item(loaded, "sample", index)
     return pickled, *(array.copy() for array in arrays)

@@ -32,7 +32,7 @@ def _is_the_programs(value: Any) -> bool:
 
 @functools.lru_cache(1024)
 def _names(code: types.CodeType) -> set[tuple[str, str]]:
-    """The globals that it reads, each with the attribute that it then takes, or with ""."""
+    """The globals that this code reads, each with the attribute that it then takes, or with ""."""
     steps = itertools.pairwise(dis.get_instructions(code))
     own = {
         (step.argval, after.argval if after.opname == "LOAD_ATTR" else "")
@@ -43,7 +43,10 @@ def _names(code: types.CodeType) -> set[tuple[str, str]]:
 
 
 def _globals_of(function: types.FunctionType) -> Iterator[Variable]:
-    """Of a program's arguments or its module of settings, only the attributes that are used."""
+    """The globals that a function reads.
+
+    Of a program's arguments or its module of settings, only the attributes that it uses count.
+    """
     for name, attribute in _names(function.__code__):
         value = function.__globals__.get(name)
         is_namespace = type(value).__name__ in ("Namespace", "SimpleNamespace")
@@ -80,7 +83,10 @@ def is_filled(cell: types.CellType) -> bool:
 
 
 def variables_of(root: Any) -> Iterator[Variable]:
-    """Each with a name of its own. It follows the functions that they call, and leaves out modules."""
+    """The variables that this code reads, each under a name of its own.
+
+    It follows calls of functions, and leaves out modules.
+    """
     queue, seen = [("", root)], {id(root)}
     for prefix, holder in queue:
         for variable in sorted(_read_by(holder), key=lambda variable: variable.name):

@@ -69,7 +69,7 @@ class SharedList(Sequence[T]):
             raise
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle may outlive the list, so it has the items."""
+        """The state for a pickle. It has the items, because a pickle may outlive the list."""
         return self._attributes() | {"_store": self._store.views()}
 
     def _attributes(self) -> dict[str, Any]:
@@ -83,11 +83,11 @@ class SharedList(Sequence[T]):
         self._open(self._store)
 
     def _digested(self) -> Any:
-        """What stands for it in the fingerprint of a dataset that holds it."""
+        """What stands for this list in the fingerprint of a dataset that holds it."""
         return self._store.views()
 
     def _require_equal(self, items: Any) -> None:
-        """Equal items may have different pickles."""
+        """Raises if these items differ from the list's. Equal items may have different pickles."""
         difference = f"has {len(self)} items, and this process was given {len(items)}"
         if len(items) == len(self):
             for index, pickled in enumerate(_pickles(items)):
@@ -137,7 +137,10 @@ def _as_handle(items: SharedList[Any]) -> tuple[Any, ...]:
 
 
 def _build_unless_built(store: ListStore, items: Any) -> bool:
-    """The kernel ends a builder's turn if it dies, and the one put makes the list appear whole or not at all."""
+    """Builds the list unless that is done.
+
+    A builder's lock goes if it dies, and the one put makes the list appear whole or not at all.
+    """
     if store.size():
         return False
     with Internals(store).turn(None):

@@ -64,7 +64,7 @@ class Placeholder:
 
 
 class _Drew(BaseException):
-    """It passes through datasets that catch their own errors."""
+    """Stops a load that has drawn from a generator. It passes through datasets that catch their own errors."""
 
 
 class _Load(NamedTuple):
@@ -103,7 +103,7 @@ class _StandIn:
 
 
 def _passed_on(result: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """As torchvision's Compose does it: a step that is given several inputs returns as many."""
+    """The next step's arguments. As in torchvision's Compose, a step that is given several inputs returns as many."""
     return tuple(result) if len(arguments) > 1 else (result,)
 
 
@@ -139,7 +139,7 @@ def sample_of(dataset: Any, index: int) -> Any:
 
 
 class Split:
-    """The dataset with the transforms that it has now.
+    """A dataset, split into what can be kept and what draws, by the transforms that it has now.
 
     Attributes:
         twin: The copy of the dataset that has the stand-ins.
@@ -178,7 +178,10 @@ class Split:
         raise self.refusal("draws random numbers outside its transform")
 
     def load_unwatched(self, index: int) -> Any:
-        """The same beside other threads. It holds only if no generator has moved by the time they have all ended."""
+        """Like `load`, beside other threads.
+
+        The result holds only if no generator has moved by the time they have all ended.
+        """
         token = _load.set(load := _Load(Snapshot([]), []))
         try:
             sample = sample_of(self.twin, index)

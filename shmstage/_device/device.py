@@ -109,7 +109,7 @@ class Device:
             time.sleep(nbytes / self.settings.bandwidth)
 
     def _begin_figures(self) -> None:
-        """What the program did before its first input is in neither the figures nor that step's time."""
+        """Starts the figures and the step's time at the first input, so that the program's own start is in neither."""
         self._has_taken, self._due = True, self._row[meter.BUSY] + self.settings.step_time
         if not self._row[meter.HAS_BEEN_FED]:
             self._table.note_first_infeed()
@@ -150,7 +150,7 @@ current: contextvars.ContextVar[Device | None] = contextvars.ContextVar("device"
 
 
 def current_ordinal() -> int:
-    """The ordinal of the device whose program is running.
+    """Return the ordinal of the device whose program is running.
 
     Raises:
         InvalidArgumentError: This is not a device program.

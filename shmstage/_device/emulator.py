@@ -41,7 +41,7 @@ def _pickled(program: Any) -> bytes:
 
 
 def _bytes_per_second(bandwidth: Any) -> int:
-    """A link's speed is often given in bits, so here a small b means those."""
+    """Reads a bandwidth as bytes a second. A link's speed is often given in bits, so here a small b means those."""
     if isinstance(bandwidth, float) and 1 <= bandwidth < 1e18:
         bandwidth = int(bandwidth)
     size, unit = bandwidth, None
@@ -177,7 +177,7 @@ class DeviceEmulator:
         return unread
 
     def stats(self) -> list[meter.DeviceStats]:
-        """Per ordinal: steps, bytes, and the time spent busy, starved and blocked. It works after leaving too.
+        """Return each device's steps, bytes, and time spent busy, starved and blocked. It works after leaving too.
 
         The times start when any device first takes an input, so that the host's own start does not count.
         """

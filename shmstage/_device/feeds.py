@@ -45,18 +45,18 @@ class Area(Internals):
 
 
 class Control(Area):
-    """The live emulator has its role."""
+    """The emulator's control container. A live emulator holds its role lock."""
 
     device_count = RoleWord()  # 0 until the devices are ready
 
 
 class Infeed(Area):
-    """Its device has its role."""
+    """A device's infeed. The device holds its role lock, which tells the host that the device is alive."""
 
     mark = RoleWord()  # of the device's current step
 
     def show(self, device: DeviceStats) -> None:
-        """For `times_shown`."""
+        """Publishes a device's busy and idle times, for `times_shown`."""
         self.set_tally(_BUSY_NS, int(1e9 * device.busy_seconds))
         self.set_tally(_IDLE_NS, int(1e9 * (device.starved_seconds + device.blocked_seconds + device.transfer_seconds)))
 
@@ -70,7 +70,7 @@ def times_shown(info: ContainerInfo) -> tuple[int, int] | None:
 
 
 class Outfeed(Area):
-    """Its device is its producer."""
+    """A device's outfeed. The device is its producer, so the host learns of its failure."""
 
     last_input_ns = RoleWord()  # when the device last took an input, by the monotonic clock
 
@@ -106,7 +106,7 @@ def left_behind(container: str) -> Iterator[Feeds]:
 
 
 def take_control(container: str) -> Control | None:
-    """None if an emulator is running."""
+    """Takes the control container and its role lock, or returns None if an emulator is running."""
     while True:
         control = Control(StagingArea(shared_name=CONTROL, container=container, temporary=False))
         if not control.take_role():

@@ -38,7 +38,10 @@ def device_lost(container: str, ordinal: int, outfeed: Outfeed) -> PeerLostError
 
 
 def _device_count(container: str, feeding: bool) -> int:
-    """0 if there is no emulator. A dead one's outfeed can be read, and those who knew it hear of its death."""
+    """How many devices the emulator has, or 0 if there is none.
+
+    A dead one's outfeed can be read, and those who knew it hear of its death.
+    """
     control = _controls.get(container)
     if control is None or control.is_unlinked():
         forget_removed()
@@ -52,7 +55,7 @@ def _device_count(container: str, feeding: bool) -> int:
 
 
 def forget_removed() -> None:
-    """A cached handle would keep a removed feed's memory."""
+    """Drops the cached handles of removed feeds, which would keep their memory."""
     for container, control in list(_controls.items()):
         if control.is_unlinked():
             _controls.pop(container, None)
@@ -79,7 +82,7 @@ def device_count(container: str, feeding: bool, deadline: Deadline) -> int:
 
 
 def connect(container: str, side: str, ordinal: int, timeout: float | None) -> tuple["Feed", float | None]:
-    """The feed, and what is left of the timeout."""
+    """Finds a device's feed, waiting for an emulator. It returns the feed, and what is left of the timeout."""
     feed = _feeds.get((container, side, ordinal))
     if feed is not None and not feed.internals.is_unlinked():
         return feed, timeout
@@ -117,7 +120,7 @@ class _Watch:
         return device_lost(self._container, self._ordinal, self._outfeed())
 
     def gone(self, is_closed: bool) -> Exception:
-        """For an infeed whose role nobody has."""
+        """The error for an infeed whose role lock nobody holds."""
         return self.stopped() if is_closed else self.lost()
 
     def still_waiting(self, has_device: bool, is_closed: bool, seconds: float) -> None:
@@ -160,7 +163,7 @@ class Feed:
         return self._insert(self.internals.reserve_filled, values, timeout)
 
     def publish(self, reservation: Any) -> None:
-        """It waits for the lock alone."""
+        """Publishes a reserved element. It waits only for the container's lock."""
         try:
             reservation.publish(None)
         except CancelledError:

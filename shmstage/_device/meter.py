@@ -89,7 +89,10 @@ class Table:
                 self.switch(ordinal, STOPPED)
 
     def report(self) -> list[DeviceStats]:
-        """Once all devices have stopped, the times end with the last work of any, however late the stop came."""
+        """The figures of each device.
+
+        Once all have stopped, the times end with the last work of any, however late the stop came.
+        """
         rows, end = list(map(list, self.rows)), float("inf")
         if all(row[STATE] == STOPPED for row in rows):
             end = max(row[LAST_WAIT_BEGAN] or row[ENTERED] for row in rows)

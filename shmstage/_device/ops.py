@@ -55,30 +55,33 @@ def infeed_enqueue(value: Any, device_ordinal: int = -1, *, container: str = "",
 def infeed_dequeue_tuple(
     dtypes: Any, shapes: Any, *, container: str = "", timeout: float | None = None
 ) -> list[NDArray[Any]]:
-    """On a device: the next element that was fed. One of other dtypes or shapes is an error, and stays."""
+    """In a device's program, take the next element that was fed.
+
+    One of other dtypes or shapes is an error, and stays.
+    """
     return list(_own_device("infeed_dequeue", container).take(expectation(dtypes, shapes), timeout))
 
 
 def infeed_dequeue(dtype: Any, shape: Any, *, container: str = "", timeout: float | None = None) -> NDArray[Any]:
-    """On a device: the next array that was fed."""
+    """In a device's program, take the next array that was fed."""
     return infeed_dequeue_tuple((dtype,), (shape,), container=container, timeout=timeout)[0]
 
 
 def outfeed_enqueue_tuple(values: Any, *, container: str = "", timeout: float | None = None) -> None:
-    """On a device: send the host several arrays as one element, waiting for room."""
+    """In a device's program, send the host several arrays as one element, waiting for room."""
     require_list(values)
     _own_device("outfeed_enqueue", container).send(values, timeout)
 
 
 def outfeed_enqueue(value: Any, *, container: str = "", timeout: float | None = None) -> None:
-    """On a device: send the host one array."""
+    """In a device's program, send the host one array."""
     _own_device("outfeed_enqueue", container).send((value,), timeout)
 
 
 def outfeed_dequeue_tuple(
     dtypes: Any, shapes: Any, device_ordinal: int = -1, *, container: str = "", timeout: float | None = None
 ) -> list[NDArray[Any]]:
-    """A device's next element, waiting for it. One of other dtypes or shapes is an error, and stays.
+    """Take a device's next element, waiting for it. One of other dtypes or shapes is an error, and stays.
 
     Raises:
         PeerLostError: The device has failed or died, and all it sent has been read. Or this is the
@@ -95,5 +98,5 @@ def outfeed_dequeue_tuple(
 def outfeed_dequeue(
     dtype: Any, shape: Any, device_ordinal: int = -1, *, container: str = "", timeout: float | None = None
 ) -> NDArray[Any]:
-    """A device's next array, waiting for it."""
+    """Take a device's next array, waiting for it."""
     return outfeed_dequeue_tuple((dtype,), (shape,), device_ordinal, container=container, timeout=timeout)[0]

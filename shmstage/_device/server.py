@@ -30,7 +30,7 @@ def _in_own_process(parent: int, run: Callable[[], None]) -> None:
 
 class Server:
     def __init__(self, settings: Settings, table: meter.Table) -> None:
-        """Returns once every device is ready."""
+        """Opens the feeds and starts the devices. It returns once every device is ready."""
         self._settings, self._table = settings, table
         self._runners: list[Any] = []
         self.failures: dict[int, str] = {}  # by ordinal: how each device that has failed or died did so
@@ -125,7 +125,9 @@ class Server:
             runner.join()
 
     def _wait_for_readers(self, owner: int, end: float) -> None:
-        """A reader in another process is waited for. One of the owner's threads must keep reading."""
+        """Waits for the outfeeds to be read: by a reader in another process, or by a thread of the owner that keeps
+        reading.
+        """
         ours = {owner, os.getpid()}
         read, last_read = -1, 0.0
         for _ in files.pauses(end - time.monotonic()):

@@ -47,7 +47,7 @@ def _feeds(container: str, side: str, deadline: Deadline) -> list[host.Feed]:
 
 @contextlib.contextmanager
 def _turn(feeds: list[host.Feed], deadline: Deadline) -> Iterator[None]:
-    """One sharded op at a time on each side, or their batches would mix. A dead process loses its turn."""
+    """Lets one sharded op run at a time on each side, or their batches would mix. A dead process loses its turn."""
     with feeds[0].internals.turn(deadline.left()) as is_ours:
         if not is_ours:
             raise DeadlineExceededError("timed out behind another sharded op, which is waiting for a device")

@@ -86,7 +86,7 @@ class BaseLoader(Generic[T_co]):
 
     @property
     def max_restarts(self) -> int:
-        """How many dead workers are replaced in one epoch."""
+        """How many dead workers this loader replaces in one epoch."""
         return self._plan().options.max_restarts
 
     @max_restarts.setter
@@ -101,7 +101,7 @@ class BaseLoader(Generic[T_co]):
         self._shmstage.set_epoch(self._plan(), integer("epoch", epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that was yielded.
+        """Return the position after the last batch that was yielded.
 
         It is plain data that JSON can hold, as long as an iterable dataset's own state is.
         """
@@ -118,15 +118,15 @@ class BaseLoader(Generic[T_co]):
         self._shmstage.load_state_dict(self._plan(), state)
 
     def stats(self) -> LoaderStats:
-        """For the latest epoch: where its time went, its slowest batches, and what went wrong."""
+        """Return where the latest epoch's time went, its slowest batches, and what went wrong."""
         return dataclasses.replace(self._shmstage.stats)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has no workers."""
+        """The state for a pickle or a deep copy, which has no workers."""
         return vars(self) | {name: None for name in ("_pool", "_iterator") if name in vars(self)}
 
     def __copy__(self) -> Self:
-        """The copy starts where this loader stands, and from then on neither moves the other."""
+        """A loader that starts where this one stands. From then on neither moves the other."""
         twin, old = object.__new__(type(self)), self._shmstage.position.counter
         attributes, new = self.__getstate__(), copy.copy(old)
         copies: dict[int, Any] = {}

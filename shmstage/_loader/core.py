@@ -31,7 +31,9 @@ _STALE = "and persistent workers have a copy of the dataset from before"
 
 
 class Core:
-    """It holds no reference to its loader, so that dropping a loader ends its workers at once.
+    """A loader's position and running pass.
+
+    It does not refer to the loader, so that dropping one ends its workers at once.
 
     Args:
         resumable: If false, the loader has no state_dict, and nothing is recorded for one.
@@ -86,7 +88,7 @@ class Core:
         return iterator
 
     def _next_pass(self, loader: Any, plan: Plan) -> Pass:
-        """Begins it, and tells the samplers that would not know its epoch."""
+        """Begins the next pass, and tells the samplers that would not know its epoch."""
         is_affected = self._resumable or plan.options.seed is not None
         caller, samplers = integrations.caller(loader) if is_affected else integrations.Caller(), plan.samplers
         current = self.position.begin(plan.rules, caller, samplers.epoch())
@@ -109,7 +111,7 @@ class Core:
         return IndexedIterator(plan, current, schedule)
 
     def _start_workers(self, plan: Plan, current: Pass, schedule: Schedule | None) -> Pool:
-        """torch starts its workers between two calls of iter() on the sampler, and uses the second."""
+        """Starts the workers. torch does so between two calls of iter() on the sampler, and uses the second."""
         has_new_seeds = current.draws.base_seed is None
         self._draw_seeds(plan, current, schedule)
         if schedule and not plan.draws_as_torch:
@@ -139,7 +141,7 @@ class Core:
         return pool
 
     def _draw_seeds(self, plan: Plan, current: Pass, schedule: Schedule | None) -> None:
-        """Draws those that a state has not brought, in the order of torch's draws."""
+        """Draws the seeds that a state has not brought, in the order of torch's draws."""
         draws, generator = current.draws, plan.generator
         if draws.pipe_seed is None:
             draws.pipe_seed = self._draw_pipe_seed(plan, current)
@@ -197,7 +199,7 @@ class Core:
             self.position.latest.dataset_epoch = epoch
 
     def _fix_order(self) -> None:
-        """An iterator that has drawn nothing yet must do so before its position can be known."""
+        """Has a running iterator draw its order if it has not yet, so that its position can be known."""
         running, latest = self._running(), self.position.latest
         if running is not None and running.schedule and not latest.is_drawn and latest.phase is not Phase.LOADED:
             running.schedule.draw_first()

@@ -35,7 +35,7 @@ SHARED_GENERATOR = (
 
 
 class PassIterator:
-    """`schedule` is None for an iterable dataset, and `pool` where there are no workers."""
+    """The iterator of one pass. `schedule` is None for an iterable dataset, and `pool` where there are no workers."""
 
     pool: Pool | None = None
 
@@ -101,7 +101,7 @@ class PassIterator:
         raise NotImplementedError
 
     def end(self, reason: Exception) -> None:
-        """From now on, next() raises `reason`."""
+        """Ends the pass. From now on, next() raises `reason`."""
         self._ended = self._ended or reason
         self._activity.close()
 

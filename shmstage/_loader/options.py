@@ -78,7 +78,7 @@ class Options:
         return cls(**values)
 
     def given(self) -> dict[str, Any]:
-        """Those that differ from their defaults."""
+        """The options that differ from their defaults."""
         values = [(field, getattr(self, field.name)) for field in dataclasses.fields(self)]
         return {
             field.name: value
@@ -87,12 +87,12 @@ class Options:
         }
 
     def require_default_collation(self, *, batches: bool, custom_collate: bool) -> None:
-        """Padding is done by our own collation, so there must be batches and no other."""
+        """Refuses padding unless there are batches and no `collate_fn`, since our own collation does it."""
         if not batches or custom_collate:
             forbid("collate_fn" if batches else "batch_size=None", pad=self.pad, return_shapes=self.return_shapes)
 
     def require_indexed_batches(self, *, batches: bool, stream: bool) -> None:
-        """To leave a sample out of a batch, or to load it beside the others, it must have an index of its own."""
+        """Refuses the options that need each sample to have an index: max_errors and num_threads."""
         if stream or not batches:
             cause = "an iterable dataset" if stream else "batch_size=None"
             forbid(cause, max_errors=self.max_errors, num_threads=self.num_threads > 1)

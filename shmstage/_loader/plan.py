@@ -38,7 +38,10 @@ def is_stream(dataset: Any, *, has_sampler: bool) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Fields without a comment are the DataLoader's attributes of the same name."""
+    """A loader's settings as a pass begins.
+
+    Fields without a comment are the DataLoader's attributes of the same name.
+    """
 
     dataset: Any
     stream: bool  # the dataset is iterable

@@ -14,7 +14,7 @@ SLOWEST_KEPT = 5
 
 
 class Costs(NamedTuple):
-    """Of one batch: times in seconds, and reads of caches."""
+    """What one batch cost: times in seconds, and reads of caches."""
 
     loading: float = 0.0
     collating: float = 0.0
@@ -58,7 +58,9 @@ class SlowBatch(NamedTuple):
 
 @dataclasses.dataclass
 class LoaderStats:
-    """The latest epoch so far. The workers' times are sums over the batches that have been yielded.
+    """Where the latest epoch's time has gone so far.
+
+    The workers' times are sums over the batches that have been yielded.
 
     `str()` gives a summary, with the one change that would help most.
 
@@ -119,7 +121,7 @@ class LoaderStats:
 
 
 def _advice(stats: LoaderStats) -> str:
-    """For a loop that has waited for its data."""
+    """The one change that would help most, for a loop that has waited for its data."""
     setup, work = stats._setup, stats.loading_seconds + stats.collating_seconds
     cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
     starting = stats.first_batch_seconds - work / stats.batches
@@ -147,7 +149,7 @@ def _advice(stats: LoaderStats) -> str:
 
 
 def add_batch(stats: LoaderStats, task: Task | None, costs: Costs) -> None:
-    """`task` is None for an iterable dataset."""
+    """Adds one batch's costs to the stats. `task` is None for an iterable dataset."""
     stats.loading_seconds += costs.loading
     stats.collating_seconds += costs.collating
     stats.waiting_for_room_seconds += costs.waiting_for_room

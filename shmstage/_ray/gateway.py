@@ -21,14 +21,14 @@ Answer = tuple[Any, Exception | None]
 
 
 class _Receipts:
-    """Those of the reads whose callers may yet give up. A read that is withdrawn is undone."""
+    """The receipts of the reads whose callers may yet give up. A read that is withdrawn is undone."""
 
     def __init__(self, container: Any) -> None:
         self._fresh = Internals(container).collect_receipts()
         self._kept: dict[str, dict[int, _core.Receipt]] = {}
 
     def file(self, request: Request) -> None:
-        """Call it after each read, before another can run."""
+        """Files the latest read's receipts under its request. Call it after each read, before another can run."""
         if self._fresh:
             self._kept.setdefault(request.session, {})[request.number] = self._fresh.pop()
 
@@ -66,7 +66,10 @@ class _Session:
 
 
 class Express:
-    """Inserts and reads that need not wait. Ray answers a plain actor's calls in half the time of an async one's."""
+    """The actor for inserts and reads that need not wait.
+
+    Ray answers a plain actor's calls in half the time of an async one's.
+    """
 
     def attach(self, pickled: bytes) -> None:
         self._container = pickle.loads(pickled)
@@ -86,7 +89,10 @@ class Express:
         self._receipts.confirm(session, numbers)
 
     def withdraw(self, session: str, number: int) -> None:
-        """A plain actor takes each caller's calls in order, so that call is over."""
+        """Undoes a read whose caller has given up.
+
+        A plain actor takes each caller's calls in order, so that call is over.
+        """
         self._receipts.undo(session, number)
 
     def forget(self, session: str) -> None:
@@ -94,7 +100,7 @@ class Express:
 
 
 class Gateway:
-    """Every other call, as a coroutine."""
+    """The actor for every call that Express does not take. It runs each as a coroutine."""
 
     def __init__(self) -> None:
         self._sessions: dict[str, _Session] = collections.defaultdict(_Session)
@@ -110,7 +116,7 @@ class Gateway:
         await self._sessions[session].over.wait()
 
     async def watch(self, session: str, lifeline: list[Any], express: Any, who: str) -> None:
-        """The caller owns the lifeline's pending result, so Ray fails it if the caller or its node dies."""
+        """Ends a session when its caller dies. The caller owns the lifeline's pending result, so Ray fails it then."""
         state = self._sessions[session]
         with contextlib.suppress(ray.exceptions.RayError):
             await lifeline[0]
@@ -127,7 +133,10 @@ class Gateway:
         self._receipts.confirm(session, numbers)
 
     async def withdraw(self, session: str, number: int) -> None:
-        """That call may be over, be waiting, or be yet to arrive."""
+        """Cancels or undoes a call whose caller has given up.
+
+        That call may be over, be waiting, or be yet to arrive.
+        """
         state = self._sessions[session]
         if lease := state.leases.pop(number, None):
             lease.abort()

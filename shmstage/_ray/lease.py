@@ -13,7 +13,7 @@ from shmstage._ray.link import Link
 
 
 class RemoteLease:
-    """As shmstage.Lease, except that settling it waits for a round trip."""
+    """A lease through Ray. It is like shmstage.Lease, except that settling it waits for a round trip."""
 
     def __init__(self, link: Link, answer: tuple[int, Any, int], *, is_object: bool) -> None:
         self._link, self._pid, self._is_object, self._is_open = link, os.getpid(), is_object, True
@@ -40,7 +40,10 @@ class RemoteLease:
         self._settle(self._link.call, "abort")
 
     def _ending(self, failure: object) -> str | None:
-        """An exception on its way out is not replaced by one that says that the lease has gone back already."""
+        """The method that is to settle the lease as its block ends, or None.
+
+        An exception on its way out is not replaced by one that says that the lease has gone back already.
+        """
         if failure is None:
             return "ack" if self._is_open else None
         return "abort" if self._is_open and self._pid == os.getpid() and self._link.is_attached else None

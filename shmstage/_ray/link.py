@@ -30,7 +30,7 @@ class Actors(NamedTuple):
 
 
 def made_writable(value: Any) -> Any:
-    """Ray hands out read-only views of its object store, which are copied."""
+    """The value with copies in place of read-only arrays, which Ray hands out as views of its object store."""
     if isinstance(value, np.ndarray):
         return value if value.flags.writeable else value.copy()
     if type(value) is dict:
@@ -39,7 +39,7 @@ def made_writable(value: Any) -> Any:
 
 
 def _send(method: Any, *arguments: Any) -> Any:
-    """For finalizers, which may run when the cluster has gone, or is another by now."""
+    """Calls an actor without waiting, for finalizers. Those may run when the cluster has gone, or is another by now."""
     with contextlib.suppress(Exception):
         return method.remote(*arguments) if ray.is_initialized() else None
 

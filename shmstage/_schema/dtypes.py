@@ -43,7 +43,10 @@ def _is_plain(dtype: DType) -> bool:
 
 
 def _is_pair_of_dtypes(spec: tuple[Any, Any]) -> bool:
-    """NumPy would take it for the first, seen as the second. Its other pairs give a size or a shape."""
+    """Whether this is a pair of dtypes, which NumPy would take for the first seen as the second.
+
+    Its other pairs give a size or a shape.
+    """
     return not all(isinstance(size, int | np.integer) for size in (spec[1] if type(spec[1]) is tuple else spec[1:]))
 
 
@@ -182,7 +185,7 @@ BY_TEXT = _ByText()
 
 
 def _keeps_every_value(source: DType, target: DType) -> bool:
-    """By trying them all, because ml_dtypes calls some lossy casts safe."""
+    """Whether a cast loses no value. It tries them all, because ml_dtypes calls some lossy casts safe."""
     if source.itemsize > 2 or not all(is_ml(dtype) or dtype.kind in "biufc" for dtype in (source, target)):
         return False
     values = np.arange(2 if source.kind == "b" else 256**source.itemsize, dtype=f"u{source.itemsize}").view(source)

@@ -26,7 +26,10 @@ class Converted(NamedTuple):
 
 
 def parse_indices(schema: Schema, indices: Any) -> tuple[int, ...]:
-    """Positions of entries, in the order given. Names may come in any order, and numbers must increase."""
+    """The positions of the entries that `indices` names, in the order given.
+
+    Names may come in any order, and numbers must increase.
+    """
     if isinstance(indices, np.ndarray) and indices.ndim == 1:
         indices = indices.tolist()
     if not isinstance(indices, list | tuple | range) or not indices:
@@ -74,7 +77,7 @@ def selection(schema: Schema, positions: tuple[int, ...], arrays: Sequence[Any])
 
 
 def _require_outer_shape(outer: Shape, declared: Shape | None, many: bool) -> None:
-    """Converting Python's sequences is slow, so a vast one is looked at first."""
+    """Refuses a Python sequence of the wrong outer shape before it is converted, which for a vast one is slow."""
     if math.prod(outer) > WORTH_A_LOOK and declared is not None and not shape_fits(outer, declared[: len(outer)]):
         raise InvalidArgumentError(f"has {'rows of ' * many}shape {outer}, expected {declared}")
 
@@ -156,7 +159,7 @@ def require_list(values: Any) -> None:
 
 
 def listed_schema(dtype_specs: Any, shapes: Any = None) -> Schema:
-    """From an op's arguments, which are always lists."""
+    """The schema of an op's arguments, which are always lists."""
     if not isinstance(dtype_specs, list | tuple):
         raise refuse("dtypes", dtype_specs, "a list with one dtype per component")
     schema = Schema.parse(dtype_specs)

@@ -38,7 +38,7 @@ def parse(spec: Any, leaves: list[Any], most_leaves: int, depth: int = 1) -> Tre
 
 
 def paths(tree: Tree, path: str) -> Iterator[str]:
-    """That of each leaf, such as `'obs'[0]`."""
+    """The path of each leaf, such as `'obs'[0]`."""
     if tree is None:
         yield path
     for key, child in items(tree or ()):
@@ -46,7 +46,7 @@ def paths(tree: Tree, path: str) -> Iterator[str]:
 
 
 def _children(branch: Any, given: Any, what: str) -> list[Any]:
-    """Those of `given`, in the order of the branch's. A list and a tuple may stand for each other."""
+    """The children of `given`, in the order of the branch's. A list and a tuple may stand for each other."""
     if isinstance(branch, dict):
         if not isinstance(given, Mapping) or given.keys() != branch.keys():
             found = f"keys {list(given)}" if isinstance(given, Mapping) else f"type {type(given).__name__}"
@@ -87,7 +87,7 @@ def build(tree: Tree, leaves: Iterator[Any]) -> Any:
 
 
 def to_json(tree: Tree) -> Any:
-    """JSON has no tuples, so a sequence begins with the name of its type."""
+    """The tree as JSON can hold it. JSON has no tuples, so a sequence begins with the name of its type."""
     if isinstance(tree, dict):
         return {name: to_json(child) for name, child in tree.items()}
     return tree and [type(tree).__name__, *map(to_json, tree)]

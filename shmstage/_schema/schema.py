@@ -38,7 +38,7 @@ def require_rank(rank: int) -> None:
 
 
 def parse_shape(shape: Any) -> Shape | None:
-    """Free dimensions become -1. None is any rank."""
+    """Checks a shape, in which free dimensions become -1. None is any rank."""
     if shape is None:
         return None
     if not isinstance(shape, list | tuple) and not (isinstance(shape, np.ndarray) and shape.ndim == 1):
@@ -55,7 +55,10 @@ def shape_fits(shape: Shape, declared: Shape | None) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """An element has entries, which `indices` choose among. Each is one component, or if it nests, several."""
+    """The structure, dtypes and shapes of an element.
+
+    It has entries, which `indices` choose among. Each is one component, or if it nests, several.
+    """
 
     structure: str = "any"
     names: tuple[str, ...] = ()  # of the entries of a dict
@@ -129,7 +132,7 @@ class Schema:
         return nesting.flatten(self.tree, nested, what, [], is_sparse=is_sparse)
 
     def join(self, items: Sequence[Any]) -> Any:
-        """The inverse of `split`."""
+        """Puts one item per component into the structure of the dtypes. It is the inverse of `split`."""
         if self.branches:
             return nesting.build(self.tree, iter(items))
         if self.structure == "dict":
@@ -145,7 +148,7 @@ class Schema:
         return self.join(self.shapes) if any(shape is not None for shape in self.shapes) else None
 
     def padding_item(self, index: int) -> NDArray[Any]:
-        """For a variable-length component."""
+        """The padding of a variable-length component, as one item."""
         return strings.decode(np.empty((), self.dtypes[index]), self.padding[index] or bytes(8))
 
     def for_core(self) -> tuple[int, tuple[Any, ...]]:
@@ -165,7 +168,10 @@ class Schema:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], *, opaque_ml_dtypes: bool = False) -> Schema:
-        """Raises ValueError, TypeError, LookupError or AttributeError if it is malformed."""
+        """Reads a stored schema.
+
+        It raises ValueError, TypeError, LookupError or AttributeError if that is malformed.
+        """
         texts = stored["dtypes"]
         schema = cls(
             stored["structure"],

@@ -69,7 +69,7 @@ def _require_lossless(source: DType, target: DType) -> None:
 
 
 def outer_shape(value: Any) -> tuple[int, ...]:
-    """That of nested lists, tuples and ranges, going by the first item of each."""
+    """The shape of nested lists, tuples and ranges, going by the first item of each."""
     shape: list[int] = []
     while isinstance(value, _SEQUENCES) and value and len(shape) < RANK_LIMIT:
         shape.append((value[-1] - value[0]) // value.step + 1 if isinstance(value, range) else len(value))
@@ -78,13 +78,16 @@ def outer_shape(value: Any) -> tuple[int, ...]:
 
 
 def _require_convertible(sequence: Any) -> None:
-    """NumPy cannot be interrupted while it converts, and a range or a repeated list can be of any size."""
+    """Refuses a sequence with more items than memory holds.
+
+    NumPy cannot be interrupted, and a range can be of any size.
+    """
     if math.prod(outer_shape(sequence)) * _BYTES_TO_CONVERT > MEMORY_BYTES:
         raise InvalidArgumentError("has more items than there is memory to convert. Pass an array, or fewer.")
 
 
 def _from_range(value: range, dtype: DType | None) -> NDArray[Any] | None:
-    """With no Python int for each item, if it is of integers that int64 holds."""
+    """A range as an array, with no Python int for each item; or None unless int64 holds it."""
     if not value or max(abs(value.start), abs(value.stop), abs(value.step)) >= 2**62:
         return None
     ends = _from_python([value[0], value[-1]], dtype)
@@ -134,7 +137,10 @@ def _natural_dtype(value: Any, types: set[type]) -> DType:
 
 
 def _to_inexact(value: Any, types: set[type], dtype: DType) -> NDArray[Any]:
-    """Fractions may round. Integers must stay exact, and nothing may overflow."""
+    """Converts to a float or complex dtype.
+
+    Fractions may round, but integers must stay exact and nothing may overflow.
+    """
     if any(issubclass(kind, str | bytes | bytearray | np.datetime64 | np.timedelta64) for kind in types):
         raise TypeError("it is not a number")
     if dtype.kind != "c" and any(issubclass(kind, complex | np.complexfloating) for kind in types):

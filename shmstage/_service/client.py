@@ -32,7 +32,7 @@ def timed_out(requests: Handle) -> DeadlineExceededError:
 
 
 class _Client:
-    """It has a queue of replies, which one thread at a time reads."""
+    """One sender of requests. It has a queue of replies, which one thread at a time reads."""
 
     def __init__(self, requests: Handle) -> None:
         self._requests, self._core = requests, requests.core
@@ -68,7 +68,7 @@ class _Client:
         return None
 
     def _watch_for_servers(self) -> None:
-        """Is called now and then while requests are waiting."""
+        """Warns if there is no server. It is called now and then while requests are waiting."""
         if self._has_warned or (now := time.monotonic()) < self._served_at + NO_SERVER_SECONDS:
             return
         self._served_at = now
@@ -80,7 +80,10 @@ class _Client:
             )
 
     def _give_up(self, key: int) -> None:
-        """If a server has begun it, its reply is not sent. Behind a stopped process, a thread sees to that."""
+        """Withdraws a request, or has its reply dropped if a server has begun it.
+
+        Behind a stopped process, a thread sees to that.
+        """
         if not self._given_up:
             try:
                 self._core.discard(key, 0.0, False)
@@ -165,7 +168,7 @@ class DirectClient(_Client):
 
 
 class FutureClient(_Client):
-    """Has any number of requests under way. Whoever takes a future out of `pending` settles it."""
+    """A client with any number of requests under way. Whoever takes a future out of `pending` settles it."""
 
     def __init__(self, requests: Handle) -> None:
         super().__init__(requests)
@@ -177,7 +180,10 @@ class FutureClient(_Client):
         return Reply(self)
 
     def result_of(self, future: Reply, timeout: float | None) -> Any:
-        """Unlike the future's own method, it tells its timeout from one that the function has raised."""
+        """Waits for a future's result.
+
+        Unlike the future's own method, it tells its timeout from one that the function has raised.
+        """
         try:
             future.exception(timeout)
         except futures.TimeoutError:
@@ -190,7 +196,7 @@ class FutureClient(_Client):
             future.settle(None, error)
 
     def packed(self, future: Reply, request: Any) -> list[Any] | None:
-        """None if it cannot be pickled, and then the future has that error."""
+        """The arrays of a request, or None if it cannot be pickled, and then the future has that error."""
         try:
             return wire.pack(request, self.replies.address)
         except Exception as error:
@@ -198,7 +204,10 @@ class FutureClient(_Client):
             return None
 
     def send(self, future: Reply, arrays: list[Any], *, timeout: Any = None) -> None:
-        """An event loop calls it again until there is room. After any other error, call `give_up`."""
+        """Sends a request.
+
+        An event loop calls this again until there is room. After any other error, call `give_up`.
+        """
         if not future.key:
             future.key = self._core.tally(wire.KEY_TALLY, 1)
             self.pending[future.key] = future
@@ -216,7 +225,7 @@ class FutureClient(_Client):
                 self.collector = collector
 
     def withdraw(self, future: Reply) -> bool:
-        """Takes it back, unless a server has begun it."""
+        """Takes a request back unless a server has begun it, and returns whether it has."""
         with self.lock, contextlib.suppress(Error):
             return (
                 future.is_sent and self._core.withdraw(future.key, LOCK_PATIENCE) and self._take(future.key) is future
@@ -224,7 +233,7 @@ class FutureClient(_Client):
         return False
 
     def give_up(self, future: Reply) -> None:
-        """Cancels it, even if a server has begun it."""
+        """Cancels a request, even if a server has begun it."""
         if self._take(future.key):
             self._give_up(future.key)
             future.settle_as_cancelled()
@@ -253,7 +262,10 @@ class FutureClient(_Client):
             self.fail_all(error)
 
     def _is_needed(self) -> bool:
-        """A sender first adds to `pending` and then looks at `collector`, so one of us sees the other."""
+        """Whether the collecting thread must go on.
+
+        A sender first adds to `pending` and then looks at `collector`, so one sees the other.
+        """
         if self.pending:
             return True
         with self.lock:
@@ -271,7 +283,10 @@ class FutureClient(_Client):
                 logging.getLogger("concurrent.futures").exception("exception calling callback for %r", future)
 
     def _check(self) -> None:
-        """Servers take the oldest first, so this stops at a request that none has had yet."""
+        """Fails the requests that will never be answered.
+
+        Servers take the oldest first, so it stops at one that none has had yet.
+        """
         self._core.shown(False)  # which takes back the leases of the dead
         for future in () if self.replies.size() else self.pending.copy().values():  # replies come first
             with self.lock:

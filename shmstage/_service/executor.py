@@ -35,7 +35,7 @@ def _finish_all() -> None:
 
 
 def _finish_at_exit(pool: Pool) -> None:
-    """Before atexit handlers, and before multiprocessing waits for its children, which a Process does first."""
+    """Has a pool finish its tasks at exit, before atexit handlers run and multiprocessing joins its children."""
     global _hooked_in
     _pools.add(pool)
     if _hooked_in != os.getpid():
@@ -51,7 +51,7 @@ def _run_chunk(function: Callable[..., T], chunk: list[tuple[Any, ...]]) -> list
 
 
 def _count(name: str, value: Any) -> int:
-    """The standard class raises TypeError for what is no integer."""
+    """Checks a count. Like the standard class, it raises TypeError for what is no integer."""
     if not hasattr(value, "__index__"):
         raise TypeError(*refuse(name, value, "an integer").args)
     return integer(name, int(value), least=1)
@@ -105,7 +105,7 @@ class ProcessPoolExecutor(concurrent.futures.Executor):
         self._pool = self._own_pool()
 
     def _own_pool(self) -> Pool:
-        """A forked child, such as a daemon or a web server's worker, gets one of its own."""
+        """This process's pool. A forked child, such as a daemon or a web server's worker, gets one of its own."""
         pool = self._pools.setdefault(os.getpid(), self._new_pool())
         _finish_at_exit(pool)
         weakref.finalize(self, pool.close).atexit = False
@@ -113,7 +113,7 @@ class ProcessPoolExecutor(concurrent.futures.Executor):
 
     @property
     def _processes(self) -> dict[int, Any]:
-        """By pid. Programs use the standard class's attribute to kill their workers."""
+        """The workers, by pid. Programs use the standard class's attribute of this name to kill them."""
         return {child.pid: child.process for child in self._pool.supervisor.children}
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> "concurrent.futures.Future[T]":
@@ -176,7 +176,7 @@ class ProcessPoolExecutor(concurrent.futures.Executor):
         self._stop(signal.SIGTERM)
 
     def kill_workers(self) -> None:
-        """The same with SIGKILL."""
+        """Send each worker SIGKILL, and shut down. Tasks that had not begun are cancelled, and the others fail."""
         self._stop(signal.SIGKILL)
 
     def _stop(self, number: signal.Signals) -> None:

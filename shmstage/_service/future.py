@@ -34,7 +34,7 @@ class Reply(futures.Future[Any]):
     nbytes = 0
 
     def __init__(self, client: Client) -> None:
-        """It sets what the base class would, but with a cheaper condition."""
+        """Sets what the base class would, but with a cheaper condition."""
         self._condition: Any = _Condition()
         self._state, self._result, self._exception = "PENDING", None, None
         self._waiters: list[Any] = []

@@ -32,7 +32,7 @@ STARTING, READY, INITIALIZER_RAISED = range(3)  # a worker's step
 
 
 class WorkerDied(PeerLostError, BrokenProcessPool):
-    """`concurrent.futures` raises BrokenProcessPool here. This pool goes on."""
+    """A task's worker has died. It is a BrokenProcessPool, as in `concurrent.futures`, but this pool goes on."""
 
 
 class Job(NamedTuple):
@@ -42,7 +42,10 @@ class Job(NamedTuple):
 
 
 class _Runner:
-    """Ctrl-C fails the task that is running, as in the standard class, and does nothing between tasks."""
+    """Runs tasks in a worker.
+
+    As in the standard class, Ctrl-C fails the running task, and does nothing between tasks.
+    """
 
     def __init__(self) -> None:
         self._is_in_task = False
@@ -121,7 +124,10 @@ class Pool(FutureClient):
         return future
 
     def _add_workers(self) -> None:
-        """Forks come at once, before this pool has threads. Other workers are slow to start, so they come on demand."""
+        """Starts workers.
+
+        Forks come at once, before this pool has threads. Other workers are slow to start, so they come on demand.
+        """
         children = self.supervisor.children
         try:
             while len(children) < self._count and (self._is_forked or len(children) <= len(self.pending)):
@@ -143,7 +149,7 @@ class Pool(FutureClient):
         return self._sent_bytes < AHEAD_BYTES or len(self.pending) < 2 * self._count
 
     def _send(self, future: Reply, task: Any) -> Exception | None:
-        """Returns what the future is to fail with."""
+        """Sends a task, or returns the error that its future is to fail with."""
         try:
             arrays = wire.pack(task, self.replies.address)
             future.nbytes = TASK_BYTES + sum(map(_NBYTES, arrays))
@@ -184,7 +190,7 @@ class Pool(FutureClient):
         return True  # until its queue is unlinked
 
     def _watch_for_servers(self) -> None:
-        """Its manager sees to that."""
+        """Does nothing, as the manager thread watches the workers."""
 
     def _check(self) -> None:
         super()._check()
@@ -229,7 +235,7 @@ class Pool(FutureClient):
         self._end()
 
     def _replace_the_dead(self) -> bool:
-        """Returns False once all workers have ended, and no task is left for another."""
+        """Replaces dead workers. It returns False once all have ended, and no task is left for another."""
         supervisor, steps = self.supervisor, self.supervisor.status.steps
         if not (dead := supervisor.dead()):
             return True
@@ -291,7 +297,7 @@ class Pool(FutureClient):
             future.cancel()
 
     def close(self) -> None:
-        """It never waits, and does nothing in a forked child."""
+        """Has the pool take no more tasks. It never waits, and does nothing in a forked child."""
         if self.supervisor.is_ours():
             with self.lock:
                 was_open, self.is_closing = not self.is_closing, True
@@ -301,7 +307,7 @@ class Pool(FutureClient):
                 self._feed()
 
     def join(self) -> None:
-        """Until every task is done and every worker has ended. A future's callback cannot wait for that."""
+        """Waits until every task is done and every worker has ended. A future's callback cannot wait for that."""
         is_inside = threading.current_thread() in (self._manager, self.collector)
         if self._manager and self.supervisor.is_ours() and not is_inside:
             self._manager.join()

@@ -41,7 +41,8 @@ class _Job(NamedTuple):
 
 
 class Server:
-    """
+    """Leases a service's requests, calls a function on them, and sends the replies.
+
     Args:
         caught: What its function may raise as a reply. Anything else ends the server, and its requests go back.
         on_lease: Is told each request's key.
@@ -92,7 +93,10 @@ class Server:
         return True
 
     def serve_batch(self, most: int, max_wait: float) -> bool:
-        """A request that has come back is served alone, so that it takes no others with it a second time."""
+        """Answers one batch of requests.
+
+        One that has come back is served alone, so that it takes no others with it a second time.
+        """
         batch: list[_Job] = []
         wait, due = TIDY_SECONDS, None
         while len(batch) < most:
@@ -135,7 +139,10 @@ class Server:
                 self._answer(job, reply)
 
     def _next(self, timeout: float) -> _Job | None:
-        """None if no request has come in time, or the one that came is done with already."""
+        """Leases the next request.
+
+        It returns None if none has come in time, or if the one that came is done with already.
+        """
         try:
             lease = self._core.lease_key(None, None, timeout, Lease, self._requests)
         except DeadlineExceededError:
@@ -207,7 +214,7 @@ class Server:
 
 
 def _checked(replies: Any, count: int) -> Sequence[Any]:
-    """An array or a tensor stands for its rows."""
+    """Checks that a batch's function gave one reply for each request. An array or a tensor stands for its rows."""
     is_ordered = isinstance(replies, list | tuple) or (hasattr(replies, "__dlpack__") and replies.ndim > 0)
     if not is_ordered or len(replies) != count:
         given = f"{len(replies)} replies" if is_ordered else f"a {type(replies).__name__}"

@@ -37,7 +37,7 @@ _UNSET = _Default(wire.DEFAULT_ATTEMPTS)
 
 
 class _Clients:
-    """One process's ways to a service, each made at its first use. `concurrent.futures` is slow to import."""
+    """One process's clients of a service, each made at its first use, as `concurrent.futures` is slow to import."""
 
     def __init__(self, requests: handle.Handle) -> None:
         self.pid, self._requests = os.getpid(), requests
@@ -124,7 +124,9 @@ class Service(Container, kind=kinds.SERVICE):
         return client, future
 
     def call(self, request: Any, timeout: float | None = None) -> Any:
-        """Return the reply, or raise what the server's function raised, with its traceback as the cause.
+        """Send a request, and return its reply.
+
+        If the server's function raised, raise that, with its traceback as the cause.
 
         Raises:
             DeadlineExceededError: No reply came in time. If no server had begun the request, none will.
@@ -236,7 +238,7 @@ class AioService(aio.Aio):
     _container: Service
 
     async def call(self, request: Any, timeout: float | None = None) -> Any:
-        """As `Service.call`. Cancelling it gives the request up."""
+        """Send a request, and await its reply, as `Service.call` does. Cancelling it gives the request up."""
         import asyncio
 
         deadline, loop, is_done = Deadline(timeout), asyncio.get_running_loop(), asyncio.Event()

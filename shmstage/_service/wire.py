@@ -37,7 +37,7 @@ def pack(value: Any, ours: NDArray[Any]) -> list[Any]:
 
 
 def max_attempts(requests: handle.Handle) -> int:
-    """Any process may have set it, so it is in the container."""
+    """A service's `max_attempts`. Any process may have set it, so it is kept in the container."""
     return requests.core.role_word or DEFAULT_ATTEMPTS
 
 
@@ -52,7 +52,7 @@ class ReplyQueue(Container, kind=kinds.REPLIES):
     """One client's replies. The client holds its role lock, which tells servers that someone still waits."""
 
     def __init__(self, requests: handle.Handle) -> None:
-        """It has a name if servers may be unable to open this process's descriptors."""
+        """Creates the queue. It has a name if servers may be unable to open this process's descriptors."""
         token, is_named = os.urandom(16), requests.address or not process.is_dumpable()
         where: dict[str, Any] = {"container": _NAMESPACE, "shared_name": _name(token)}
         file = os.fstat(requests.core.fd)
@@ -74,7 +74,7 @@ def _name(token: bytes) -> str:
 
 
 def open_replies(requests: handle.Handle, address: bytes) -> ReplyQueue | None:
-    """None if it has gone."""
+    """Attaches to a client's queue of replies, or returns None if that has gone."""
     owner, fd, token = _ADDRESS.unpack(address)
     if fd < 0:
         folder = os.path.dirname(requests.address.path) if requests.address else names.directory()

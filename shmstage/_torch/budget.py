@@ -14,14 +14,17 @@ _store: SampleStore | None = None
 
 
 def set_limit(limit: int | None) -> None:
-    """None turns caching off."""
+    """Sets the size of the automatic cache. None turns caching off."""
     global _limit, _store
     if limit != _limit:
         _limit, _store = limit, None
 
 
 def _new_store(limit: int) -> SampleStore:
-    """The processes of one run share it if /dev/shm has the room. Otherwise each rank gets its part of the limit."""
+    """Creates the automatic cache's container.
+
+    The processes of one run share it if /dev/shm has the room. Otherwise each rank gets its part of the limit.
+    """
     room = os.statvfs(names.directory())
     if (run := os.environ.get("SHMSTAGE_RUN_ID")) and 0 < limit <= room.f_blocks * room.f_frsize / 2:
         return SampleStore(limit, f"run-{run}-{limit}", "", "")
@@ -43,7 +46,7 @@ def is_on() -> bool:
 
 
 def cache_for(loader: Any, plan: Plan) -> AutomaticCache | None:
-    """The same one for each of a loader's passes."""
+    """A loader's automatic cache, which is the same for each of its passes; or None."""
     global _store
     if _limit is None or plan.stream:
         return None

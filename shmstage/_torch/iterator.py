@@ -28,7 +28,7 @@ _NO_OPTIONS = Options()
 
 
 def plan_of(loader: Any) -> Plan:
-    """Of any DataLoader: ours, torch's, or one that a framework has rebuilt from ours."""
+    """The plan of any DataLoader: ours, torch's, or one that a framework has rebuilt from ours."""
     collate_fn, options = loader.collate_fn, _NO_OPTIONS
     if isinstance(collate_fn, CollateWithOptions):
         options, collate_fn = collate_fn.options, collate_fn.function
@@ -39,7 +39,7 @@ def plan_of(loader: Any) -> Plan:
 
 
 def _core_of(loader: Any, plan: Plan) -> Core:
-    """A loader of torch's gets one at its first pass, and so does a copy of such a loader."""
+    """A loader's Core. A loader of torch's gets one at its first pass, and so does a copy of such a loader."""
     attributes = vars(loader)  # not by setattr, which Lightning records and repeats on the loaders that it rebuilds
     if not isinstance(loader, BaseLoader) and attributes.get("_shmstage_owner") != id(loader):
         holder = loader.collate_fn if plan.samplers.seeded is None else plan.samplers.seeded
@@ -57,7 +57,7 @@ def _prepare_pinning_thread(device_index: int | None) -> None:
 
 
 def _find_pinning_device() -> Callable[[], None]:
-    """Asking starts CUDA, so it must wait until the workers have been forked."""
+    """Finds the device to pin memory for. Asking starts CUDA, so it must wait until the workers have been forked."""
     device_index = None
     with contextlib.suppress(RuntimeError):  # it has no devices to choose from
         device_index = torch.accelerator.current_device_index()
@@ -77,7 +77,7 @@ def _pinning(loader: Any) -> Pinning | None:
 
 
 def iterator_for(loader: Any) -> Any:
-    """Ours, or torch's if the loader's workers are not processes that multiprocessing starts."""
+    """A loader's iterator: ours, or torch's if its workers are not processes that multiprocessing starts."""
     if not loader.num_workers or can_start_workers(loader.multiprocessing_context):
         return DataLoaderIterator(loader)
     warn_caller(
@@ -89,7 +89,9 @@ def iterator_for(loader: Any) -> Any:
 
 
 class DataLoaderIterator(torch_internals.iterator_class()):  # type: ignore[misc]
-    """As in torch, persistent workers belong to one iterator, which the loader keeps and resets for each epoch.
+    """The iterator that frameworks see.
+
+    As in torch, persistent workers belong to one, which the loader keeps and resets for each epoch.
 
     The methods with an underscore are those of torch's iterator that its loader and training scripts call.
     """

@@ -26,15 +26,18 @@ if TYPE_CHECKING:
 
 
 class WrongType(InvalidArgumentError, TypeError):
-    """torch raises TypeError here."""
+    """An argument has the wrong type. It is a TypeError, as in torch."""
 
 
 class NoPrefetch(InvalidArgumentError, AssertionError):
-    """torch raises AssertionError here."""
+    """`prefetch_factor` is 0. It is an AssertionError, as in torch."""
 
 
 def _inherited(options: Options, collate_fn: Any, dataset: Any) -> Options:
-    """A rebuild of a loader gets all of its options. Another that borrows its `collate_fn` gets only the padding."""
+    """The options that a new loader takes from its `collate_fn`.
+
+    A rebuild gets all of them, and a loader that only borrows it gets the padding.
+    """
     if not isinstance(collate_fn, CollateWithOptions):
         return options
     carried = collate_fn.options.given()
@@ -44,7 +47,7 @@ def _inherited(options: Options, collate_fn: Any, dataset: Any) -> Options:
 
 
 def _plain(value: Any) -> Any:
-    """torch refuses NumPy's scalars for some arguments."""
+    """A NumPy scalar as a Python one, since torch refuses those for some arguments."""
     return value.item() if isinstance(value, np.generic) else value
 
 
@@ -135,7 +138,7 @@ class DataLoader(BaseLoader[T_co], TorchLoader):  # type: ignore[misc]
         self._set_options(options)
 
     def _check_numbers(self) -> None:
-        """torch finds these faults only once it iterates."""
+        """Refuses at once the bad counts that torch finds only once it iterates."""
         seconds("timeout", self.timeout + 0)
         if integer("num_workers", self.num_workers + 0, most=MOST_WORKERS):
             if not self.prefetch_factor:
@@ -162,7 +165,7 @@ class DataLoader(BaseLoader[T_co], TorchLoader):  # type: ignore[misc]
             self._keep_options(former.options)
 
     def _keep_options(self, options: Options) -> None:
-        """After the program has assigned another `collate_fn`."""
+        """Puts our options back on the `collate_fn`, after the program has assigned another."""
         self.__dict__["collate_fn"] = default_collate if self.collate_fn is None else self.collate_fn
         if self.collate_fn is not default_collate and (options.pad or options.return_shapes):
             warn_caller(

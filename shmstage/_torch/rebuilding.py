@@ -41,7 +41,10 @@ class CollateWithOptions:
         return self.function(samples)
 
     def warn_if_torch_is_driving(self) -> None:
-        """torch's iterator calls us if it has no workers, and otherwise forks or pickles us for them."""
+        """Warns if torch's iterator is loading with our options.
+
+        It calls us if it has no workers, and otherwise forks or pickles us.
+        """
         if not self._has_warned and torch_loader.calling_iterator() is not None:
             self._has_warned = True
             warn_caller(
@@ -71,7 +74,10 @@ os.register_at_fork(before=_before_fork)
 
 
 class ShardSampler(sampling.SeededIndices, DistributedSampler):  # type: ignore[misc]
-    """Lightning leaves a loader alone whose sampler is a DistributedSampler."""
+    """The sampler of `shard=`.
+
+    It is a DistributedSampler, because Lightning leaves a loader with such a sampler alone.
+    """
 
     drop_last = True
 

@@ -23,7 +23,10 @@ _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), os.pat
 
 @dataclasses.dataclass
 class _Entry:
-    """Of one loader, or of those that one line makes anew for each epoch. It does not keep a loader alive."""
+    """The report on one loader, or on those that one line makes anew for each epoch.
+
+    It does not keep a loader alive.
+    """
 
     passes: int = 0
     stats: LoaderStats | None = None  # of the latest pass; None if shmstage has not served it
@@ -74,7 +77,7 @@ def _name_of(dataset: Any) -> str:
 
 
 def served(loader: Any, plan: Plan, stats: LoaderStats) -> None:
-    """A pass has begun."""
+    """Notes that a loader has begun a pass through shmstage."""
     if is_on:
         entry = _entry_of(loader)
         if entry.stats:

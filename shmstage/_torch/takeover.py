@@ -61,7 +61,7 @@ def _warning_init(torchs_init: Callable[..., None]) -> Callable[..., None]:
 
 
 def enable(*, cache: int | str | None = None) -> None:
-    """From now on, every torch DataLoader in this process iterates through shmstage.
+    """Make every torch DataLoader in this process iterate through shmstage, from now on.
 
     That includes subclasses and existing loaders. A subclass with an iterator of its own is left alone, with a warning.
 
@@ -85,7 +85,7 @@ def enable(*, cache: int | str | None = None) -> None:
 
 
 def enable_for_run() -> None:
-    """With the options of `shmstage run`."""
+    """Calls `enable` with the options of `shmstage run`."""
     report.is_on = bool(os.environ.get("SHMSTAGE_RUN_REPORT"))
     enable(cache=os.environ.get("SHMSTAGE_RUN_CACHE") or None)
 

@@ -34,7 +34,10 @@ def _new_table() -> list[memoryview]:
 
 
 class Activity:
-    """One row, whose owner updates `numbers`. If the table is full, it is kept where nobody sees it."""
+    """One row of the table, whose owner updates `numbers`.
+
+    If the table is full, the row is kept where nobody sees it.
+    """
 
     def __init__(self, title: str, workers: int) -> None:
         self._pid = os.getpid()

@@ -16,7 +16,7 @@ _processes: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _disown() -> None:
-    """At its exit, a forked child would have multiprocessing end its parent's workers, and wait for them."""
+    """Has a forked child forget its parent's workers. At its exit, multiprocessing would end them and wait for them."""
     if _processes:
         sys.modules["multiprocessing.process"]._children.difference_update(_processes)
 
@@ -25,7 +25,10 @@ os.register_at_fork(after_in_child=_disown)
 
 
 class Child:
-    """SIGTERM to a whole job ends the fork server too. Its children live on, and must not be taken for dead."""
+    """One worker process.
+
+    SIGTERM to a whole job ends the fork server too, whose children live on and must not be taken for dead.
+    """
 
     def __init__(self, context: Any, target: Callable[..., None], arguments: tuple[Any, ...], *, daemon: bool) -> None:
         self.process = context.Process(target=target, args=arguments, daemon=daemon)
@@ -59,7 +62,7 @@ class Child:
                 os.kill(self.pid, number)
 
     def end(self, deadline: float) -> None:
-        """Waits for it to exit, and kills it at the deadline."""
+        """Waits for the worker to exit, and kills it at the deadline."""
         self.process.join(max(deadline - time.monotonic(), 0))
         while self._has_outlived_its_server() and time.monotonic() < deadline:
             time.sleep(0.01)

@@ -12,11 +12,11 @@ from shmstage._containers import codec
 
 
 class WorkerLost(PeerLostError, RuntimeError):
-    """torch raises RuntimeError here."""
+    """A loader's worker has died. It is a RuntimeError, as in torch."""
 
 
 class TimedOut(DeadlineExceededError, RuntimeError):
-    """torch raises RuntimeError here."""
+    """A loader's timeout has passed. It is a RuntimeError, as in torch."""
 
 
 class WorkerTraceback(Exception):
@@ -24,7 +24,7 @@ class WorkerTraceback(Exception):
 
 
 class _Verbatim(str):
-    """KeyError shows the repr of its argument."""
+    """Text whose repr is the text itself, for KeyError, which shows the repr of its argument."""
 
     def __repr__(self) -> str:
         return str(self)

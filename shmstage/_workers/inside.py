@@ -67,7 +67,10 @@ def end_with_owner(is_lost: Callable[[], object]) -> None:
 
 
 def _on_sigterm(owner: int, number: int, frame: object) -> None:
-    """A scheduler signals the whole job. If the owner handles that, it needs its workers to finish its step."""
+    """Handles SIGTERM, which a scheduler sends to the whole job.
+
+    If the owner handles it, it needs its workers to finish its step.
+    """
     with contextlib.suppress(OSError):
         caught = Path(f"/proc/{owner}/status").read_text().partition("SigCgt:")[2].split()[0]
         if int(caught, 16) >> (number - 1) & 1:

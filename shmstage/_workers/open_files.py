@@ -24,7 +24,10 @@ class OpenFile(NamedTuple):
 
 
 def to_reopen(job: object) -> list[OpenFile]:
-    """Those that are only read, and those that the job holds and can read. Call it just before the fork.
+    """The files that a forked worker must open anew: those that are only read, and those that the job holds and can
+    read.
+
+    Call it just before the fork.
 
     Other writers must go on sharing their offset, and our own descriptors are writers'.
     """
@@ -39,7 +42,7 @@ def to_reopen(job: object) -> list[OpenFile]:
 
 
 def _readable_files_of(job: object) -> set[int]:
-    """The descriptors among its attributes, and theirs, nearest first."""
+    """The descriptors among a job's attributes and their attributes, nearest first."""
     queue: list[Any] = [job]
     found, seen = set(), {id(job)}
     for holder in itertools.islice(queue, MOST_OBJECTS):
@@ -59,14 +62,17 @@ def _is_standard_output(identity: os.stat_result) -> bool:
 
 
 def _is_locked(fd: int) -> bool:
-    """An exclusive flock belongs to the open file, so a child that had opened it anew would wait for its parent."""
+    """Whether a file has an exclusive flock.
+
+    That belongs to the open file, so a child that had opened it anew would wait for its parent.
+    """
     with contextlib.suppress(OSError):
         return bool(re.search(r"FLOCK +\w+ +WRITE", Path(f"/proc/self/fdinfo/{fd}").read_text()))
     return False
 
 
 def reopen(files: list[OpenFile]) -> None:
-    """In the child: gives each an offset of its own, under the same descriptor."""
+    """In the child, gives each file an offset of its own, under the same descriptor."""
     for file in files:
         with contextlib.suppress(OSError):
             if os.path.samestat(os.fstat(file.fd), file.identity):

@@ -75,7 +75,10 @@ class _Pickler(ForkingPickler):
 
 
 class PickledJob:
-    """Its contents are pickled while multiprocessing starts the worker, when locks and queues allow that."""
+    """A job for a worker that is not forked.
+
+    It is pickled while multiprocessing starts the worker, when locks and queues allow that.
+    """
 
     def __init__(self, contents: Any, file: IO[bytes], tensors: TensorFile) -> None:
         self._contents, self._file, self._tensors = contents, file, tensors

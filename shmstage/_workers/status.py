@@ -35,7 +35,7 @@ class Status:
 
     @property
     def least_wanted(self) -> int:
-        """Nobody will come for the result of a task with a smaller key."""
+        """The smallest key of a task whose result is still wanted."""
         return self._words[0]
 
     @least_wanted.setter

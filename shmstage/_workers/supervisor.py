@@ -24,7 +24,10 @@ class Death(NamedTuple):
 
 
 def can_start_workers(context: Any) -> bool:
-    """Other libraries have contexts whose workers are threads, or are started in ways of their own."""
+    """Whether this context is multiprocessing's own.
+
+    Other libraries' have threads, or start workers in ways of their own.
+    """
     return context is None or context.Process.__module__.startswith("multiprocessing.")
 
 
@@ -83,7 +86,10 @@ class Supervisor:
         return bool(self._tensor_file and self._tensor_file.is_outdated())
 
     def is_ours(self) -> bool:
-        """A forked child has a copy of the supervisor, but none of its workers."""
+        """Whether this process started the workers.
+
+        A forked child has a copy of the supervisor, but none of its workers.
+        """
         return self._owner == os.getpid()
 
     def dead(self) -> list[int]:
@@ -110,7 +116,7 @@ class Supervisor:
         return Death(number, child.pid, None if number in self._hung else child.fate(), failed_to_start)
 
     def stack_of(self, number: int) -> str:
-        """Where a worker is, even if it hangs with the GIL. It is empty if the worker cannot say."""
+        """A worker's stack, even if it hangs with the GIL. It is empty if the worker cannot say."""
         end = os.fstat(self.status.fd).st_size
         if self.status.tasks[number] != NOT_STARTED:
             self.children[number].kill(inside.SHOW_STACK)

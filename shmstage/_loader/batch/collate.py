@@ -70,7 +70,10 @@ def _holds_numbers(value: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Collator:
-    """With `deferred`, stacked fields are left as Stack objects, for the caller to write."""
+    """The default collation, with padding.
+
+    With `deferred`, stacked fields are left as Stack objects for the caller to write.
+    """
 
     tensors: bool
     pad: bool = False
@@ -139,7 +142,10 @@ class Collator:
         return side(0), side(1) if self.return_shapes else None
 
     def _is_left_to_torch(self, first: Any) -> bool:
-        """We collate only what we pad or can write straight into shared memory, and no type that was registered."""
+        """Whether torch collates this field.
+
+        We do only what we pad or can write straight into shared memory, and no registered type.
+        """
         torch, kind = sys.modules["torch"], type(first)
         is_quicker = kind in (np.ndarray, torch.Tensor, int, float) or _is_plain_container(first)
         if not (is_quicker or self.pad or self.return_shapes):
@@ -199,7 +205,7 @@ class Collator:
 
 
 def _padded_by_torch(rows: Sequence[Any], fill: Any, least: tuple[int, ...] | None) -> Sequence[Any]:
-    """A subclass of tensor decides for itself what its operations give, so these go through them."""
+    """Pads tensors with torch's operations, because a subclass of tensor decides for itself what those give."""
     shapes = {tuple(row.shape) for row in rows} | {least or tuple(rows[0].shape)}
     if len(set(map(len, shapes))) > 1 or len(shapes) == 1:
         return rows

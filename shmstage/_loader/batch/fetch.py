@@ -45,7 +45,7 @@ class TimedCollate:
 
 @dataclasses.dataclass
 class Tolerance:
-    """For one batch of a loader that has max_errors. Samples go by their positions in the batch."""
+    """What one batch may leave out under max_errors. Samples go by their positions in the batch."""
 
     most_errors: int
     announce: Callable[[int], None] = lambda position: None  # is told of each sample before it is loaded
@@ -97,7 +97,10 @@ class Fetcher:
         return self.threads.samples if self.threads else getattr(self.dataset, "__getitems__", None)
 
     def _those_that_load(self, indices: Any, tolerance: Tolerance) -> Any:
-        """What __getitems__ returns need not be a list. So it is called on each sample only to find the bad ones."""
+        """The samples that load without an error.
+
+        What __getitems__ returns need not be a list, so it is called on each only to find the bad ones.
+        """
         get_many = None if self.threads else self._get_many()
         if (at_once := self._get_many()) and not tolerance.one_by_one:
             try:

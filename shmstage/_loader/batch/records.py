@@ -86,7 +86,7 @@ def write_without_batch(reserve: Reserve, note_key: int, costs: Costs) -> None:
 
 
 def nbytes(sources: Sequence[Any]) -> int:
-    """As memory_limit counts them."""
+    """The bytes of these arrays, as memory_limit counts them."""
     return sum(math.prod(source.shape) * source.dtype.itemsize for source in sources) - COSTS_BYTES
 
 

@@ -23,7 +23,10 @@ class Rounding:
         self._ragged: dict[str, set[int]] = {}  # by field: the dimensions that have differed from it
 
     def survey(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
-        """Afterwards nothing more is learnt, so that a batch's shape does not depend on which worker makes it."""
+        """Learns from some samples which dimensions vary.
+
+        Nothing is learnt later, so a batch's shape does not depend on its worker.
+        """
         load = getattr(dataset, "__getitems__", None) or (lambda indices: [dataset[indices[0]]])
         # Not evenly spaced, which could be in step with a pattern.
         indices = np.random.RandomState(0).choice(len(dataset), SURVEYED) if len(dataset) > SURVEYED else None

@@ -18,7 +18,7 @@ from shmstage._schema.values import to_array
 
 @functools.lru_cache
 def name_of(dtype: np.dtype[Any]) -> str:
-    """NumPy works it out anew each time, which shows in small batches."""
+    """A dtype's name, cached. NumPy works it out anew each time, which shows in small batches."""
     return dtype.name
 
 
@@ -91,4 +91,4 @@ class Stack:
 
 
 class UnequalSamples(InvalidArgumentError, RuntimeError):
-    """torch raises RuntimeError here."""
+    """The samples of a batch cannot be stacked. It is a RuntimeError, as in torch."""

@@ -27,12 +27,15 @@ OTHER_SAMPLES = (
 
 
 def _is_stateful(value: Any) -> bool:
-    """By torchdata's protocol."""
+    """Whether this object can save and load its state, by torchdata's protocol."""
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 class _FingerprintPickler(codec.Pickler):
-    """Stored states hold checksums of its output, so that cannot change. It ignores how tensors share memory."""
+    """A pickler that ignores how tensors share memory.
+
+    Stored states hold checksums of its output, so that cannot change.
+    """
 
     def reduce_array(self, array: Any) -> Any:
         if array.flags.fnc:
@@ -108,7 +111,10 @@ class Stream:
         self.state = state
 
     def _drop_batch(self, fingerprint: int | None = None) -> None:
-        """It is collated too, because that may draw from the generators that the samples depend on."""
+        """Loads a batch and drops it.
+
+        It is collated too, because that may draw from the generators that the samples depend on.
+        """
         with contextlib.suppress(Exception):  # the program saw any error the first time
             samples = self._next_samples()
             if fingerprint is not None and fingerprint != _fingerprint(samples):

@@ -30,14 +30,17 @@ def _located(dataset: Any, index: Any) -> tuple[Any, Any]:
 
 
 def loads_whole_batches(dataset: Any) -> bool:
-    """Whether it has a `__getitems__` of its own, which threads cannot share out."""
+    """Whether a dataset has a `__getitems__` of its own, which threads cannot share out."""
     if _is_torchs(dataset, "Subset"):
         return loads_whole_batches(dataset.dataset)
     return hasattr(dataset, "__getitems__") and not _is_cache(dataset)
 
 
 def _offsets(dataset: Any) -> dict[tuple[str, int], int]:
-    """Of the files that it has open for reading, by attribute. One that has a lock is taken to use it."""
+    """The offsets of the files that a dataset has open for reading, by attribute.
+
+    A dataset that has a lock is taken to use it.
+    """
     attributes = dict(getattr(dataset, "__dict__", {}))
     if _is_cache(dataset) or _is_torchs(dataset, "Subset"):
         return _offsets(dataset.dataset)
@@ -53,14 +56,17 @@ def _offsets(dataset: Any) -> dict[tuple[str, int], int]:
 
 
 class Threads:
-    """They last as long as this object, so that a dataset can keep a connection in each."""
+    """A loader's threads. They last as long as this object, so that a dataset can keep a connection in each."""
 
     def __init__(self, dataset: Any, count: int, *, seeded: bool) -> None:
         self._dataset, self._count, self._seeded = dataset, count, seeded
         self._executor: Any = None
 
     def map(self, function: Callable[[Any], Any], items: Iterable[Any], dataset: Any) -> list[Any]:
-        """Every call has ended before it returns, or raises the error of the first that has failed."""
+        """Calls a function on each item in the threads.
+
+        Every call has ended before it returns, or raises the first one's error.
+        """
         from concurrent import futures
 
         if self._executor is None:
@@ -80,7 +86,10 @@ class Threads:
         return [call.result() for call in calls]
 
     def samples(self, indices: Any) -> list[Any]:
-        """A cache loads what it lacks in the threads, and then makes its draws in this one, in order."""
+        """The samples at these indices.
+
+        A cache loads what it lacks in the threads, and then makes its draws in this one, in order.
+        """
         indices = list(indices)
         places = [_located(self._dataset, index) for index in indices]
         for cache in {id(holder): holder for holder, _ in places if _is_cache(holder)}.values():

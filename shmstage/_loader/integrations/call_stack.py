@@ -35,7 +35,7 @@ class Framework:
     packages: tuple[str, ...]
 
     def frames(self) -> Iterator[tuple[str, FrameType]]:
-        """Its frames in this thread, innermost first, each with its package."""
+        """This package's frames in this thread, innermost first, each with the package's name."""
         loaded = [package for package in self.packages if package in sys.modules]
         frame = sys._getframe(1) if loaded else None
         while frame:

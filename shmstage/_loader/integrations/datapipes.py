@@ -17,7 +17,7 @@ def _distributed() -> Any:
 
 
 def rank_and_world(dataset: Any) -> tuple[int, int] | None:
-    """None unless the dataset is a pipe."""
+    """The rank and the world size by which a DataPipe is sharded, or None for any other dataset."""
     if not (is_iterable_pipe(dataset) or torch_internals.is_instance(dataset, "MapDataPipe")):
         return None
     return (module.get_rank(), module.get_world_size()) if (module := _distributed()) else (0, 1)

@@ -13,7 +13,7 @@ def _is_stream(dataset: Any) -> bool:
 
 
 def share_of_worker(dataset: Any, number: int, num_workers: int) -> Any:
-    """A stream splits itself among torch's workers only. Without torch, we must split it."""
+    """One worker's share of a Hugging Face stream. A stream splits itself only among torch's workers."""
     if "torch" in sys.modules or num_workers == 1 or not _is_stream(dataset):
         return dataset
     from datasets.distributed import split_dataset_by_node
@@ -22,7 +22,7 @@ def share_of_worker(dataset: Any, number: int, num_workers: int) -> Any:
 
 
 def has_shuffle_buffer(dataset: Any) -> bool:
-    """Whether it is, or wraps, a stream whose state leaves out the samples that wait to be shuffled."""
+    """Whether a dataset is, or wraps, a stream whose state leaves out the samples that wait to be shuffled."""
     streams = list(filter(_is_stream, [dataset, *getattr(dataset, "__dict__", {}).values()]))
     if not streams:
         return False
@@ -41,6 +41,6 @@ def has_shuffle_buffer(dataset: Any) -> bool:
 
 
 def forget_loaded_state(dataset: Any) -> None:
-    """A stream would begin every later epoch from the state that was loaded for one."""
+    """Has a stream forget the state that was loaded, from which it would otherwise begin every later epoch."""
     if _is_stream(dataset):
         dataset.load_state_dict(None)

@@ -23,7 +23,8 @@ def first_number(samplers: list[Any], *names: str) -> int | None:
 
 
 class SamplerChain:
-    """
+    """A loader's samplers, each of which wraps the next.
+
     Attributes:
         source: The outermost: the batch sampler, or else the sampler.
         direct: That, and those that `.sampler` leads to.
@@ -48,7 +49,7 @@ class SamplerChain:
         self.skipped = first_number(self.all, accelerate.SKIPPED_BATCHES) or 0
 
     def epoch(self) -> int | None:
-        """What the samplers that are not ours have been told."""
+        """The epoch that the samplers which are not ours have been told, or None."""
         return first_number(self._foreign, "epoch")
 
     def set_epoch(self, epoch: int | None) -> None:

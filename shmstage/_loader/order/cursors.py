@@ -66,7 +66,10 @@ class StreamCursor(NamedTuple):
     ends: dict[int, StreamState | None] = {}  # noqa: RUF012  # where the workers that have run out would begin anew
 
     def after(self, worker: int, state: StreamState | None) -> StreamCursor:
-        """`state` is None if that worker is just one batch further on."""
+        """The cursor after one more batch from this worker.
+
+        `state` is None if that worker is just one batch further on.
+        """
         states = list(self.states)
         states[worker] = state or (states[worker] or StreamState()).advanced()
         return StreamCursor(self.delivered + 1, tuple(states), (worker + 1) % len(states), self.to_discard, self.ends)

@@ -49,7 +49,7 @@ def _checked(lengths: Any, max_tokens: int) -> NDArray[np.int64]:
 
 
 def _rounded_up(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Each becomes the longest of its bucket."""
+    """Rounds each length up to the longest of its bucket."""
     distinct, longest = np.unique(lengths), []
     while len(distinct):
         longest.append(top := int(distinct[-1]))
@@ -144,17 +144,20 @@ class LengthBatches(sampling.Seeded):
 
     @property
     def epoch(self) -> int:
-        """The one that `set_epoch` named last, or 0."""
+        """The epoch that `set_epoch` named last, or 0."""
         return self._epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Say which epoch the iterations from now on are of."""
+        """Set the epoch whose order the iterations from now on have."""
         super().set_epoch(epoch)
         self._epoch = self.counter.upcoming
 
     @property
     def sampler(self) -> _EpochRelay:
-        """Lightning and Accelerate tell the epoch to a batch sampler's `sampler`."""
+        """An object that passes `set_epoch` on.
+
+        Lightning and Accelerate tell the epoch to a batch sampler's `sampler`.
+        """
         return _EpochRelay(self)
 
     def require_fit(self, dataset: Any) -> None:
@@ -166,7 +169,7 @@ class LengthBatches(sampling.Seeded):
             )
 
     def _ranks(self) -> int:
-        """Among which the batches are dealt out, by us or by whoever calls."""
+        """How many ranks the batches are dealt out to, by us or by the calling framework."""
         if (sharder := integrations.sharder()) is None:
             # len() raises it too, since Lightning hides an error of its first iter() behind one of its own.
             if not self._has_shard and sampling.rank_of_process()[1] > 1 and lightning.is_reading():

@@ -76,7 +76,7 @@ class Pass:
 
     @property
     def number(self) -> int:
-        """What its seeded order and draws follow from."""
+        """The number from which this pass's seeded order and draws follow."""
         return randomness.mixed(self.epoch, self.repeat) if self.repeat else self.epoch
 
     @property

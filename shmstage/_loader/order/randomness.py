@@ -20,7 +20,10 @@ def mixed(*numbers: int) -> int:
 
 
 def seed_for_sampler(seed: int) -> None:
-    """`random` and NumPy get the same stream. Stored states rely on the orders that come of it."""
+    """Seeds the global generators for a sampler.
+
+    `random` and NumPy get the same stream, which stored states rely on.
+    """
     _seed(seed, seed_of_random=seed)
 
 
@@ -89,7 +92,7 @@ def restore_globals(states: dict[str, Any]) -> None:
 
 
 def raw_global_states() -> dict[str, Any]:
-    """As each library gives them, which is much quicker than plain data."""
+    """The global generators' states as each library gives them, which is much quicker than plain data."""
     return {name: get_state(generator) for name, generator in global_generators().items()}
 
 

@@ -82,7 +82,7 @@ class Seeded:
         self.counter.upcoming = integer("epoch", epoch)
 
     def require_fit(self, dataset: Any) -> None:
-        """Raises if it was not made for this dataset."""
+        """Raises if this sampler was not made for this dataset."""
 
 
 class SeededIndices(Seeded):
@@ -119,7 +119,10 @@ def started(source: Iterable[Any]) -> Iterator[Any]:
 
 
 def seeded_draws(source: Callable[[], Iterable[Any]], seed: int, epoch: int) -> Iterator[Any]:
-    """A sampler that is not ours may draw from the global generators at any time, so they are seeded for each batch."""
+    """Iterates a sampler that is not ours.
+
+    It may draw from the global generators at any time, so they are seeded for each batch.
+    """
     epoch_seed = randomness.mixed(seed, epoch)
     with randomness.borrowed(randomness.seed_for_sampler, epoch_seed):
         batches = started(source())

@@ -22,7 +22,7 @@ def other_order() -> InvalidArgumentError:
 
 
 def draw_to_end(samplers: SamplerChain, seed: int | None, finished: Pass) -> None:
-    """A state has the samplers' generators as its pass began. Drawing that pass again brings them to its end."""
+    """Draws a pass again, to bring the samplers' generators to its end. A state has them as the pass began."""
     if finished.draws.generators:
         told = samplers.epoch()
         Schedule(samplers, finished.copy(cursor=IndexCursor(sys.maxsize, finished=True)), seed, False).next_task()
@@ -121,7 +121,7 @@ class Schedule:
             counter.upcoming = upcoming
 
     def _expected_checksums(self) -> dict[int, int | None]:
-        """By the number of a batch, as far as a state knows them."""
+        """The checksums that a state knows, by the number of the batch."""
         cursor = self._pass.cursor
         if self._draws.rank != self._samplers.rank or cursor.finished:  # they may be of other batches than ours
             self._pass.cursor = cursor._replace(latest=None)

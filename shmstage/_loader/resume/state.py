@@ -45,7 +45,7 @@ _EXPECTED = "what a loader's state_dict() returned"
 
 
 def dump(saved: Pass, settings: dict[str, Any]) -> dict[str, Any]:
-    """`settings` are what a loader must have in common with this one to load it."""
+    """The state of a pass, as plain data. `settings` are what a loader must have in common with this one to load it."""
     cursor = saved.cursor
     fields = {name: default for name, (_, _, default) in _FIELDS.items()} | vars(saved.draws)
     fields |= {"epoch": saved.epoch, "repeat": saved.repeat, "delivered": cursor.delivered}
@@ -145,7 +145,7 @@ def _require_sound(draws: Draws, stream_states: int, workers: int) -> None:
 
 
 def _complete_version_1(saved: Pass, samplers: SamplerChain) -> None:
-    """That version knows nothing of spent seeds, of samplers in wrappers, or of the number of ranks."""
+    """Fills in what version 1 lacks: spent seeds, samplers in wrappers, and the number of ranks."""
     draws = saved.draws
     saved.spent_seeds = (draws.base_seed,) if saved.epoch and draws.base_seed is not None else ()
     if len(samplers.all) > len(samplers.direct):

@@ -23,7 +23,10 @@ class Assignment(NamedTuple):
 
 
 def _with_own_indices(task: Task) -> Task:
-    """A sampler may change what it has yielded, and a task may have to be sent again."""
+    """The task with a copy of its indices.
+
+    A sampler may change what it has yielded, and a task may have to be sent again.
+    """
     if task.checksum is None or task.indices is None or type(task.indices) is int:
         return task
     return task._replace(indices=codec.unpack([array.copy() for array in codec.pack(task.indices)]))
@@ -36,7 +39,7 @@ def _stop(supervisor: Supervisor, cleanup: contextlib.ExitStack, results: ArrayM
 
 
 class Pool:
-    """Tasks and results are keyed by a number that only grows, so none is taken for a later pass's.
+    """A loader's workers. Tasks and results are keyed by a number that only grows, so none is taken for a later pass's.
 
     Args:
         take_turns: Each worker has a queue of its own. Otherwise any that is free takes the next task.
@@ -83,11 +86,11 @@ class Pool:
         self.supervisor.start(number, worker.main, job, channels)
 
     def begin_round(self, dataset_epoch: int | None, pipe_seed: int | None) -> None:
-        """For each pass after the first."""
+        """Tells persistent workers that a further pass begins."""
         self._round = self._round[0] + 1, dataset_epoch, pipe_seed
 
     def submit(self, task: Task, worker_number: int) -> None:
-        """`worker_number` is whose turn it is, where workers take turns."""
+        """Sends a task. `worker_number` is whose turn it is, where workers take turns."""
         key, self._next_key = self._next_key, self._next_key + 1
         self.pending[key] = Assignment(_with_own_indices(task), worker_number % len(self._tasks))
         self._send(key)
@@ -122,17 +125,20 @@ class Pool:
         self._receiver.drop_unwanted()
 
     def task_of(self, number: int) -> Task | None:
-        """What a worker has begun, and not finished."""
+        """The task that a worker has begun and not finished, or None."""
         key = self._status.tasks[number]
         return self.pending[key].task if key in self.pending and not self._receiver.has(key) else None
 
     def awaited_worker(self) -> int:
-        """The one that has the oldest task, or is to take it."""
+        """The worker that has the oldest task, or is to take it."""
         key, tasks = next(iter(self.pending)), list(self._status.tasks)
         return tasks.index(key) if key in tasks else self.pending[key].inbox
 
     def replace(self, number: int) -> None:
-        """The dead one may have taken a task without saying so. So all of its queue that nobody has is sent anew."""
+        """Replaces a dead worker.
+
+        It may have taken a task without saying so, so all of its queue that nobody has is sent anew.
+        """
         inbox = number % len(self._tasks)
         self._status.tasks[number] = NO_TASK
         self._tasks[inbox].clear()

@@ -37,7 +37,7 @@ class Receiver:
         self._reader = records.BatchReader()
 
     def take(self, key: int | None, timeout: float) -> Result | None:
-        """That key's result, or any. None if there is none in time."""
+        """Takes that key's result, or with no key any. It returns None if none comes in time."""
         try:
             key, element = self._results.get(key, timeout=timeout)
         except DeadlineExceededError:
@@ -71,7 +71,10 @@ class Receiver:
 
 
 class PinningReceiver(Receiver):
-    """Pinned batches that wait to be read are held to `memory_limit` too."""
+    """Receives batches and pins them, in a thread.
+
+    Pinned batches that wait to be read are held to `memory_limit` too.
+    """
 
     def __init__(
         self, results: ArrayMap, notes: MapStagingArea, status: Status, pinning: Pinning, memory_limit: int | None
@@ -138,7 +141,10 @@ class PinningReceiver(Receiver):
         return None
 
     def has(self, key: int) -> bool:
-        """A result that the thread has only just taken is missed. Its task is then done twice, and delivered once."""
+        """Whether this key's result has come.
+
+        One that the thread has only just taken is missed, and is then made twice and delivered once.
+        """
         return super().has(key) or key == self._in_hand or key in self._pinned
 
     def drop_unwanted(self) -> None:

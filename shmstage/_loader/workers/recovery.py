@@ -36,7 +36,7 @@ class Recovery:
         self._has_shown_stack = False
 
     def check(self, now: float, waited: float, run_out: Container[int]) -> None:
-        """`run_out` has the workers whose iterable dataset has ended."""
+        """Deals with workers that have died or hang. `run_out` has the workers whose iterable dataset has ended."""
         for death in self._pool.supervisor.deaths(now, self._options.worker_timeout):
             if death.number not in run_out:
                 self._recover(death)
@@ -83,12 +83,15 @@ class Recovery:
         warn_caller(f"{text}. It has been replaced, and its batch is redone.")
 
     def _suspects(self) -> int:
-        """Deaths that may yet turn out to be a sample's doing, and so do not count towards max_restarts for now."""
+        """How many deaths may yet turn out to be a sample's doing, and so do not count towards max_restarts for now."""
         open_strikes = sum(strikes.total() for key, strikes in self._strikes.items() if key in self._pool.pending)
         return min(open_strikes, STRIKES * (self._options.max_errors - self._stats.errors))
 
     def _blame_its_sample(self, death: Death, text: str) -> None:
-        """A death inside __getitems__ is in no known sample. It is excused with the one that is next left out."""
+        """Blames a death on the sample that was being loaded.
+
+        One inside __getitems__ is excused with the sample that is next left out.
+        """
         status, pending = self._pool.supervisor.status, self._pool.pending
         key, position = status.tasks[death.number], status.steps[death.number]
         task, strikes = pending[key].task, self._strikes.setdefault(key, collections.Counter())

@@ -54,7 +54,7 @@ _info: WorkerInfo | None = None
 
 
 def get_worker_info() -> WorkerInfo | None:
-    """In a loader's worker: its id, the number of workers, its seed and its dataset. Elsewhere None."""
+    """In a loader's worker, return its id, the number of workers, its seed and its dataset. Elsewhere return None."""
     return _info
 
 
@@ -81,7 +81,7 @@ class Job:
 
 @dataclasses.dataclass(frozen=True)
 class Channels:
-    """They unpickle as None in a worker that is spawned too late to find them."""
+    """A worker's containers. They unpickle as None in a worker that is spawned too late to find them."""
 
     tasks: Queue
     results: ArrayMap
@@ -153,7 +153,7 @@ class _Work:
             self._stream.begin(state)
 
     def note(self) -> Note:
-        """On the latest batch."""
+        """What the loader is to be told along with the latest batch."""
         stream, cache = self._stream, self._fetcher.cache
         if cache and cache.refusal != self._cache_refusal:
             self._cache_refusal = cache.refusal
@@ -180,7 +180,10 @@ class _Worker:
         return Failure.of(error, f"loader worker process {self._number} (pid {os.getpid()})")
 
     def _reserve(self, key: int, sources: Sequence[Any]) -> Reservation:
-        """After a death two workers may have one task. The second stands by, in case the first dies too."""
+        """Reserves room for a task's result.
+
+        After a death two workers may have one task, and the second stands by in case the first dies.
+        """
         while True:
             try:
                 return self._channels.results.reserve_like(key, sources)
