@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 FORMAT_VERSION: int
 FEATURE_WHOLE_KEYS: int
 FEATURE_BROADCAST: int
-FEATURE_LANE: int
+FEATURE_FAST_PATH: int
 FEATURE_MARKS: int
 KNOWN_FEATURES: int
 LINE: int
@@ -111,7 +111,7 @@ class Waiter:
     def withdraw(self) -> None: ...
     def is_woken(self) -> bool: ...
 
-class Bell:
+class Notifier:
     """One semaphore that wakes all the waiters of an event loop. It makes those waiters."""
 
     def listen(self, intervals: int, /) -> int:
@@ -151,7 +151,7 @@ class Receipt:
     def undo(self) -> None:
         """Puts back what the read removed, or warns that it cannot."""
 
-class Party:
+class Participant:
     def finish(self, traceback: bytes | None, /) -> None:
         """Ends the block, as failed if there is a traceback. This works after its handle has detached too."""
 
@@ -226,14 +226,14 @@ class Handle:
         """Reserves with no check that anything is written, for a caller that writes every byte and keeps no array."""
     def close(self, cancel: bool, patience: _Patience, /) -> None: ...
     def clear(self, patience: _Patience, /) -> None: ...
-    def begin_producing(self, patience: _Patience, /) -> Party: ...
-    def begin_consuming(self, patience: _Patience, /) -> Party: ...
+    def begin_producing(self, patience: _Patience, /) -> Participant: ...
+    def begin_consuming(self, patience: _Patience, /) -> Participant: ...
     def is_readable(self, subscription: Subscription | None, patience: _Patience, /) -> bool: ...
-    def bell(self) -> Bell: ...
+    def notifier(self) -> Notifier: ...
     def shown(self, thorough: bool, /) -> tuple[int, int, bool]:
         """The size, the incomplete size, and whether it is closed. If thorough, it first looks for dead peers."""
     def snapshot(self, brief: bool, /) -> dict[str, Any]: ...
-    def tally(self, which: int, amount: int, /) -> int:
+    def add_to_counter(self, which: int, amount: int, /) -> int:
         """Adds to one of 16 numbers that all peers share, from format 2, and returns it."""
     def check(self) -> str | None: ...
     def join_run(self) -> None:

@@ -247,15 +247,15 @@ def number_of(found):
     return int(number)
 
 
-def lane_calls(container):
-    """How many puts and gets have gone through the lane."""
+def fast_path_calls(container):
+    """How many puts and gets have gone through the fast path."""
     seen = Snapshot.of(container._core)
-    return seen.lane_puts, seen.lane_gets
+    return seen.fast_path_puts, seen.fast_path_gets
 
 
-def open_lane(u, spares=2, size=8):
+def open_fast_path(u, spares=2, size=8):
     """Of an empty ring that has room for so many elements."""
-    while not lane_calls(u.container)[0]:
+    while not fast_path_calls(u.container)[0]:
         u.put(0, size), u.take()
     for _ in range(spares):
         u.put(0, size)

@@ -34,7 +34,7 @@ def is_dumpable() -> bool:
     return bool(ctypes.CDLL(None).prctl(_PR_GET_DUMPABLE) == 1)
 
 
-def fate(exit_code: int | None) -> str:
+def describe_exit(exit_code: int | None) -> str:
     if exit_code is None or exit_code >= 0:
         return f"exited with code {exit_code}"
     names = {int(known): known.name for known in signal.Signals}

@@ -15,7 +15,7 @@ LOCK_PATIENCE = 0.1  # seconds
 _unseen: dict[str, list[str]] = {}  # by directory: the files that this process will look at next
 
 
-def tidy(fd: int, description: Description) -> None:
+def clean_up(fd: int, description: Description) -> None:
     """Attaches and detaches, which repairs what a killed process left half done and frees pages that nobody can use."""
     with contextlib.suppress(Error, OSError):
         _core.Handle(fd, Callbacks(description, None)).detach(False)
@@ -49,7 +49,7 @@ def remove_if_abandoned(address: Address, namespace: str | None = None) -> bool:
         if not (core.unlinked or description.temporary or may_be_finished):
             return False
         if glance["lock_holder"]:
-            tidy(fd, description)  # or its counts may be those of a transaction that is yet to be undone
+            clean_up(fd, description)  # or its counts may be those of a transaction that is yet to be undone
         if not _is_over(description, core):
             return False
         with files.exclusively(fd, _core.BYTE_ATTACHED) as last:
@@ -62,7 +62,7 @@ def remove_if_abandoned(address: Address, namespace: str | None = None) -> bool:
             if is_only_viewed := bool(peers) and all(peer.detached for peer in peers):
                 core.mark_unlinked()
         if is_only_viewed:
-            tidy(fd, description)
+            clean_up(fd, description)
         return True
     return False
 

@@ -178,7 +178,7 @@ def unlink(address: Address) -> bool:
         with contextlib.suppress(Error, OSError):
             description = Description.read(fd, address.label)
             if _core.Handle(fd, None).snapshot(True)["peers"]:
-                abandoned.tidy(fd, description)
+                abandoned.clean_up(fd, description)
         return True
 
 

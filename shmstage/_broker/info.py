@@ -81,8 +81,8 @@ class Snapshot(NamedTuple):
     used_bytes: int
     range: int
     lock_holder: int
-    lane_puts: int
-    lane_gets: int
+    fast_path_puts: int
+    fast_path_gets: int
     leased: int
     returned: int
     discards: int

@@ -20,8 +20,8 @@ class Kind(NamedTuple):
 
     @property
     def features_when_new(self) -> int:
-        """The features of a new segment of this kind. Stored ones may lack the lane and the marks."""
-        return _core.FEATURE_MARKS | (self.features if self.features or self.has_keys else _core.FEATURE_LANE)
+        """The features of a new segment of this kind. Stored ones may lack the fast path and the marks."""
+        return _core.FEATURE_MARKS | (self.features if self.features or self.has_keys else _core.FEATURE_FAST_PATH)
 
     def allows(self, features: int) -> bool:
         return features & self.features == self.features and not features & ~self.features_when_new

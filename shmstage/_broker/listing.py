@@ -23,14 +23,14 @@ def look(address: Address) -> ContainerInfo | None:
         return None if core.unlinked else info_of(description, core)
 
 
-def tallies(address: Address, which: Iterable[int]) -> list[int]:
+def counters(address: Address, which: Iterable[int]) -> list[int]:
     """Reads some of a container's shared counters without attaching. They are zeros if it has gone."""
     with files.opened(address) as fd:
         if fd is None:
             return [0 for _ in which]
         files.read_description(fd, address)  # which refuses a file that is not safe to map
         core = _core.Handle(fd, None)
-        return [core.tally(each, 0) for each in which]
+        return [core.add_to_counter(each, 0) for each in which]
 
 
 def check(address: Address, *, may_lock: bool = True) -> str | None:

@@ -92,9 +92,9 @@ def producer_lost(label: str, seen: Snapshot) -> errors.PeerLostError:
     # A new producer may have taken the lost one's place since the read failed.
     lost = next(iter(seen.of_kind(_core.TICKET_LOST)), None)
     pid, traceback = (lost.pid, seen.traceback.decode(errors="replace") or None) if lost else (None, None)
-    fate = f"failed:\n{traceback}" if traceback else "died before it had finished. "
+    outcome = f"failed:\n{traceback}" if traceback else "died before it had finished. "
     return errors.PeerLostError(
-        f"{label}: a producer (pid {pid}) {fate}Reads go on once a new producing() block takes its place.",
+        f"{label}: a producer (pid {pid}) {outcome}Reads go on once a new producing() block takes its place.",
         pid,
         traceback,
     )
@@ -108,8 +108,8 @@ def _no_consumer(label: str, core: _core.Handle, has_ended_well: bool) -> errors
     remedy = "Inserts wait again once a new consuming() block begins."
     if has_ended_well:
         return errors.CancelledError(f"{cause} has finished. {remedy}")
-    fate = f"failed:\n{traceback}" if traceback else "died. "
-    return errors.PeerLostError(f"{cause} {fate}{remedy}", pid, traceback)
+    outcome = f"failed:\n{traceback}" if traceback else "died. "
+    return errors.PeerLostError(f"{cause} {outcome}{remedy}", pid, traceback)
 
 
 def explain(

@@ -32,14 +32,14 @@ def missing_keys(info: ContainerInfo) -> list[int]:
     return sorted(set(keys)) if _waits(info, "producer") else []
 
 
-def fate(lost: LostPeer) -> str:
+def describe_loss(lost: LostPeer) -> str:
     who = "a producer" if lost.side == "producer" else "its last consumer"
     what = "failed with " + lost.traceback.strip().rpartition("\n")[2] if lost.traceback else "died"
     return f"{who} (pid {lost.pid}) {what}"
 
 
 def findings(info: ContainerInfo) -> Iterator[str]:
-    yield from map(fate, info.lost)
+    yield from map(describe_loss, info.lost)
     if keys := missing_keys(info):
         readers, writers = _pids(_waits(info, "consumer")), _pids(_waits(info, "producer"))
         yield (

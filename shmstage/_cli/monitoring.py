@@ -23,7 +23,7 @@ def _problems(address: Address, max_lease_age: float | None, max_stall: float | 
         return
     if (info := listing.look(address)) is None:
         raise listing.not_found(address)
-    yield from map(diagnosis.fate, info.lost)
+    yield from map(diagnosis.describe_loss, info.lost)
     for peer in info.peers:
         if max_lease_age is not None and peer.oldest_lease_seconds > max_lease_age:
             yield f"pid {peer.pid} has held a lease for {peer.oldest_lease_seconds:.1f} s (--max-lease-age)"

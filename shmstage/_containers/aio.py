@@ -1,4 +1,4 @@
-"""The asyncio twins. Each is its blocking method, retried on the event loop."""
+"""The asyncio versions. Each is its blocking method, retried on the event loop."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ async def call(container: Container, method: Callable[..., R], *args: Any, timeo
     return await retry(container._core, lambda waiter: method(*args, timeout=waiter, **kwargs), timeout)
 
 
-def twin(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Aio, P], Coroutine[Any, Any, R]]:
+def async_method(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Aio, P], Coroutine[Any, Any, R]]:
     @functools.wraps(method)
     async def awaitable(self: Aio, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return await call(self._container, method, self._container, *args, **kwargs)
@@ -34,8 +34,8 @@ def twin(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Aio, 
     return awaitable
 
 
-def lease_twin(method: Callable[Concatenate[Any, P], Lease]) -> Callable[Concatenate[Aio, P], ComingLease]:
-    awaitable = twin(method)
+def async_lease(method: Callable[Concatenate[Any, P], Lease]) -> Callable[Concatenate[Aio, P], ComingLease]:
+    awaitable = async_method(method)
 
     @functools.wraps(method)
     def lease(self: Aio, /, *args: P.args, **kwargs: P.kwargs) -> ComingLease:
@@ -87,7 +87,7 @@ class AioReservation:
             self._reservation.abort()
 
 
-def reserve_twin(
+def async_reserve(
     method: Callable[Concatenate[Any, P], Reservation],
 ) -> Callable[Concatenate[Aio, P], AioReservation]:
     @functools.wraps(method)
@@ -103,8 +103,8 @@ class Aio:
     def __init__(self, container: Container) -> None:
         self._container = container
 
-    clear = twin(Container.clear)
-    close = twin(Container.close)
+    clear = async_method(Container.clear)
+    close = async_method(Container.close)
 
     def _until_closed(self, read: Callable[[], Awaitable[R]]) -> AsyncIterator[R]:
         return until_closed(read, self._container._warn_if_late)

@@ -123,7 +123,7 @@ class Container:
         """
         return self._taking_part(lambda: self._begin_producing(timeout))
 
-    def _begin_producing(self, timeout: float | None) -> _core.Party:
+    def _begin_producing(self, timeout: float | None) -> _core.Participant:
         if self._handle.found_broken_run:
             if self._handle.holds_broken_run():
                 raise messages.broken_run(self._handle.description.label)
@@ -137,14 +137,16 @@ class Container:
         return self._taking_part(lambda: self._core.begin_consuming(timeout), GeneratorExit)
 
     @contextlib.contextmanager
-    def _taking_part(self, begin: Callable[[], _core.Party], *clean_endings: type[BaseException]) -> Iterator[Self]:
-        party = begin()
+    def _taking_part(
+        self, begin: Callable[[], _core.Participant], *clean_endings: type[BaseException]
+    ) -> Iterator[Self]:
+        participant = begin()
         try:
             yield self
         except BaseException as error:
-            party.finish(None if isinstance(error, clean_endings) else failure_text(error))
+            participant.finish(None if isinstance(error, clean_endings) else failure_text(error))
             raise
-        party.finish(None)
+        participant.finish(None)
 
     def detach(self) -> None:
         """Give up this handle. Its blocked calls raise CancelledError, and its arrays stay valid."""

@@ -74,13 +74,13 @@ class Broadcast(Container, kind=kinds.BROADCAST):
 
     @property
     def aio(self) -> AioBroadcast:
-        """The asyncio twins of its blocking methods."""
+        """This object's blocking methods, as coroutines."""
         return AioBroadcast(self)
 
 
 class AioBroadcast(aio.Aio):
-    put = aio.twin(Broadcast.put)
-    reserve = aio.reserve_twin(Broadcast.reserve)
+    put = aio.async_method(Broadcast.put)
+    reserve = aio.async_reserve(Broadcast.reserve)
 
 
 class Subscription:
@@ -145,7 +145,7 @@ class Subscription:
 
     @property
     def aio(self) -> AioSubscription:
-        """The asyncio twins of its blocking methods."""
+        """This object's blocking methods, as coroutines."""
         return AioSubscription(self)
 
 

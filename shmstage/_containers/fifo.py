@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from shmstage._base.arguments import flag, integer, refuse, seconds
 from shmstage._base.errors import InvalidArgumentError
 from shmstage._broker import kinds
-from shmstage._containers.aio import Aio, lease_twin, reserve_twin, twin
+from shmstage._containers.aio import Aio, async_lease, async_method, async_reserve
 from shmstage._containers.base import Container
 from shmstage._containers.lease import Lease
 from shmstage._containers.options import Options, Request, checked
@@ -33,7 +33,7 @@ def _queue_capacity(capacity: int | None) -> int | None:
 def batch_reader(
     queue: Any, n: int, drop_remainder: bool, max_wait: float | None, return_shapes: bool
 ) -> Callable[[], Any]:
-    """The call that `batches` repeats, on a queue, its asyncio twin or a remote handle."""
+    """The call that `batches` repeats, on a queue, its asyncio version or a remote handle."""
     if not flag("drop_remainder", drop_remainder):
         limit = None if max_wait is None else seconds("max_wait", max_wait)
         return functools.partial(queue.dequeue_up_to, n, max_wait=limit, return_shapes=return_shapes)
@@ -147,7 +147,7 @@ class FIFOQueue(Container, kind=kinds.FIFO_QUEUE):
 
     @property
     def aio(self) -> AioQueue:
-        """The asyncio twins of its blocking methods."""
+        """This object's blocking methods, as coroutines."""
         return AioQueue(self)
 
 
@@ -180,14 +180,14 @@ class PaddingFIFOQueue(FIFOQueue, kind=kinds.PADDING_FIFO_QUEUE):
 class AioQueue(Aio):
     _container: FIFOQueue
 
-    enqueue = twin(FIFOQueue.enqueue)
-    reserve = reserve_twin(FIFOQueue.reserve)
-    dequeue = twin(FIFOQueue.dequeue)
-    dequeue_many = twin(FIFOQueue.dequeue_many)
-    dequeue_up_to = twin(FIFOQueue.dequeue_up_to)
-    lease = lease_twin(FIFOQueue.lease)
-    lease_up_to = lease_twin(FIFOQueue.lease_up_to)
-    _enqueue_many = twin(FIFOQueue.enqueue_many)
+    enqueue = async_method(FIFOQueue.enqueue)
+    reserve = async_reserve(FIFOQueue.reserve)
+    dequeue = async_method(FIFOQueue.dequeue)
+    dequeue_many = async_method(FIFOQueue.dequeue_many)
+    dequeue_up_to = async_method(FIFOQueue.dequeue_up_to)
+    lease = async_lease(FIFOQueue.lease)
+    lease_up_to = async_lease(FIFOQueue.lease_up_to)
+    _enqueue_many = async_method(FIFOQueue.enqueue_many)
 
     async def enqueue_many(self, values: Any, *, timeout: float | None = None) -> None:
         # Converted once, not at every attempt.

@@ -47,7 +47,7 @@ class Internals:
         """Waits for room in a ring, and copies an element in. Nobody sees it until it is published."""
         return self._core.reserve_filled(values, timeout)
 
-    def begin_producing(self, timeout: float | None) -> _core.Party:
+    def begin_producing(self, timeout: float | None) -> _core.Participant:
         """A producing() block that is ended by a call, on behalf of another process."""
         return self._core.begin_producing(timeout)
 
@@ -97,12 +97,12 @@ class Internals:
                     return
         yield False
 
-    def tally(self, which: int) -> int:
-        return self._core.tally(which, 0)
+    def add_to_counter(self, which: int) -> int:
+        return self._core.add_to_counter(which, 0)
 
-    def set_tally(self, which: int, value: int) -> None:
+    def set_counter(self, which: int, value: int) -> None:
         """Sets a shared counter, which can be read without attaching. One process at a time may set it."""
-        self._core.tally(which, value - self.tally(which))
+        self._core.add_to_counter(which, value - self.add_to_counter(which))
 
     def snapshot(self) -> Snapshot:
         return Snapshot.of(self._core)

@@ -13,11 +13,11 @@ from shmstage._base.arguments import seconds
 from shmstage._base.errors import DeadlineExceededError, InvalidArgumentError, PeerLostError
 from shmstage._broker import files, handle, kinds
 from shmstage._broker.info import Snapshot
-from shmstage._containers.aio import twin
+from shmstage._containers.aio import async_method
 from shmstage._containers.item_type import Item
 from shmstage._containers.objects import AioObjects, Queue
 
-DONE = 0  # the tally of task_done calls
+DONE = 0  # the counter of task_done calls
 WORKING_BYTE = _core.FIRST_KEY_BYTE  # is locked, shared, by each handle that has got more than it has marked as done
 LOST_SECONDS = 1.0  # for a reader to get from its element to that lock
 
@@ -63,11 +63,11 @@ class JoinableQueue(Queue[Item], kind=kinds.JOINABLE_QUEUE):
         Raises:
             ValueError: It is called more often than there have been objects.
         """
-        if (done := self._core.tally(DONE, 1)) > self._reader.objects_taken:
+        if (done := self._core.add_to_counter(DONE, 1)) > self._reader.objects_taken:
             seen = Snapshot.of(self._core, brief=True)
             self._reader.objects_taken = seen.total_out
             if done > seen.total_out + seen.size:
-                self._core.tally(DONE, -1)
+                self._core.add_to_counter(DONE, -1)
                 raise InvalidArgumentError("task_done() called too many times")
         self._count(-1)
 
@@ -80,7 +80,7 @@ class JoinableQueue(Queue[Item], kind=kinds.JOINABLE_QUEUE):
         label, working_at, last_done = self._handle.description.label, time.monotonic(), 0
         for _ in files.pauses(None if timeout is None else seconds("timeout", timeout)):
             self.size()  # which raises once it is unlinked
-            done, seen = self._core.tally(DONE, 0), Snapshot.of(self._core, brief=True)
+            done, seen = self._core.add_to_counter(DONE, 0), Snapshot.of(self._core, brief=True)
             if done >= seen.total_out + seen.size:
                 return
             is_ours = self._reader.pid == os.getpid() and self._reader.unfinished
@@ -97,7 +97,7 @@ class JoinableQueue(Queue[Item], kind=kinds.JOINABLE_QUEUE):
 
     @property
     def aio(self) -> AioObjects[Item]:
-        """The asyncio twins of its blocking methods."""
+        """This object's blocking methods, as coroutines."""
         return _AioJoinable(self)
 
 
@@ -110,5 +110,5 @@ class _Reader:
 
 
 class _AioJoinable(AioObjects[Item]):
-    _take = twin(JoinableQueue._take)
-    _lease_as = twin(JoinableQueue._lease_as)
+    _take = async_method(JoinableQueue._take)
+    _lease_as = async_method(JoinableQueue._lease_as)

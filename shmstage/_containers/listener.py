@@ -29,17 +29,17 @@ def _resolve(future: asyncio.Future[None]) -> None:
 
 class _Listener:
     def __init__(self, core: _core.Handle, loop: asyncio.AbstractEventLoop) -> None:
-        self.bell = core.bell()
+        self.notifier = core.notifier()
         self._loop = loop
         # For each kind of waiter, in order of arrival: what each sleeps on. A plain dict is slow to find its first.
-        self._lines: dict[int, OrderedDict[_core.Waiter, asyncio.Future[None]]] = defaultdict(OrderedDict)
+        self._queues: dict[int, OrderedDict[_core.Waiter, asyncio.Future[None]]] = defaultdict(OrderedDict)
         self._unfound = 0  # posts heard, less woken waiters found
         self._listening = False
         self._is_checking = False  # a call of _check is on its way to the loop
         self._handover = threading.Lock()
 
     async def sleep(self, waiter: _core.Waiter) -> None:
-        future = self._lines[waiter.kind][waiter] = self._loop.create_future()
+        future = self._queues[waiter.kind][waiter] = self._loop.create_future()
         timer = self._loop.call_later(waiter.delay_ns / 1e9, _resolve, future)
         try:
             with self._handover:
@@ -52,16 +52,16 @@ class _Listener:
 
     def forget(self, waiter: _core.Waiter) -> None:
         waiter.withdraw()
-        for line in self._lines.values():
-            line.pop(waiter, None)
-        if self._lines and self._loop.is_running():
-            self._wake(0)  # this call may have woken other tasks, and passing that on now saves the thread's detour
+        for queue in self._queues.values():
+            queue.pop(waiter, None)
+        if self._queues and self._loop.is_running():
+            self._wake(0)  # this call may have woken other tasks, and passing that on now saves the thread's fallback
 
     def _listen(self) -> None:
         while not self._loop.is_closed():
-            woken = self.bell.listen(1)
+            woken = self.notifier.listen(1)
             with self._handover:
-                if not woken and not any(list(self._lines.values())):
+                if not woken and not any(list(self._queues.values())):
                     self._listening = False
                     return
             with contextlib.suppress(RuntimeError):  # the loop has just closed
@@ -70,8 +70,8 @@ class _Listener:
                 elif not self._is_checking:
                     self._is_checking = True
                     self._loop.call_soon_threadsafe(self._check)
-        for line in list(self._lines.values()):  # their tasks will never run again
-            for waiter in list(line):
+        for queue in list(self._queues.values()):  # their tasks will never run again
+            for waiter in list(queue):
                 waiter.withdraw()
 
     def _wake(self, posts: int) -> None:
@@ -81,7 +81,7 @@ class _Listener:
         far. It may find one before its post has been heard.
         """
         self._unfound += posts
-        for sleepers in itertools.zip_longest(*(line.items() for line in self._lines.values())):
+        for sleepers in itertools.zip_longest(*(queue.items() for queue in self._queues.values())):
             for waiter, future in filter(None, sleepers):
                 if not future.done() and waiter.is_woken():
                     future.set_result(None)
@@ -97,8 +97,8 @@ class _Listener:
         """
         self._is_checking = False
         self._wake(sys.maxsize)  # a waker may have been killed before its post
-        for line in self._lines.values():
-            for future in itertools.islice(line.values(), 1):
+        for queue in self._queues.values():
+            for future in itertools.islice(queue.values(), 1):
                 _resolve(future)
 
 
@@ -136,7 +136,7 @@ async def retry(core: _core.Handle, attempt: Callable[[Any], R], timeout: float 
     key = id(core), id(loop), os.getpid()
     if (listener := _listeners.get(key)) is None:
         listener = _listeners[key] = _Listener(core, loop)
-    waiter = listener.bell.new_waiter(timeout)
+    waiter = listener.notifier.new_waiter(timeout)
     try:
         await share_the_loop()
         while True:

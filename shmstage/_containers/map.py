@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from shmstage._base.arguments import flag
 from shmstage._broker import kinds
-from shmstage._containers.aio import Aio, lease_twin, reserve_twin, twin
+from shmstage._containers.aio import Aio, async_lease, async_method, async_reserve
 from shmstage._containers.base import Container
 from shmstage._containers.lease import Lease
 from shmstage._containers.options import Options, Request, checked
@@ -133,18 +133,18 @@ class MapStagingArea(Container, kind=kinds.MAP):
 
     @property
     def aio(self) -> AioMap:
-        """The asyncio twins of its blocking methods."""
+        """This object's blocking methods, as coroutines."""
         return AioMap(self)
 
 
 class AioMap(Aio):
-    put = twin(MapStagingArea.put)
-    reserve = reserve_twin(MapStagingArea.reserve)
-    get = twin(MapStagingArea.get)
-    peek = twin(MapStagingArea.peek)
-    discard = twin(MapStagingArea.discard)
-    lease = lease_twin(MapStagingArea.lease)
-    keys = twin(MapStagingArea.keys)
+    put = async_method(MapStagingArea.put)
+    reserve = async_reserve(MapStagingArea.reserve)
+    get = async_method(MapStagingArea.get)
+    peek = async_method(MapStagingArea.peek)
+    discard = async_method(MapStagingArea.discard)
+    lease = async_lease(MapStagingArea.lease)
+    keys = async_method(MapStagingArea.keys)
 
     def leases(self, copy: bool | None = None) -> AsyncIterator[Lease]:
         return self._until_closed(functools.partial(self.lease, None, copy))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic
 from shmstage._base.arguments import integer
 from shmstage._base.errors import CancelledError, DeadlineExceededError
 from shmstage._broker import kinds
-from shmstage._containers.aio import Aio, twin
+from shmstage._containers.aio import Aio, async_method
 from shmstage._containers.base import Container
 from shmstage._containers.codec import pack, unpack_taken
 from shmstage._containers.item_type import Item
@@ -155,7 +155,7 @@ class Queue(Container, Generic[Item], kind=kinds.QUEUE):
 
     @property
     def aio(self) -> AioObjects[Item]:
-        """The asyncio twins of its blocking methods."""
+        """This object's blocking methods, as coroutines."""
         return AioObjects(self)
 
 
@@ -164,10 +164,10 @@ def patience(block: bool, timeout: Any) -> Any:
 
 
 class AioObjects(Aio, Generic[Item]):
-    _give = twin(Queue._give)
-    _take = twin(Queue._take)
-    _lease_as = twin(Queue._lease_as)
-    close = twin(Queue.close)
+    _give = async_method(Queue._give)
+    _take = async_method(Queue._take)
+    _lease_as = async_method(Queue._lease_as)
+    close = async_method(Queue.close)
 
     async def put(self, obj: Item, block: bool = True, timeout: float | None = None) -> None:
         await self._give(pack(obj), timeout=patience(block, timeout))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from shmstage._base.arguments import integer
 from shmstage._broker import kinds
-from shmstage._containers.aio import Aio, lease_twin, reserve_twin, twin
+from shmstage._containers.aio import Aio, async_lease, async_method, async_reserve
 from shmstage._containers.base import Container
 from shmstage._containers.lease import Lease
 from shmstage._containers.options import Options, Request, checked
@@ -87,16 +87,16 @@ class StagingArea(Container, kind=kinds.STAGING_AREA):
 
     @property
     def aio(self) -> AioStagingArea:
-        """The asyncio twins of its blocking methods."""
+        """This object's blocking methods, as coroutines."""
         return AioStagingArea(self)
 
 
 class AioStagingArea(Aio):
-    put = twin(StagingArea.put)
-    get = twin(StagingArea.get)
-    lease = lease_twin(StagingArea.lease)
-    peek = twin(StagingArea.peek)
-    reserve = reserve_twin(StagingArea.reserve)
+    put = async_method(StagingArea.put)
+    get = async_method(StagingArea.get)
+    lease = async_lease(StagingArea.lease)
+    peek = async_method(StagingArea.peek)
+    reserve = async_reserve(StagingArea.reserve)
 
     def leases(self, copy: bool | None = None) -> AsyncIterator[Lease]:
         return self._until_closed(functools.partial(self.lease, copy))

@@ -121,5 +121,5 @@ class SampleStore(Container, kind=kinds.CACHE):
                 is_ours = True
             yield is_ours
 
-    def tally(self, which: int, amount: int = 0) -> int:
-        return self._core.tally(which, amount)
+    def add_to_counter(self, which: int, amount: int = 0) -> int:
+        return self._core.add_to_counter(which, amount)

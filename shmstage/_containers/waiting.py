@@ -27,7 +27,7 @@ LOOKING_INTERVALS = 2  # a death wakes nobody, so a wait must look for the dead 
 
 class _Relay:
     def __init__(self, core: _core.Handle) -> None:
-        self.bell = core.bell()
+        self.notifier = core.notifier()
         self._wakers: set[Callable[[], None]] = set()
         self._is_listening = False
         self._handover = threading.RLock()  # a signal handler may wait too
@@ -45,7 +45,7 @@ class _Relay:
 
     def _listen(self) -> None:
         while True:
-            posts = self.bell.listen(LINGERING_INTERVALS)
+            posts = self.notifier.listen(LINGERING_INTERVALS)
             with self._handover:
                 if not self._wakers:
                     self._is_listening = False
@@ -90,7 +90,7 @@ def _pauses(readables: list[Any], deadline: Deadline, wake: Callable[[], None]) 
     try:
         with contextlib.suppress(CancelledError):  # one has detached, which the last look finds
             relays = [_relay_of(readable._core) for readable in readables if deadline.left() != 0]
-            waiters = [relay.bell.new_waiter(None) for relay in relays]
+            waiters = [relay.notifier.new_waiter(None) for relay in relays]
             while (left := deadline.left()) != 0:
                 if ready := [
                     each for each, waiter in zip(readables, waiters, strict=True) if _is_readable(each, waiter)

@@ -167,17 +167,17 @@ class CachedDataset:
         self._become_torch_dataset()
 
     def __copy__(self) -> CachedDataset:
-        vars(twin := object.__new__(type(self))).update(vars(self))
-        return twin
+        vars(clone := object.__new__(type(self))).update(vars(self))
+        return clone
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CachedDataset:
         """Copies the dataset, with an empty cache that has no name or path, as the copy is likely to be changed."""
-        twin = memo[id(self)] = copy.copy(self)
-        vars(twin).update(copy.deepcopy(vars(self) | {"_store": None, "_reader": None}, memo))
+        clone = memo[id(self)] = copy.copy(self)
+        vars(clone).update(copy.deepcopy(vars(self) | {"_store": None, "_reader": None}, memo))
         stored = Internals(self._store).description
-        twin._store = SampleStore(stored.memory_limit, "", "", stored.contents)
-        twin._reader = Reader(copy.deepcopy(self.dataset, memo), twin._store, freeze=self._freeze)
-        return twin
+        clone._store = SampleStore(stored.memory_limit, "", "", stored.contents)
+        clone._reader = Reader(copy.deepcopy(self.dataset, memo), clone._store, freeze=self._freeze)
+        return clone
 
     def _digested(self) -> Any:
         """What stands for this cache in the fingerprint of a dataset that holds it."""
@@ -199,7 +199,7 @@ class CachedDataset:
         if type(self).__getitem__ is not CachedDataset.__getitem__ or not all(type(one) is int for one in indices):
             return [self[index] for index in indices]
         positions = self._positions(indices)
-        if len(indices) > 1 and not self._store.tally(HITS):  # after a hit, some process has tried
+        if len(indices) > 1 and not self._store.add_to_counter(HITS):  # after a hit, some process has tried
             self._reader.try_as_a_batch(positions)
         return self._reader.samples(positions, len(self.dataset), self._transform)
 
@@ -221,7 +221,10 @@ class CachedDataset:
         store = self._store
         labels, info = int(store.label() is not None), store.stats()
         return CacheStats(
-            store.tally(HITS), store.tally(MISSES), info.nbytes - labels * _LABEL_BYTES, info.size - labels
+            store.add_to_counter(HITS),
+            store.add_to_counter(MISSES),
+            info.nbytes - labels * _LABEL_BYTES,
+            info.size - labels,
         )
 
     def __repr__(self) -> str:

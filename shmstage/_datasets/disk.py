@@ -126,7 +126,7 @@ class DiskStore:
     def _entry(self, index: int, place: bytes) -> bytes:
         return place + self._checksum(index, place).to_bytes(4, "little")
 
-    def place_of(self, index: int) -> tuple[int, ...] | None:
+    def location_of(self, index: int) -> tuple[int, ...] | None:
         """The offset, length and checksum of a sample's record, if the index has it."""
         with contextlib.suppress(OSError), self._open("index", os.O_RDONLY) as fd:
             entry = os.pread(fd, _ENTRY_BYTES, index * _ENTRY_BYTES)
@@ -135,7 +135,7 @@ class DiskStore:
         return None
 
     def get(self, index: int) -> Arrays | None:
-        if place := self.place_of(index):
+        if place := self.location_of(index):
             offset, length, checksum = place
             with contextlib.suppress(OSError), self._open("samples", os.O_RDONLY) as fd:
                 self.has_waited = not _is_in_page_cache(fd, offset + length - 1)

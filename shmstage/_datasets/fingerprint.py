@@ -83,9 +83,9 @@ class Fingerprint:
 
     def updated(self, later: "Fingerprint", paths: set[Path]) -> "Fingerprint":
         """A copy of this fingerprint, with these parts as the later one has them."""
-        twin, kept = copy.copy(self), {path: part for path, part in self.parts.items() if path not in paths}
-        twin.parts = kept | {path: later.parts[path] for path in paths & later.parts.keys()}
-        return twin
+        clone, kept = copy.copy(self), {path: part for path, part in self.parts.items() if path not in paths}
+        clone.parts = kept | {path: later.parts[path] for path in paths & later.parts.keys()}
+        return clone
 
     def differences(self, other: "Fingerprint") -> set[Path]:
         return {path for path in self.parts | other.parts if self.parts.get(path) != other.parts.get(path)}

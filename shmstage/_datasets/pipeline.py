@@ -85,6 +85,6 @@ def with_replaced(holder: Any, path: Path, value: Any) -> Any:
     kind: Any = type(holder)
     if hasattr(kind, "__del__"):  # the copy must not close the original's files
         kind = type(kind.__name__, (kind,), {"__del__": lambda self: None})
-    twin = copy.copy(holder) if kind.__new__ is not object.__new__ and kind is type(holder) else object.__new__(kind)
-    vars(twin).update(vars(holder), **{key: with_replaced(vars(holder)[key], path[1:], value)})
-    return twin
+    clone = copy.copy(holder) if kind.__new__ is not object.__new__ and kind is type(holder) else object.__new__(kind)
+    vars(clone).update(vars(holder), **{key: with_replaced(vars(holder)[key], path[1:], value)})
+    return clone

@@ -130,7 +130,7 @@ class Reader:
             before = split.generators.snapshot()
             self._preloaded = {
                 key: each
-                for found in in_threads(load, lacking, split.twin if not self._freeze else self.dataset)
+                for found in in_threads(load, lacking, split.clone if not self._freeze else self.dataset)
                 for key, each in found.items()
             }
             if before.has_moved() and not self._freeze:
@@ -138,7 +138,7 @@ class Reader:
                 self._preloaded = {}
 
     def _is_kept(self, index: int) -> bool:
-        return bool(self.store.copy_of(self._first_key + index) or (self._disk and self._disk.place_of(index)))
+        return bool(self.store.copy_of(self._first_key + index) or (self._disk and self._disk.location_of(index)))
 
     def samples(self, indices: list[int], length: int, transform: Any = None) -> list[Any]:
         if caching.in_loading_thread():
@@ -192,9 +192,9 @@ class Reader:
             return None
         if not in_memory and self._disk and self._disk.has_waited and not self._is_full:  # or memory has it already
             self._is_full = not self.store.keep(self._first_key + index, list(arrays))
-        elif in_memory and self._disk and self._name and not self._disk.place_of(index):  # another job has loaded it
+        elif in_memory and self._disk and self._name and not self._disk.location_of(index):  # another job has loaded it
             self._disk.keep(index, arrays)
-        self.store.tally(HITS, 1)
+        self.store.add_to_counter(HITS, 1)
         caching.reads.hits += 1
         return arrays
 
@@ -248,7 +248,7 @@ class Reader:
         if is_compared:
             checks.require_independent_of_counts(split, self.identity.touched, index, arrays)
             self._compared[kind] += 1
-        self.store.tally(MISSES, 1)
+        self.store.add_to_counter(MISSES, 1)
         caching.reads.misses += 1
         if not self.identity.still_holds():
             return arrays
@@ -261,7 +261,11 @@ class Reader:
 
     def _require_room_for_any(self, nbytes: int) -> None:
         limit = Internals(self.store).description.memory_limit
-        if 0 < limit < nbytes and self.store.size() <= 1 and self.store.tally(MISSES) >= min(len(self.dataset), 32):
+        if (
+            0 < limit < nbytes
+            and self.store.size() <= 1
+            and self.store.add_to_counter(MISSES) >= min(len(self.dataset), 32)
+        ):
             raise InvalidArgumentError(
                 f"no sample fits the cache's memory_limit of {show_bytes(limit)}: this one has {show_bytes(nbytes)}. "
                 'The limit is in bytes, or text such as "8GiB".'

@@ -142,7 +142,7 @@ class Split:
     """A dataset, split into what can be kept and what draws, by the transforms that it has now.
 
     Attributes:
-        twin: The copy of the dataset that has the stand-ins.
+        clone: The copy of the dataset that has the stand-ins.
         steps: Of each transform.
         starts: The first step of each that this process has seen draw.
     """
@@ -151,9 +151,9 @@ class Split:
         transforms = {path: value for path, value in pipeline.settings(dataset) if pipeline.is_transform(path, value)}
         self.steps = {path: pipeline.steps_of(transform) for path, transform in transforms.items()}
         self.starts = {path: start for path, start in starts.items() if start < len(self.steps.get(path, ()))}
-        self.generators, self.dataset, self.twin = generators, dataset, dataset
+        self.generators, self.dataset, self.clone = generators, dataset, dataset
         for path, transform in transforms.items():
-            self.twin = pipeline.with_replaced(self.twin, path, _StandIn(self, path, transform))
+            self.clone = pipeline.with_replaced(self.clone, path, _StandIn(self, path, transform))
 
     def load(self, index: int) -> Any:
         """All of a sample that no draw decides: the sample itself, or an Unfinished. It leaves no generator moved."""
@@ -161,7 +161,7 @@ class Split:
         while strikes < 2:
             token = _load.set(load := _Load(self.generators.snapshot(), []))
             try:
-                sample = sample_of(self.twin, index)
+                sample = sample_of(self.clone, index)
                 if not load.before.has_moved():
                     return Unfinished(sample, load.calls) if load.calls else sample
                 strikes += 1
@@ -184,7 +184,7 @@ class Split:
         """
         token = _load.set(load := _Load(Snapshot([]), []))
         try:
-            sample = sample_of(self.twin, index)
+            sample = sample_of(self.clone, index)
         finally:
             _load.reset(token)
         return Unfinished(sample, load.calls) if load.calls else sample

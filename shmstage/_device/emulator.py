@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from shmstage._base.arguments import Deadline, byte_count, flag, integer, refuse, seconds
 from shmstage._base.errors import InvalidArgumentError, PeerLostError
 from shmstage._base.memory_file import create_memory_file
-from shmstage._base.process import fate, start_module
+from shmstage._base.process import describe_exit, start_module
 from shmstage._broker.names import resolve_container
 from shmstage._device import feeds, host, meter
 from shmstage._device.device import Settings
@@ -132,7 +132,9 @@ class DeviceEmulator:
         except BaseException as error:
             self._reap()
             if type(error) in (EOFError, ConnectionResetError, BrokenPipeError):
-                raise PeerLostError(f"the emulator {fate(self._process.returncode)} at its start", self.pid) from None
+                raise PeerLostError(
+                    f"the emulator {describe_exit(self._process.returncode)} at its start", self.pid
+                ) from None
             raise
         self._owner, self._table.trace = os.getpid(), trace
         host.device_count(self._settings.container, False, Deadline(0))  # from now on, its death is news
@@ -156,8 +158,8 @@ class DeviceEmulator:
                 warnings.warn(trouble, RuntimeWarning, stacklevel=2)
         if unread:
             warning = (
-                f"{feeds.label(self._settings.container)} {fate(self._process.returncode)}. Its {unread} unread "
-                f"elements are kept for resume=True; shmstage.reset({self._settings.container!r}) discards them."
+                f"{feeds.label(self._settings.container)} {describe_exit(self._process.returncode)}. Its {unread} "
+                f"unread elements are kept for resume=True; shmstage.reset({self._settings.container!r}) discards them."
             )
         if warning:
             warnings.warn(warning, RuntimeWarning, stacklevel=2)

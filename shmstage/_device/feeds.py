@@ -21,7 +21,7 @@ CONTROL = "shmstage.emulator"
 INTERRUPTION = np.dtype([("shmstage_interrupted", "i8"), ("outputs", "i8")])
 """The dtype of the outfeed element that stands in for an interrupted step: inputs taken, outputs sent."""
 _WRAP = 1 << 20
-_BUSY_NS, _IDLE_NS = range(2)  # the tallies of an infeed
+_BUSY_NS, _IDLE_NS = range(2)  # the counters of an infeed
 
 
 def feed_name(side: str, ordinal: int) -> str:
@@ -57,15 +57,17 @@ class Infeed(Area):
 
     def show(self, device: DeviceStats) -> None:
         """Publishes a device's busy and idle times, for `times_shown`."""
-        self.set_tally(_BUSY_NS, int(1e9 * device.busy_seconds))
-        self.set_tally(_IDLE_NS, int(1e9 * (device.starved_seconds + device.blocked_seconds + device.transfer_seconds)))
+        self.set_counter(_BUSY_NS, int(1e9 * device.busy_seconds))
+        self.set_counter(
+            _IDLE_NS, int(1e9 * (device.starved_seconds + device.blocked_seconds + device.transfer_seconds))
+        )
 
 
 def times_shown(info: ContainerInfo) -> tuple[int, int] | None:
     """If this is an infeed, for how many nanoseconds its device has been busy, and for how many not."""
     if not info.shared_name.startswith(feed_name("infeed", 0)[:-1]):
         return None
-    busy, idle = listing.tallies(Address.exactly(info.container, info.shared_name), (_BUSY_NS, _IDLE_NS))
+    busy, idle = listing.counters(Address.exactly(info.container, info.shared_name), (_BUSY_NS, _IDLE_NS))
     return busy, idle
 
 

@@ -33,8 +33,8 @@ _feeds: dict[tuple[str, str, int], "Feed"] = {}
 
 def device_lost(container: str, ordinal: int, outfeed: Outfeed) -> PeerLostError:
     lost = outfeed.producer_lost()
-    fate = f"failed:\n{lost.traceback}" if lost.traceback else "has died. A new emulator with resume=True goes on."
-    return PeerLostError(f"{label(container, ordinal)} (pid {lost.pid}) {fate}", lost.pid, lost.traceback)
+    outcome = f"failed:\n{lost.traceback}" if lost.traceback else "has died. A new emulator with resume=True goes on."
+    return PeerLostError(f"{label(container, ordinal)} (pid {lost.pid}) {outcome}", lost.pid, lost.traceback)
 
 
 def _device_count(container: str, feeding: bool) -> int:

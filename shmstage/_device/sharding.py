@@ -15,7 +15,7 @@ from shmstage._schema import elements
 from shmstage._schema.schema import Schema, Shape
 from shmstage._schema.values import to_array
 
-_CUT_SHORT = 2  # the tally of device 0's feed that is set while the feeds are out of step
+_CUT_SHORT = 2  # the counter of device 0's feed that is set while the feeds are out of step
 
 
 def _axes(axis: Any, shapes: list[Shape]) -> list[int]:
@@ -51,7 +51,7 @@ def _turn(feeds: list[host.Feed], deadline: Deadline) -> Iterator[None]:
     with feeds[0].internals.turn(deadline.left()) as is_ours:
         if not is_ours:
             raise DeadlineExceededError("timed out behind another sharded op, which is waiting for a device")
-        if feeds[0].internals.tally(_CUT_SHORT):
+        if feeds[0].internals.add_to_counter(_CUT_SHORT):
             raise PeerLostError(
                 "an earlier sharded op was killed or interrupted when it had served only some of the devices, so their "
                 "batches would mix. Read what is left with plain ops if you need it, and start a new emulator."
@@ -62,9 +62,9 @@ def _turn(feeds: list[host.Feed], deadline: Deadline) -> Iterator[None]:
 @contextlib.contextmanager
 def _all_devices(feeds: list[host.Feed]) -> Iterator[None]:
     """Surrounds the step that changes one feed after another. If it does not finish, the next op learns so."""
-    feeds[0].internals.set_tally(_CUT_SHORT, len(feeds) > 1)
+    feeds[0].internals.set_counter(_CUT_SHORT, len(feeds) > 1)
     yield
-    feeds[0].internals.set_tally(_CUT_SHORT, 0)
+    feeds[0].internals.set_counter(_CUT_SHORT, 0)
 
 
 def infeed_enqueue_sharded(values: Any, axis: Any = 0, *, container: str = "", timeout: float | None = None) -> None:

@@ -51,8 +51,8 @@ def _with_counter(holder: Any, old: EpochCounter, new: EpochCounter, copies: dic
         if "sampler" in held and (inner := _with_counter(held["sampler"], old, new, copies)) is not held["sampler"]:
             changes["sampler"] = inner
         if changes:
-            vars(twin := copy.copy(holder)).update(changes)
-            copies[id(holder)] = twin
+            vars(clone := copy.copy(holder)).update(changes)
+            copies[id(holder)] = clone
     return copies[id(holder)]
 
 
@@ -127,9 +127,9 @@ class BaseLoader(Generic[T_co]):
 
     def __copy__(self) -> Self:
         """A loader that starts where this one stands. From then on neither moves the other."""
-        twin, old = object.__new__(type(self)), self._shmstage.position.counter
+        clone, old = object.__new__(type(self)), self._shmstage.position.counter
         attributes, new = self.__getstate__(), copy.copy(old)
         copies: dict[int, Any] = {}
         holders = {name: _with_counter(attributes[name], old, new, copies) for name in _COUNTER_HOLDERS}
-        vars(twin).update(attributes | holders, _shmstage=self._shmstage.copy(new))
-        return twin
+        vars(clone).update(attributes | holders, _shmstage=self._shmstage.copy(new))
+        return clone

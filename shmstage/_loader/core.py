@@ -51,9 +51,9 @@ class Core:
 
     def copy(self, counter: EpochCounter) -> Core:
         self._fix_order()
-        twin = copy.copy(self)
-        twin.position = self.position.copy(counter)
-        return twin
+        clone = copy.copy(self)
+        clone.position = self.position.copy(counter)
+        return clone
 
     def begin(self, loader: Any, plan: Plan, pool: Pool | None) -> PassIterator:
         """Makes the iterator of the next pass. `pool` has the persistent workers of the last."""

@@ -14,7 +14,7 @@ from shmstage import _core
 from shmstage._base.errors import CancelledError, Error, PeerLostError
 from shmstage._containers.internals import Internals
 from shmstage._containers.lease import Lease
-from shmstage._ray.parcel import Request, unwrap
+from shmstage._ray.message import Request, unwrap
 
 Answer = tuple[Any, Exception | None]
 """A result, or an error. Raised, an error would arrive wrapped in one of Ray's."""
@@ -53,7 +53,7 @@ class _Session:
         self.calls: dict[int, asyncio.Task[Any] | None] = {}
         self.withdrawn: set[int] = set()
         self.leases: dict[int, Lease] = {}
-        self.producers: dict[int, _core.Party] = {}
+        self.producers: dict[int, _core.Participant] = {}
 
     def end(self, cause: str) -> None:
         for call in filter(None, self.calls.values()):
@@ -75,8 +75,8 @@ class Express:
         self._container = pickle.loads(pickled)
         self._receipts = _Receipts(self._container)
 
-    def call(self, *parcel: Any) -> Answer | None:
-        request = unwrap(parcel)
+    def call(self, *message: Any) -> Answer | None:
+        request = unwrap(message)
         self._receipts.confirm(request.session, request.received)
         try:
             result = getattr(self._container, request.method)(*request.args, **request.kwargs | {"timeout": 0.0})
@@ -145,8 +145,8 @@ class Gateway:
             if call := state.calls.get(number):
                 call.cancel()
 
-    async def call(self, *parcel: Any) -> Answer:
-        request = unwrap(parcel)
+    async def call(self, *message: Any) -> Answer:
+        request = unwrap(message)
         state = self._sessions[request.session]
         self._receipts.confirm(request.session, request.received)
         state.calls[request.number] = asyncio.current_task()
@@ -175,9 +175,9 @@ class Gateway:
             if (lease := state.leases.pop(args[0], None)) is None:
                 raise PeerLostError("this reader was taken for lost, and its lease has been given back")
             return getattr(lease, method)()
-        if not (twin := getattr(self._container.aio, method, None)):
+        if not (async_method := getattr(self._container.aio, method, None)):
             return getattr(self._container, method)(*args, **kwargs)
-        result = await twin(*args, **kwargs)
+        result = await async_method(*args, **kwargs)
         self._receipts.file(request)
         if not isinstance(result, Lease):
             return result

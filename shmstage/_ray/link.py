@@ -15,7 +15,7 @@ import ray
 
 from shmstage._base.arguments import seconds
 from shmstage._base.errors import CancelledError, DeadlineExceededError, PeerLostError
-from shmstage._ray.parcel import Request, wrap
+from shmstage._ray.message import Request, wrap
 
 TIME_TO_CANCEL = 5.0
 CALLS_AFTER_A_WAIT = 16  # go straight to the gateway, as they will probably wait too
@@ -80,9 +80,9 @@ class Link:
         if not self.is_attached:
             raise self._detached()
         number = next(self._numbers)
-        parcel = wrap(Request(self._session, number, self._received(actor), method, args, kwargs))
+        message = wrap(Request(self._session, number, self._received(actor), method, args, kwargs))
         try:
-            yield actor.call.remote(*parcel)
+            yield actor.call.remote(*message)
         except ray.exceptions.RayError as error:
             if not self.is_attached:
                 raise self._detached() from None

@@ -55,7 +55,7 @@ class _Client:
     def _lost(self, key: int, attempts: int) -> BaseException:
         return wire.lost(self._requests, attempts)
 
-    def _verdict(self, key: int, state: tuple[bool, int] | None) -> BaseException | None:
+    def _failure(self, key: int, state: tuple[bool, int] | None) -> BaseException | None:
         """Why a request that has been sent will never be answered, if that is so. `state` is its key's."""
         if state is None and not self.replies.size():  # a reply is put before its request goes
             return CancelledError(
@@ -120,7 +120,7 @@ class DirectClient(_Client):
 
     def call(self, request: Any, timeout: float | None) -> Any:
         deadline, core = Deadline(timeout), self._core
-        arrays, key = wire.pack(request, self.replies.address), core.tally(wire.KEY_TALLY, 1)
+        arrays, key = wire.pack(request, self.replies.address), core.add_to_counter(wire.KEY_COUNTER, 1)
         self._served_at = time.monotonic()
         try:
             self._send(key, arrays, deadline)
@@ -162,7 +162,7 @@ class DirectClient(_Client):
                     return self._result(key, reply, outcome)
                 continue
             with contextlib.suppress(DeadlineExceededError):  # a stopped process has the lock
-                if error := self._verdict(key, self._core.key_state(key, CHECK_SECONDS)):
+                if error := self._failure(key, self._core.key_state(key, CHECK_SECONDS)):
                     return None, error
             self._watch_for_servers()
 
@@ -209,7 +209,7 @@ class FutureClient(_Client):
         An event loop calls this again until there is room. After any other error, call `give_up`.
         """
         if not future.key:
-            future.key = self._core.tally(wire.KEY_TALLY, 1)
+            future.key = self._core.add_to_counter(wire.KEY_COUNTER, 1)
             self.pending[future.key] = future
             if not self.collector:
                 self._start_collector()
@@ -293,7 +293,7 @@ class FutureClient(_Client):
                 if not future.is_sent or future.key not in self.pending:
                     continue
                 state = self._core.key_state(future.key, CHECK_SECONDS)
-                is_failed = (error := self._verdict(future.key, state)) and self._take(future.key)
+                is_failed = (error := self._failure(future.key, state)) and self._take(future.key)
             if is_failed:
                 future.settle(None, error)
             if state == (False, 0):

@@ -209,11 +209,11 @@ class Pool(FutureClient):
         for _ in files.pauses(2 * CHECK_SECONDS):  # in which the manager notices
             if death := self._deaths.pop(key, None):
                 break
-        fate = f"(pid {death.pid}) {death.cause}" if death else "died"
+        outcome = f"(pid {death.pid}) {death.cause}" if death else "died"
         again = f", as had {attempts - 1} before it" * (attempts > 1)
         return WorkerDied(
-            f"this task's worker {fate}{again}. It has been replaced, and other tasks go on. To run such a task again, "
-            "raise the executor's max_attempts.",
+            f"this task's worker {outcome}{again}. It has been replaced, and other tasks go on. To run such a task "
+            "again, raise the executor's max_attempts.",
             death.pid if death else None,
         )
 

@@ -25,7 +25,7 @@ from shmstage._containers.lease import Lease
 from shmstage._service import wire
 from shmstage._workers.failures import Failure
 
-TIDY_SECONDS = 0.5  # how often it lets go of the queues of clients that have gone
+CLEANUP_SECONDS = 0.5  # how often it lets go of the queues of clients that have gone
 MOST_CLIENTS = 64  # whose queues it keeps open, as each takes descriptors
 
 
@@ -60,7 +60,7 @@ class Server:
         self._memory_limit = requests.description.memory_limit
         self._clients: dict[bytes, _Client] = {}  # by address, oldest first
         self._open: list[Lease] = []
-        self._trailer, self._tidy_at = np.empty(2, np.int64), 0.0
+        self._trailer, self._cleanup_at = np.empty(2, np.int64), 0.0
 
     def add_client(self, address: bytes, replies: wire.ReplyQueue) -> None:
         self._clients[address] = _Client(replies)
@@ -69,8 +69,8 @@ class Server:
         """Repeats the step until the service is closed and drained, or so many steps have called the function."""
         try:
             while most > 0:
-                if (now := time.monotonic()) >= self._tidy_at:
-                    self._tidy(now)
+                if (now := time.monotonic()) >= self._cleanup_at:
+                    self._clean_up(now)
                 most -= step()
                 self._open.clear()
         except OutOfRangeError:
@@ -82,7 +82,7 @@ class Server:
             self._clients.clear()
 
     def serve_one(self) -> bool:
-        if not (job := self._next(TIDY_SECONDS)):
+        if not (job := self._next(CLEANUP_SECONDS)):
             return False
         try:
             reply = self._function(job.request)
@@ -98,7 +98,7 @@ class Server:
         One that has come back is served alone, so that it takes no others with it a second time.
         """
         batch: list[_Job] = []
-        wait, due = TIDY_SECONDS, None
+        wait, due = CLEANUP_SECONDS, None
         while len(batch) < most:
             try:
                 job = self._next(wait)
@@ -177,8 +177,8 @@ class Server:
             warn_caller(f"{self._requests.description.label}: a request is dropped, as it cannot be answered: {error}")
         return self._clients.get(address)
 
-    def _tidy(self, now: float) -> None:
-        self._tidy_at = now + TIDY_SECONDS
+    def _clean_up(self, now: float) -> None:
+        self._cleanup_at = now + CLEANUP_SECONDS
         self._clients = {address: client for address, client in self._clients.items() if client.is_role_taken()}
         if self._requests.address:  # a client may have been killed before any server knew of it
             with contextlib.suppress(Error):

@@ -230,7 +230,7 @@ class Service(Container, kind=kinds.SERVICE):
 
     @property
     def aio(self) -> AioService:
-        """The asyncio twins of its blocking methods."""
+        """This object's blocking methods, as coroutines."""
         return AioService(self)
 
 

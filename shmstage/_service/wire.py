@@ -20,7 +20,7 @@ from shmstage._containers.base import Container, wrap
 from shmstage._containers.options import Request
 
 RETURNED, RAISED, LOST = range(3)  # outcomes. The object is the result, a Failure, or the count of attempts.
-KEY_TALLY = 0  # of the map of requests: the latest key
+KEY_COUNTER = 0  # of the map of requests: the latest key
 DEFAULT_ATTEMPTS = 3
 _NAMESPACE = "shmstage"
 _ADDRESS = struct.Struct("<Ii16s")  # a user, -1 and a name; or a process, its descriptor and the queue's id

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from shmstage._base.process import fate
+from shmstage._base.process import describe_exit
 
 _SERVER_LOST = 255  # the exit code that multiprocessing gives every child of a fork server that has died
 _processes: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -70,5 +70,5 @@ class Child:
         self.process.join()
         self.process.close()
 
-    def fate(self) -> str:
-        return fate(self.process.exitcode)
+    def describe_exit(self) -> str:
+        return describe_exit(self.process.exitcode)

@@ -113,7 +113,7 @@ class Supervisor:
     def death_of(self, number: int) -> Death:
         child = self.children[number]
         failed_to_start = self.status.tasks[number] == NOT_STARTED and child.process.exitcode == 1
-        return Death(number, child.pid, None if number in self._hung else child.fate(), failed_to_start)
+        return Death(number, child.pid, None if number in self._hung else child.describe_exit(), failed_to_start)
 
     def stack_of(self, number: int) -> str:
         """A worker's stack, even if it hangs with the GIL. It is empty if the worker cannot say."""

@@ -1,4 +1,4 @@
-"""Stores a lane, open leases, a cache and a list, as a killed job leaves them. Never rewrite a sample.
+"""Stores a fast path, open leases, a cache and a list, as a killed job leaves them. Never rewrite a sample.
 
 It must run on the release's own code, built with crash points:
 
@@ -18,7 +18,7 @@ import shmstage
 from shmstage._broker import creation
 from tests.conformance import samples
 
-IN_THE_LANE = range(100, 105)
+ON_THE_FAST_PATH = range(100, 105)
 
 
 def items():
@@ -29,19 +29,19 @@ def kill_self():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def die_in_the_lane():
+def die_on_the_fast_path():
     area = shmstage.StagingArea("int64", (), shared_name="lane", container="stored", temporary=False)
     for _ in range(4):
         for number in range(10):
             area.put(number)
         for _ in range(10):
             area.get()
-    for number in IN_THE_LANE:
+    for number in ON_THE_FAST_PATH:
         area.put(number)
     faults = ctypes.addressof(ctypes.c_long.in_dll(ctypes.CDLL(shmstage._core.__file__), "faults"))
     ctypes.c_int.from_address(faults + 16).value = signal.SIGKILL
     ctypes.c_long.from_address(faults).value = 1
-    area.put(IN_THE_LANE.stop)
+    area.put(ON_THE_FAST_PATH.stop)
 
 
 def die_with_open_leases():
@@ -69,7 +69,7 @@ def main():
     creation.LARGEST_RANGE = 1 << 24  # so that any machine can map the samples
     data = Path(__file__).parent.parent / "data" / f"format-{shmstage._core.FORMAT_VERSION}"
     jobs = {
-        "lane": die_in_the_lane,
+        "lane": die_on_the_fast_path,
         "open-leases": die_with_open_leases,
         "cache": die_with_a_cache,
         "list": die_with_a_list,

@@ -143,21 +143,21 @@ def test_a_pickle_keeps_nothing_alive(kind):
 def test_many_producers_and_consumers_move_each_element_once_and_in_order(kind):
     box = Uniform(kind, 8, producers=6)
 
-    def produce(lane):
+    def produce(writer):
         with box.container.producing():
             for serial in range(500):
-                box.put(serial * 6 + lane, 30_000 if serial % 7 == 0 else serial)
+                box.put(serial * 6 + writer, 30_000 if serial % 7 == 0 else serial)
 
     def two_threads(function, *each):
         return [future.result() for future in [in_thread(function, argument) for argument in each]]
 
-    producers = [Child(two_threads, produce, lane, lane + 3) for lane in range(3)]
+    producers = [Child(two_threads, produce, writer, writer + 3) for writer in range(3)]
     consumers = [Child(two_threads, list, box, box) for _ in range(2)]
     streams = [stream for consumer in consumers for stream in consumer.result()]
     assert sorted(number for stream in streams for number in stream) == list(range(3000))
     for stream in streams:
-        for lane in range(6):
-            own = [number for number in stream if number % 6 == lane]
+        for writer in range(6):
+            own = [number for number in stream if number % 6 == writer]
             assert own == sorted(own)
     assert [producer.wait() for producer in producers] == [0] * 3
     assert_sound(box.container)

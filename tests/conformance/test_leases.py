@@ -244,7 +244,7 @@ def test_settling_never_waits_for_the_lock_and_outlasts_a_death(ending):
     assert counts(box) == ((0, 0, 0) if ending == "ack" else (1, 0, 1))
 
 
-def test_the_twins(kind):
+def test_the_coroutines(kind):
     async def main(container):
         (await asyncio.create_task(container.aio.lease())).abort()
         async with container.aio.lease(True) as found:

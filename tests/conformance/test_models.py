@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 import shmstage
 from shmstage import CancelledError, DeadlineExceededError, InvalidArgumentError, OutOfRangeError
 from shmstage._broker.info import Snapshot
-from tests.helpers import assert_same, assert_sound, lane_calls
+from tests.helpers import assert_same, assert_sound, fast_path_calls
 
 SIZES = st.sampled_from([0, 1, 63, 700, 9_000, 20_000, 140_000, 300_000, 300_001])
 COPIES = st.sampled_from([None, True, False])
@@ -232,14 +232,14 @@ class PaddingMachine(FIFOMachine):
 ALIKE = st.integers(8961, 9024)  # whose records have one size, as that of 9,000 bytes does
 
 
-class InTheLane(RingMachine):
-    """Runs of plain puts and gets between the other rules, with no visit among them. memory_limit can be met."""
+class OnTheFastPath(RingMachine):
+    """Runs of plain puts and gets between the other rules, with no lock taken. memory_limit can be met."""
 
     limit, closes_after = 50_000, 80
 
     @initialize()
-    def build_the_lane(self):
-        while not lane_calls(self.container)[0]:
+    def build_the_fast_path(self):
+        while not fast_path_calls(self.container)[0]:
             self.insert(9000), self.read(None)
 
     @rule(steps=st.lists(ALIKE | st.none(), min_size=4, max_size=20))
@@ -250,11 +250,11 @@ class InTheLane(RingMachine):
             assert Snapshot.of(self.container._core).nbytes == self.nbytes()
 
 
-class StagingLaneMachine(InTheLane, StagingMachine):
+class StagingFastPathMachine(OnTheFastPath, StagingMachine):
     pass
 
 
-class PaddingLaneMachine(InTheLane, PaddingMachine):
+class PaddingFastPathMachine(OnTheFastPath, PaddingMachine):
     limit = LIMIT
 
 
@@ -398,10 +398,10 @@ class BroadcastMachine(Machine):
 
 TestStagingArea, TestFIFOQueue = StagingMachine.TestCase, FIFOMachine.TestCase
 TestPaddingQueue, TestMap, TestBroadcast = PaddingMachine.TestCase, MapMachine.TestCase, BroadcastMachine.TestCase
-TestStagingLane, TestPaddingLane = StagingLaneMachine.TestCase, PaddingLaneMachine.TestCase
+TestStagingFastPath, TestPaddingFastPath = StagingFastPathMachine.TestCase, PaddingFastPathMachine.TestCase
 for case in (
-    TestStagingLane,
-    TestPaddingLane,
+    TestStagingFastPath,
+    TestPaddingFastPath,
     TestStagingArea,
     TestFIFOQueue,
     TestPaddingQueue,

@@ -180,15 +180,15 @@ def test_stored_leases_subscriptions_and_discards_are_those_of_the_dead(folder):
     ]
 
 
-def test_a_stored_lane_gives_what_it_had_not_yet_counted():
+def test_a_stored_fast_path_gives_what_it_had_not_yet_counted():
     path = restore(DATA / "format-2", "lane")
     with path.open("r+b") as file:
         stored = _core.Handle(file.fileno(), None).snapshot(False)
-    assert stored["lane_puts"] and stored["lane_gets"] and stored["lock_holder"]
+    assert stored["fast_path_puts"] and stored["fast_path_gets"] and stored["lock_holder"]
     area = shmstage.attach("lane", "stored")
     area.put(-1)
     area.close()
-    assert list(area) == [*samples_in_use.IN_THE_LANE, -1]
+    assert list(area) == [*samples_in_use.ON_THE_FAST_PATH, -1]
 
 
 def test_stored_leases_that_were_open_come_back_in_order():

@@ -250,7 +250,7 @@ def journal_headroom():
 
 
 def clear_behind_a_stopped_sweeper():
-    """The sweeper has freed the victim's slot, but not yet said that there is anything to tidy."""
+    """The sweeper has freed the victim's slot, but not yet said that there is anything to clean up."""
 
     def sweep_and_stop(u, go):
         go.get()
@@ -275,7 +275,7 @@ def clear_behind_a_stopped_sweeper():
             return points
 
 
-def stopped_in_the_lane():
+def stopped_on_the_fast_path():
     """At how many steps it held a side. Others time out and name it, size() answers, and it can still finish."""
 
     def stop_at(u, step):
@@ -285,7 +285,7 @@ def stopped_in_the_lane():
 
     held = 0
     for step in itertools.count(1):
-        u, _ = staged("StagingArea", SCENARIOS["put_in_the_lane"])
+        u, _ = staged("StagingArea", SCENARIOS["put_on_the_fast_path"])
         child = Child(stop_at, u, step)
         was_stopped = os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT).si_code == os.CLD_STOPPED
         try:

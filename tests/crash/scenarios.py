@@ -19,9 +19,9 @@ from tests.helpers import (
     blocked,
     die,
     element,
+    fast_path_calls,
     in_thread,
-    lane_calls,
-    open_lane,
+    open_fast_path,
     snapshot,
     wait_for_waiters,
 )
@@ -565,11 +565,11 @@ def clear_around_a_lease(u):
     lease.abort()
 
 
-def in_the_lane(*numbers, then=lambda u: None):
-    """The options of a scenario that begins with these elements, which have come through the lane."""
+def on_the_fast_path(*numbers, then=lambda u: None):
+    """The options of a scenario that begins with these elements, which have come through the fast path."""
 
     def setup(u):
-        open_lane(u)
+        open_fast_path(u)
         for number in numbers:
             u.put(number)
         return then(u)
@@ -577,96 +577,96 @@ def in_the_lane(*numbers, then=lambda u: None):
     return {"kinds": RINGS, "filled": 0, "setup": setup}
 
 
-@scenario([0], [0, 1], **in_the_lane(0))
-def put_in_the_lane(u):
+@scenario([0], [0, 1], **on_the_fast_path(0))
+def put_on_the_fast_path(u):
     u.put(1)
 
 
-@scenario([0, 1], [1], **in_the_lane(0, 1))
-def get_in_the_lane(u):
-    puts, gets = lane_calls(u.container)
+@scenario([0, 1], [1], **on_the_fast_path(0, 1))
+def get_on_the_fast_path(u):
+    puts, gets = fast_path_calls(u.container)
     u.take()
-    assert lane_calls(u.container) == (puts, gets + 1)
+    assert fast_path_calls(u.container) == (puts, gets + 1)
 
 
-@scenario([0], [0, 1], [1], [1, 2], [2], **in_the_lane(0))
-def use_the_lane_around_a_visit(u):
+@scenario([0], [0, 1], [1], [1, 2], [2], **on_the_fast_path(0))
+def use_the_fast_path_around_a_critical_section(u):
     u.put(1), u.take(), u.container.stats(), u.put(2), u.take()
 
 
-@scenario([0, 1], [0, 1, 2], **in_the_lane(0, 1))
-def put_past_the_stock(u):
+@scenario([0, 1], [0, 1, 2], **on_the_fast_path(0, 1))
+def put_past_the_free_list(u):
     u.put(2)
 
 
-@scenario([0, 1], [1], [0, 1], **in_the_lane(0, 1))
-def get_in_the_lane_that_fails(u):
+@scenario([0, 1], [1], [0, 1], **on_the_fast_path(0, 1))
+def get_on_the_fast_path_that_fails(u):
     starving(u.take)
 
 
-@scenario([], [1], **in_the_lane(then=blocked_reader))
-def put_that_leaves_the_lane_to_wake_a_reader(u):
+@scenario([], [1], **on_the_fast_path(then=blocked_reader))
+def put_that_leaves_the_fast_path_to_wake_a_reader(u):
     u.put(0)
 
 
-@scenario([1, 2], [2], capacity=2, **in_the_lane(0, 1, then=blocked_writer))
-def get_that_leaves_the_lane_to_wake_a_writer(u):
+@scenario([1, 2], [2], capacity=2, **on_the_fast_path(0, 1, then=blocked_writer))
+def get_that_leaves_the_fast_path_to_wake_a_writer(u):
     u.take()
 
 
-def acknowledge_in_the_lane(u):
+def acknowledge_on_the_fast_path(u):
     u.container.lease().ack()
 
 
-@scenario([0, 1], [1], **in_the_lane(0, 1))
-def lease_and_ack_in_the_lane(u):
-    acknowledge_in_the_lane(u)
+@scenario([0, 1], [1], **on_the_fast_path(0, 1))
+def lease_and_ack_on_the_fast_path(u):
+    acknowledge_on_the_fast_path(u)
     assert Internals(u.container).snapshot().leased == 0
 
 
-@scenario([1, 2], [2], prepare=acknowledge_in_the_lane, **in_the_lane(0, 1, 2))
-def lease_with_the_ticket_left_in_the_lane(u):
-    puts, gets = lane_calls(u.container)
+@scenario([1, 2], [2], prepare=acknowledge_on_the_fast_path, **on_the_fast_path(0, 1, 2))
+def lease_with_the_ticket_left_on_the_fast_path(u):
+    puts, gets = fast_path_calls(u.container)
     u.container.lease().ack()
-    assert lane_calls(u.container) == (puts, gets + 1)
+    assert fast_path_calls(u.container) == (puts, gets + 1)
 
 
-@scenario([1, 2], **in_the_lane(0, 1, 2, then=acknowledge_in_the_lane))
+@scenario([1, 2], **on_the_fast_path(0, 1, 2, then=acknowledge_on_the_fast_path))
 def abort_a_lease_with_anothers_ticket(u):
     u.container.lease().abort()
 
 
-@scenario([1], prepare=acknowledge_in_the_lane, **in_the_lane(0, 1))
-def release_the_ticket_left_in_the_lane(u):
+@scenario([1], prepare=acknowledge_on_the_fast_path, **on_the_fast_path(0, 1))
+def release_the_ticket_left_on_the_fast_path(u):
     u.container.stats()
 
 
-def read_one_short_of_a_lane(u):
+def read_one_short_of_a_fast_path(u):
     for number in range(8):
         u.put(number)
     for _ in range(7):
         u.take()
 
 
-@scenario([7], [], [8], [], kinds=RINGS, filled=0, setup=read_one_short_of_a_lane)
-def get_that_builds_the_lane(u):
+@scenario([7], [], [8], [], kinds=RINGS, filled=0, setup=read_one_short_of_a_fast_path)
+def get_that_builds_the_fast_path(u):
     u.take(), u.put(8), u.take()
-    assert lane_calls(u.container) == (0, 1)
+    assert fast_path_calls(u.container) == (0, 1)
 
 
-def misfit_three_times(u):
+def bypass_three_times(u):
     for _ in range(3):
         u.container.lease().abort()
 
 
-@scenario([0], prepare=misfit_three_times, **in_the_lane(0))
-def lease_that_removes_the_lane(u):
+@scenario([0], prepare=bypass_three_times, **on_the_fast_path(0))
+def lease_that_removes_the_fast_path(u):
     before = Internals(u.container).snapshot().used_bytes
     u.container.lease().abort()
     assert Internals(u.container).snapshot().used_bytes < before
 
 
-def die_in_the_lane(u):
+def die_on_the_fast_path(u):
     def put():
         faults.crash_in = 2
         u.put(1)
@@ -675,6 +675,6 @@ def die_in_the_lane(u):
     assert Internals(u.container).snapshot().lock_holder
 
 
-@scenario([0], [0, 2], prepare=die_in_the_lane, **in_the_lane(0))
+@scenario([0], [0, 2], prepare=die_on_the_fast_path, **on_the_fast_path(0))
 def take_a_side_over_from_the_dead(u):
     u.put(2)

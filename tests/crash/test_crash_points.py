@@ -66,8 +66,8 @@ def test_a_victim_is_rolled_back_whichever_journal_it_has(drive):
     assert drive("every_journal", unit="journals") == 8
 
 
-def test_a_peer_that_is_stopped_at_any_step_of_the_lane_is_named_and_hangs_nothing(drive):
-    assert drive("stopped_in_the_lane") >= 8
+def test_a_peer_that_is_stopped_at_any_step_of_the_fast_path_is_named_and_hangs_nothing(drive):
+    assert drive("stopped_on_the_fast_path") >= 8
 
 
 def test_the_longest_transaction_leaves_room_in_the_journal(drive):

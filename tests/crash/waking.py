@@ -18,7 +18,7 @@ from tests.helpers import (
     blocked,
     element,
     in_thread,
-    open_lane,
+    open_fast_path,
     stopped_lock_holder,
     wait_until,
     waiters,
@@ -61,7 +61,7 @@ def a_get_or_a_clear_wakes_a_writer(kind):
 
 def a_close_wakes_every_reader(kind):
     u = named(kind)
-    readers = [blocked(u.container, u.get) for _ in range(20)]  # more than one visit can remember
+    readers = [blocked(u.container, u.get) for _ in range(20)]  # more than one critical section can remember
     u.container.close()
     for reader in readers:
         ends(reader, shmstage.OutOfRangeError)
@@ -187,9 +187,9 @@ def a_broadcast_and_its_subscribers_wake_each_other(kind):
             ends(reader)
 
 
-def the_lane_wakes_whoever_waits_for_it(kind):
+def the_fast_path_wakes_whoever_waits_for_it(kind):
     if kind in RINGS:
-        open_lane(u := Uniform(kind, 2))
+        open_fast_path(u := Uniform(kind, 2))
         for read in (u.get, lambda: shmstage.wait([u.container])):
             reader = blocked(u.container, read)
             u.put(0)
@@ -207,7 +207,7 @@ WAKE_UPS = [
     a_put_or_a_close_wakes_a_watcher, an_abort_wakes_a_writer, a_batch_and_its_writer_wake_each_other,
     a_get_of_a_key_wakes_its_writer_from_behind_another, settling_a_lease_wakes_a_reader, a_put_or_a_close_wakes_a_wait,
     the_last_consumer_or_a_discard_wakes_a_writer, a_first_element_or_a_claim_that_ends_wakes_a_reader,
-    a_broadcast_and_its_subscribers_wake_each_other, the_lane_wakes_whoever_waits_for_it,
+    a_broadcast_and_its_subscribers_wake_each_other, the_fast_path_wakes_whoever_waits_for_it,
 ]  # fmt: skip
 
 

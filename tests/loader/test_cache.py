@@ -115,16 +115,16 @@ def stopped_while_loading(logged):
     return job
 
 
-@pytest.mark.parametrize("fate", [signal.SIGCONT, signal.SIGKILL])
-def test_a_job_loads_other_samples_while_it_waits_for_one_that_another_is_loading(fate, monkeypatch, unchecked):
+@pytest.mark.parametrize("outcome", [signal.SIGCONT, signal.SIGKILL])
+def test_a_job_loads_other_samples_while_it_waits_for_one_that_another_is_loading(outcome, monkeypatch, unchecked):
     monkeypatch.setattr(reader, "PATIENCE", 3600)
     kept = CachedDataset(logged := Logged(before=stop), 0, shared_name="a")
     first = stopped_while_loading(logged)
     second = Child(lambda: [each["name"] for each in CachedDataset(logged, 0, shared_name="a").__getitems__(range(4))])
     wait_until(lambda: kept.stats().samples == 3)
-    os.kill(first.pid, fate)
+    os.kill(first.pid, outcome)
     assert second.result() == [f"{index}.jpg" for index in range(4)]
-    assert logged.loaded() == sorted([0, 1, 2, 3] + [1] * (fate == signal.SIGKILL))
+    assert logged.loaded() == sorted([0, 1, 2, 3] + [1] * (outcome == signal.SIGKILL))
 
 
 def test_a_job_that_is_stopped_holds_nobody_up_for_long(monkeypatch, unchecked):

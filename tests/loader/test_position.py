@@ -90,11 +90,11 @@ class Run:
         if how == "save":
             self.loader.state_dict()
         elif how == "use a copy":
-            twin = copy.copy(self.loader)
-            assert twin.state_dict() == self.loader.state_dict()
-            twin.set_epoch(9)
-            if twin.generator is None and not isinstance(twin.dataset, Stateful):  # a shallow copy shares those
-                list(twin)
+            clone = copy.copy(self.loader)
+            assert clone.state_dict() == self.loader.state_dict()
+            clone.set_epoch(9)
+            if clone.generator is None and not isinstance(clone.dataset, Stateful):  # a shallow copy shares those
+                list(clone)
         elif how == "copy":
             self.loader = copy.copy(self.loader) if self.iterator is None else self.loader
         else:

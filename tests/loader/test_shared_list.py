@@ -107,8 +107,8 @@ class Labelled(SharedList):
 
 def test_a_subclass_keeps_its_attributes_through_a_pickle():
     (items := Labelled("ab")).label = "letters"
-    twin = pickle.loads(pickle.dumps(items))
-    assert (twin.label, list(twin)) == ("letters", ["a", "b"])
+    clone = pickle.loads(pickle.dumps(items))
+    assert (clone.label, list(clone)) == ("letters", ["a", "b"])
 
 
 def test_a_dataset_is_read_to_its_length():

@@ -56,20 +56,20 @@ def on_a_terminal(*arguments):
 
 
 @pytest.mark.parametrize(("block", "who"), [("producing", "a producer"), ("consuming", "its last consumer")])
-@pytest.mark.parametrize("fate", ["died", r"failed with OSError: \x1b[2Jdisk"])
-def test_a_lost_peer_is_named_though_nobody_has_called_since(block, who, fate):
+@pytest.mark.parametrize("outcome", ["died", r"failed with OSError: \x1b[2Jdisk"])
+def test_a_lost_peer_is_named_though_nobody_has_called_since(block, who, outcome):
     def fail():
         with contextlib.suppress(OSError), getattr(shmstage.attach("pipe"), block)():
-            if fate == "died":
+            if outcome == "died":
                 die()
             raise OSError("\x1b[2Jdisk")
 
     shmstage.StagingArea(shared_name="pipe").detach()
     (child := Child(fail)).wait()
     listed, watched, inspected = texts = outputs("pipe")
-    assert all(f"'pipe': {who} (pid {child.pid}) {fate}." in text and "\x1b" not in text for text in texts)
+    assert all(f"'pipe': {who} (pid {child.pid}) {outcome}." in text and "\x1b" not in text for text in texts)
     assert listed.splitlines()[1].split()[-1] == "lost" and f"lost {who.split()[-1]}" in watched
-    assert ("in fail" in inspected) == (fate != "died")
+    assert ("in fail" in inspected) == (outcome != "died")
 
 
 def test_peers_that_end_well_or_are_replaced_are_not_lost():

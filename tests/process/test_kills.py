@@ -139,19 +139,19 @@ def test_a_forked_child_has_none_of_its_parents_reservations_or_producing_blocks
 def test_the_other_three_producers_go_on_when_one_is_killed(kind):
     u = Uniform(kind, 4)
 
-    def produce(lane):
-        for number in range(lane, 400 if lane else 2**40, 4):
+    def produce(writer):
+        for number in range(writer, 400 if writer else 2**40, 4):
             u.put(number, 100_000)
 
-    victim, *others = (Child(produce, lane) for lane in range(4))
+    victim, *others = (Child(produce, writer) for writer in range(4))
     numbers = [u.get(timeout=10) for _ in range(40)]
     victim.kill()
     while sum(number % 4 > 0 for number in numbers) < 300:
         numbers.append(u.get(timeout=10))
     numbers += u.drain()
-    for lane in range(4):
-        own = [number for number in numbers if number % 4 == lane]
-        assert own == list(range(lane, 4 * len(own), 4))
+    for writer in range(4):
+        own = [number for number in numbers if number % 4 == writer]
+        assert own == list(range(writer, 4 * len(own), 4))
     assert [other.result() for other in others] == [None] * 3
     assert u.container.stats().nbytes == 0
 

@@ -19,7 +19,7 @@ from tests.helpers import (
     Uniform,
     die,
     finish,
-    open_lane,
+    open_fast_path,
     path_of,
     run_script,
     shmstage_command,
@@ -109,11 +109,11 @@ def test_probes_work_while_a_stopped_process_has_the_lock():
     assert command("health")[0] == command("metrics")[0] == 0
 
 
-@pytest.mark.parametrize("in_lane", [False, True])
-def test_the_age_of_a_lease_is_shown_and_bounded(in_lane):
+@pytest.mark.parametrize("on_fast_path", [False, True])
+def test_the_age_of_a_lease_is_shown_and_bounded(on_fast_path):
     u = Uniform("StagingArea", shared_name="jobs")
-    if in_lane:
-        open_lane(u)
+    if on_fast_path:
+        open_fast_path(u)
     u.put(0), u.put(1)
     first = u.container.lease()
     wait_until(lambda: u.container.stats().oldest_lease_seconds > 0.2)

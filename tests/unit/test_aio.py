@@ -45,7 +45,7 @@ def test_cancelling_at_any_moment_loses_no_element():
     assert_sound(queue)
 
 
-def test_every_twin_waits_without_blocking_the_loop():
+def test_every_coroutine_waits_without_blocking_the_loop():
     area = shmstage.StagingArea("int64", (), capacity=1)
     queue = shmstage.PaddingFIFOQueue(1, "int64", (-1,))
     keyed = shmstage.MapStagingArea("int64", (), capacity=1)

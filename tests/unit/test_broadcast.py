@@ -198,7 +198,7 @@ def test_misuse_is_named_and_changes_nothing():
     assert number_of(subscription.get(timeout=0)) == 0
 
 
-def test_the_twins():
+def test_the_coroutines():
     async def main():
         stream = shmstage.Broadcast("int64", (), capacity=1)
 

@@ -221,7 +221,7 @@ def test_after_a_close_a_reader_waits_only_for_its_own_keys_lease():
     assert isinstance(reader.exception(), shmstage.OutOfRangeError)
 
 
-def test_the_asyncio_twins_lease_and_list():
+def test_the_asyncio_versions_lease_and_list():
     async def main(table):
         await table.aio.put(1, 5), await table.aio.put(1, 6, replace=True), await table.aio.put(2, 7)
         async with table.aio.lease(2) as element:

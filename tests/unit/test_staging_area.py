@@ -145,7 +145,7 @@ def test_hundreds_of_open_reservations_all_arrive():
             area.put(number)
         reservations = [area.reserve() for _ in range(staged + 300)]
         area.clear()
-        time.sleep(0.15)  # so that the next call does the chores
+        time.sleep(0.15)  # so that the next call does the maintenance
         for number, reservation in enumerate(reservations):
             with reservation as value:
                 value[...] = number

@@ -86,7 +86,7 @@ def test_its_threads_go_with_their_containers():
     wait_until(lambda: set(threading.enumerate()) <= before)
 
 
-def test_the_twin_can_be_cancelled():
+def test_the_coroutine_can_be_cancelled():
     async def main(queues):
         with pytest.raises(asyncio.TimeoutError):
             await asyncio.wait_for(shmstage.aio.wait(queues), 0.01)
@@ -110,7 +110,7 @@ def test_bad_arguments_are_named():
     assert shmstage.wait([], 0.001) == []
 
 
-def test_the_twin_lets_the_loop_run_when_it_is_woken_while_a_stopped_process_has_the_lock():
+def test_the_coroutine_lets_the_loop_run_when_it_is_woken_while_a_stopped_process_has_the_lock():
     async def main():
         waiting = asyncio.create_task(shmstage.aio.wait([box.container]))
         await asyncio.sleep(0)

@@ -49,7 +49,7 @@ class Ledger:
         last_serials[strand] = serial
         own[DELIVERED] += 1
 
-    def place_of(self, number: int) -> tuple[int, int]:
+    def location_of(self, number: int) -> tuple[int, int]:
         serial, strand = divmod(number, self.strands)
         return strand, serial
 
@@ -59,7 +59,7 @@ class Ledger:
         self.counters[subscriber, SKIPPED] += np.count_nonzero(skipped == ACKNOWLEDGED)
 
     def record_broadcast(self, subscriber: int, number: int, last_serials: dict[int, int]) -> None:
-        strand, serial = self.place_of(number)
+        strand, serial = self.location_of(number)
         own = self.counters[subscriber]
         own[DOUBLED] += serial == last_serials.get(strand)
         own[REORDERED] += serial < last_serials.get(strand, 0)
@@ -79,8 +79,8 @@ class Ledger:
     def total(self, counter: int) -> int:
         return int(self.counters[:, counter].sum())
 
-    def count(self, fate: int, arrived: int) -> int:
+    def count(self, outcome: int, arrived: int) -> int:
         return sum(
-            int(np.count_nonzero((self.sent[strand, :length] == fate) & (self.arrived[strand, :length] == arrived)))
+            int(np.count_nonzero((self.sent[strand, :length] == outcome) & (self.arrived[strand, :length] == arrived)))
             for strand, length in enumerate(self.counters[:, NEXT])
         )

@@ -36,7 +36,7 @@ class Settings:
     seed: int
     spare_readers: bool
     leases: bool
-    lane: bool
+    fast_path: bool
 
 
 class Usage(NamedTuple):
@@ -70,7 +70,7 @@ class Run:
 
     def _strand(self, number: int, container: object) -> Strand:
         reader = SubscribingStrand if self.kind == "Broadcast" else LeasingStrand if self.settings.leases else Strand
-        chance, variety = random.Random(self.random.random()), 0.01 if self.settings.lane else 1
+        chance, variety = random.Random(self.random.random()), 0.01 if self.settings.fast_path else 1
         return reader(self.kind, container, self.ledger, number, self.settings.sizes, chance, variety)
 
     def _start(self, place: int) -> None:
@@ -239,8 +239,8 @@ class Run:
         }
         if self.settings.leases:
             facts["redelivered"], faults["attempts miscounted"] = redelivered, total(books.MISCOUNTED)
-        if self.settings.lane:
-            shares = seen.lane_puts / seen.total_in, seen.lane_gets / seen.total_out
-            facts["puts and gets in the lane"] = "{:.0%}, {:.0%}".format(*shares)
-            faults["mostly missed the lane"] = int(min(shares) < 0.5)
+        if self.settings.fast_path:
+            shares = seen.fast_path_puts / seen.total_in, seen.fast_path_gets / seen.total_out
+            facts["puts and gets on the fast path"] = "{:.0%}, {:.0%}".format(*shares)
+            faults["mostly missed the fast path"] = int(min(shares) < 0.5)
         return facts, faults

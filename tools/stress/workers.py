@@ -66,14 +66,14 @@ class Strand:
         size = self.random.randint(0, self.random.choice(self.sizes)) if self.chance(1) else self.random.choice(ALIKE)
         first = int(self.own[books.NEXT])
         self.own[books.NEXT] += count
-        fates = self.ledger.sent[self.number, first : first + count]
+        outcomes = self.ledger.sent[self.number, first : first + count]
         heads = np.array([(serial * self.ledger.strands + self.number, size) for serial in range(first, first + count)])
         try:
             self._insert(heads, [self.ledger.payload(*head) for head in heads.tolist()])
-            fates[:] = books.ACKNOWLEDGED
+            outcomes[:] = books.ACKNOWLEDGED
         except TimeoutError as error:
             done = getattr(error, "enqueued", 0)
-            fates[:done], fates[done:] = books.ACKNOWLEDGED, books.REFUSED
+            outcomes[:done], outcomes[done:] = books.ACKNOWLEDGED, books.REFUSED
 
     def _insert(self, heads: Any, payloads: list[Any]) -> None:
         container, key = self.container, [int(heads[0, 0])] * self.is_map
@@ -145,7 +145,7 @@ class LeasingStrand(Strand):
             lease, elements = self._lease(count, timeout)
         except TimeoutError:
             return
-        places = [self.ledger.place_of(int(head[0])) for head, _ in elements]
+        places = [self.ledger.location_of(int(head[0])) for head, _ in elements]
         with lease:
             is_first = lease.attempt == 1
             self.own[books.MISCOUNTED] += is_first and any(self.ledger.arrived[place] for place in places)

@@ -60,7 +60,7 @@ static PyObject *field_copy_aligned(Handle *self, const Record *r, const Field *
     return array;
 }
 
-/* It is a copy if the payload does not begin a line, or if the record cannot be mapped again. */
+/* It is a copy if the payload does not begin a cache line, or if the record cannot be mapped again. */
 static PyObject *field_view(Hold *view, const Record *r, const Field *f) {
     if (f->offset % LINE)
         return field_copy_aligned(view->handle, r, f);

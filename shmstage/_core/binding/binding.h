@@ -83,10 +83,10 @@ typedef struct Handle {
     Status state;         /* ST_OK, or why calls are refused */
     u64 users;            /* calls and holds that need the mapping */
     const char *problem;  /* what ST_DAMAGED is about */
-    bool verified;        /* its first visit has checked the segment */
+    bool verified;        /* its first critical section has checked the segment */
     bool is_in_run;       /* it locks BYTE_IN_RUN */
     bool knows_ml_dtypes; /* it has decoded such a dtype, so the package is there */
-    u64 next_upkeep;      /* when this handle next does its share of the chores */
+    u64 next_maintenance; /* when this handle next does its share of the maintenance */
     u64 spin;             /* how long a call spins before it sleeps */
     u64 free_bytes;       /* what the file system had left... */
     u64 free_bytes_at;    /* ...when the heap had this many bytes of pages */
@@ -108,8 +108,8 @@ typedef struct Handle {
     int lending_fd;             /* carries the lock that keeps their records, or -1 */
 } Handle;
 
-/* A ticket that lasts as long as a Python object. The types View, Reservation, Party, Subscription and Bell are each
- * one. */
+/* A ticket that lasts as long as a Python object. The types View, Reservation, Participant, Subscription and Notifier
+ * are each one. */
 typedef struct Hold {
     PyObject_HEAD
     Handle *handle;
@@ -120,7 +120,7 @@ typedef struct Hold {
     bool is_open;         /* a Reservation that is neither published nor aborted, or the View of an open lease */
     bool is_borrowed;     /* its record is kept by an ancestor's pinned ticket */
     union {
-        u64 waiters; /* a Bell's */
+        u64 waiters; /* a Notifier's */
         u64 leased;  /* elements, in the View of a lease */
         u64 missed;  /* a Subscription's */
     };
@@ -131,13 +131,13 @@ typedef struct Hold {
 /* A call that may have to wait. */
 typedef struct {
     Call call;
-    Want want;            /* what to spin for, and to name in an error */
-    u64 timeout;          /* nanoseconds from `began`, or FOREVER */
-    u64 began;            /* when it first had to wait, or 0 */
-    u64 lock_wait_began;  /* when it began to wait for the lock, or 0 */
-    u64 owner;            /* our id at its last visit. In a forked child it differs, and the tickets are not ours. */
+    Want want;           /* what to spin for, and to name in an error */
+    u64 timeout;         /* nanoseconds from `began`, or FOREVER */
+    u64 began;           /* when it first had to wait, or 0 */
+    u64 lock_wait_began; /* when it began to wait for the lock, or 0 */
+    u64 owner; /* our id at its last critical section. In a forked child it differs, and the tickets are not ours. */
     bool is_bound;        /* it works on a ticket that it has already, so in a forked child it fails */
-    Hold *bell;           /* its event loop's. With one, it returns ST_WAIT where it would sleep. */
+    Hold *notifier;       /* its event loop's. With one, it returns ST_WAIT where it would sleep. */
     u64 delay;            /* how long to sleep before the next attempt */
     Ticket *written;      /* the reservation of a put that has copied its element and is yet to publish it */
     u64 rows_done;        /* of a put_many */
@@ -162,14 +162,15 @@ static inline Status usable(const Handle *self) {
     return self->state ? self->state : LOAD(self->s.h->unlinked) ? ST_UNLINKED : ST_OK;
 }
 
-/* visit.c */
-Status visit(Handle *self, Wait *w, Operation *operation, void *argument);
-bool visit_if_free(Handle *self);              /* raises nothing. On success the caller calls lock_release. */
-bool visit_soon(Handle *self, u64 patience);   /* likewise. It sleeps with the GIL held. */
-void let_go(Handle *self, Ticket *t);          /* releases a ticket now, or leaves that to the next holder */
-bool sweep(Handle *self, bool even_if_recent); /* looks for dead peers. Returns whether there is something to tidy. */
-void purge(Handle *self, u64 duration);        /* gives back the pages of retired blocks */
-void upkeep(Handle *self);
+/* locking.c */
+Status run_locked(Handle *self, Wait *w, Operation *operation, void *argument);
+bool lock_if_free(Handle *self);            /* raises nothing. On success the caller calls lock_release. */
+bool lock_soon(Handle *self, u64 patience); /* likewise. It sleeps with the GIL held. */
+void let_go(Handle *self, Ticket *t);       /* releases a ticket now, or leaves that to the next holder */
+/* Looks for dead peers. Returns whether there is something to clean up. */
+bool sweep(Handle *self, bool even_if_recent);
+void purge(Handle *self, u64 duration); /* gives back the pages of retired blocks */
+void maintain(Handle *self);
 PyObject *note_exit(PyObject *module, PyObject *exits); /* with False, in a forked child: it is yet to make a call */
 bool reclaim(Handle *self); /* gives back every page that is not in use. False if a busy lock cut that short. */
 /* Gives back what nobody can use, if no call will come to do so. `stays` is whether this handle keeps its mapping. */
@@ -181,14 +182,14 @@ extern PyObject *WouldBlock;
 static inline u64 nanoseconds(double seconds) { return seconds < 1e9 ? (u64)(seconds * 1e9) : FOREVER; }
 bool wait_prepare(Handle *self, Wait *w, PyObject *timeout);
 Wait *call_begin(Handle *self, Wait *own, PyObject *patience); /* unless it fails, call_end must follow */
-bool call_in_lane(Handle *self, Wait *w, Shortcut *shortcut, void *argument); /* if it fails, call_drive is next */
+bool call_on_fast_path(Handle *self, Wait *w, Shortcut *shortcut, void *argument); /* if it fails, call_drive is next */
 Status call_drive(Handle *self, Wait *w, Operation *operation, void *argument);
 PyObject *call_end(Handle *self, Wait *w, Status status, PyObject *result); /* raises `status`, or returns `result` */
 PyObject *call_simply(Handle *self, PyObject *patience, Operation *operation, void *argument); /* all three */
 /* For a read that has taken its records but cannot return them. The exception that says why stays set. */
 /* `subscription` is the one that has read them, or NULL. */
 void call_undo_read(Handle *self, const Wait *w, Read *read, const Hold *subscription);
-void call_withdraw(Handle *self, Wait *w); /* gives up its place in line and its reservation */
+void call_withdraw(Handle *self, Wait *w); /* leaves the wait queue, and gives up its reservation */
 PyObject *raise_status(Handle *self, Status status, const Wait *w);
 bool require_format_2(Handle *self, const char *call);
 
@@ -225,11 +226,11 @@ extern PyTypeObject RegionType;
 /* The base of one array that shows these bytes of a View's record, at `data`. Returns None if they must be copied. */
 PyObject *region_new(Hold *view, const char *payload, u64 nbytes, char **data);
 
-/* party.c and bell.c */
-extern PyTypeObject PartyType, BellType;
+/* participant.c and notifier.c */
+extern PyTypeObject ParticipantType, NotifierType;
 METHOD(begin_producing);
 METHOD(begin_consuming);
-METHOD(bell);
+METHOD(notifier);
 
 /* lease.c */
 extern PyTypeObject LeaseType;

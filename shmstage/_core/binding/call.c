@@ -1,4 +1,4 @@
-/* The life of a blocking call: try, spin briefly, stand in line and sleep, and give up cleanly. */
+/* The life of a blocking call: try, spin briefly, join the wait queue and sleep, and give up cleanly. */
 #include "binding.h"
 
 #include <sched.h>
@@ -46,7 +46,7 @@ Wait *call_begin(Handle *self, Wait *own, PyObject *patience) {
 
 static SideKind awaited_side(const Wait *w) { return w->want.kind == TICKET_WRITER ? SIDE_GET : SIDE_PUT; }
 
-/* The total of the other side at which a call that a visit has told to wait may be able to go. */
+/* The total of the other side at which a call that a critical section has told to wait may be able to go. */
 static u64 awaited_total(const Segment *s, const Wait *w) {
     if (w->want.kind == TICKET_WATCHER && s->storage->is_broadcast)
         return (u64)w->want.key_or_position + 1;
@@ -92,19 +92,19 @@ static bool report_long_wait(Handle *self, Wait *w, u64 waited) {
     return done != NULL;
 }
 
-static Status sleep_in_line(Handle *self, Wait *w, u64 now) {
+static Status sleep_in_queue(Handle *self, Wait *w, u64 now) {
     if (now - w->began >= POLL_INTERVAL && !report_long_wait(self, w, now - w->began))
         return ST_RAISED;
-    if (w->bell)
+    if (w->notifier)
         return ST_WAIT;
     if (PyErr_CheckSignals())
         return ST_RAISED;
-    atomic_thread_fence(memory_order_seq_cst); /* see line_wake_all */
+    atomic_thread_fence(memory_order_seq_cst); /* see wait_queue_wake_all */
     Status status = usable(self);
     if (status || w->owner != self->s.me)
         return status;
     PyThreadState *thread = PyEval_SaveThread();
-    os_sleep_on(&w->call.place->semaphore, w->delay);
+    os_sleep_on(&w->call.entry->semaphore, w->delay);
     PyEval_RestoreThread(thread);
     /* If the wait was this short, spinning a little longer would have saved the sleep. */
     if (os_now() - w->began < LONGEST_SPIN)
@@ -112,7 +112,7 @@ static Status sleep_in_line(Handle *self, Wait *w, u64 now) {
     return PyErr_CheckSignals() ? ST_RAISED : ST_OK;
 }
 
-/* The other side of a busy lane comes sooner than the GIL could be dropped and taken again. */
+/* The other side of a busy fast path comes sooner than the GIL could be dropped and taken again. */
 static bool comes_at_once(const Segment *s, const Wait *w, u64 target) {
     /* Each look costs the other side a cache miss. So a writer lets a deep queue's reader get well ahead first. */
     for (u64 rest = w->want.kind == TICKET_WRITER ? MIN(s->h->identity.capacity / 2, LONGEST_REST) : 0; rest; rest--)
@@ -125,17 +125,18 @@ static bool comes_at_once(const Segment *s, const Wait *w, u64 target) {
     return false;
 }
 
-bool call_in_lane(Handle *self, Wait *w, Shortcut *shortcut, void *argument) {
+bool call_on_fast_path(Handle *self, Wait *w, Shortcut *shortcut, void *argument) {
     Segment *s = &self->s;
-    for (bool is_first = true; !w->call.joins && !w->call.place && !usable(self) && lane_size(s); is_first = false) {
-        if (os_coarse_now() >= self->next_upkeep)
-            upkeep(self);
-        Status status = self->verified ? shortcut(s, argument) : ST_DETOUR;
+    for (bool is_first = true; !w->call.joins && !w->call.entry && !usable(self) && fast_path_size(s);
+         is_first = false) {
+        if (os_coarse_now() >= self->next_maintenance)
+            maintain(self);
+        Status status = self->verified ? shortcut(s, argument) : ST_FALLBACK;
         if (status == ST_OK) {
             w->owner = s->me;
             return true;
         }
-        if (status == ST_DETOUR || w->bell || !w->timeout)
+        if (status == ST_FALLBACK || w->notifier || !w->timeout)
             return false;
         u64 target = s->detail + 1;
         if (is_first && comes_at_once(s, w, target))
@@ -158,9 +159,9 @@ Status call_drive(Handle *self, Wait *w, Operation *operation, void *argument) {
         Status status = usable(self);
         if (status)
             return status;
-        if (os_coarse_now() >= self->next_upkeep)
-            upkeep(self);
-        status = visit(self, w, operation, argument);
+        if (os_coarse_now() >= self->next_maintenance)
+            maintain(self);
+        status = run_locked(self, w, operation, argument);
         if ((status == ST_NO_SPACE || status == ST_NO_RANGE) && !reclaimed) {
             reclaimed = reclaim(self);
             continue;
@@ -178,13 +179,13 @@ Status call_drive(Handle *self, Wait *w, Operation *operation, void *argument) {
             if (swept || !sweep(self, may_wait_for_the_dead(&self->s, w)))
                 return ST_TIMEOUT;
             swept = true;
-        } else if (!w->call.place) {
-            w->call.joins = w->bell || !spin(self, w, awaited_total(&self->s, w));
+        } else if (!w->call.entry) {
+            w->call.joins = w->notifier || !spin(self, w, awaited_total(&self->s, w));
         } else {
-            u64 crowding = 1 + (w->bell ? w->bell->waiters / POLLERS : 0);
+            u64 crowding = 1 + (w->notifier ? w->notifier->waiters / POLLERS : 0);
             w->delay = MIN(deadline - now, crowding * (status == ST_DEFER ? GRACE / 2 : POLL_INTERVAL));
             w->delay = is_gathering ? MIN(w->delay, w->call.due - now) : w->delay;
-            if ((status = sleep_in_line(self, w, now)))
+            if ((status = sleep_in_queue(self, w, now)))
                 return status;
         }
     }
@@ -197,11 +198,11 @@ void call_withdraw(Handle *self, Wait *w) {
         peer->missed_key = w->want.key_or_position;
         __atomic_store_n(&peer->has_missed, 1, __ATOMIC_RELEASE);
     }
-    if (w->call.place && w->owner == self->s.me)
-        let_go(self, w->call.place);
+    if (w->call.entry && w->owner == self->s.me)
+        let_go(self, w->call.entry);
     if (w->written && w->owner == self->s.me)
         let_go(self, w->written);
-    w->call.place = w->written = NULL;
+    w->call.entry = w->written = NULL;
     w->want.kind = TICKET_FREE;
 }
 
@@ -224,9 +225,9 @@ void call_undo_read(Handle *self, const Wait *w, Read *read, const Hold *subscri
     PyErr_Fetch(&type, &error, &traceback);
     Wait again = {
         .timeout = w->timeout, .began = w->began, .owner = w->owner, .is_bound = true, .outlasts_detach = true};
-    Status status = visit(self, &again, undo, &undoing);
+    Status status = run_locked(self, &again, undo, &undoing);
     if ((status == ST_NO_SPACE || status == ST_NO_RANGE) && reclaim(self))
-        status = visit(self, &again, undo, &undoing);
+        status = run_locked(self, &again, undo, &undoing);
     if (status && status != ST_RAISED && status != ST_UNLINKED && w->owner == self->s.me)
         Py_XDECREF(PyObject_CallMethod(self->callbacks, "warn_of_loss", NULL));
     if (!PyErr_Occurred()) {
@@ -288,19 +289,19 @@ PyObject *call_simply(Handle *self, PyObject *patience, Operation *operation, vo
 }
 
 static PyObject *waiter_withdraw(Waiter *waiter, PyObject *unused) {
-    call_withdraw(waiter->wait.bell->handle, &waiter->wait);
+    call_withdraw(waiter->wait.notifier->handle, &waiter->wait);
     Py_RETURN_NONE;
 }
 
 static PyObject *waiter_is_woken(Waiter *waiter, PyObject *unused) {
     const Wait *w = &waiter->wait;
-    return PyBool_FromLong(w->call.place && LOAD(w->call.place->woken));
+    return PyBool_FromLong(w->call.entry && LOAD(w->call.entry->woken));
 }
 
 static void waiter_dealloc(Waiter *waiter) {
-    call_withdraw(waiter->wait.bell->handle, &waiter->wait);
-    waiter->wait.bell->waiters--;
-    Py_DECREF(waiter->wait.bell);
+    call_withdraw(waiter->wait.notifier->handle, &waiter->wait);
+    waiter->wait.notifier->waiters--;
+    Py_DECREF(waiter->wait.notifier);
     PyObject_Free(waiter);
 }
 

@@ -1,5 +1,5 @@
 /* `_core.direct_put` and `_core.direct_get`: decorators for a method that only passes its arguments on to `self._core`.
- * They make its usual calls without a Python frame, which would cost as much as the lane's own work.
+ * They make its usual calls without a Python frame, which would cost as much as the fast path's own work.
  * The class still shows the plain function, and that also gets every unusual call. */
 #include "binding.h"
 

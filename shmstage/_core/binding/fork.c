@@ -26,7 +26,7 @@ static void share_views(Handle *self) {
         hold->is_shared = true; /* for the arrays that a call in progress is yet to make */
         if (!hold->record || !hold->ticket)
             continue;
-        locked = asked ? locked : self->child && visit_soon(self, 100 * MILLISECOND);
+        locked = asked ? locked : self->child && lock_soon(self, 100 * MILLISECOND);
         asked = true;
         if (!locked || ticket_ensure(s)) {
             lending = lending || begin_lending(self);

@@ -86,13 +86,13 @@ static PyObject *shaped(Handle *self, const Request *request, const Record *r, P
 
 static void after_taking(Handle *self, const Read *read) {
     forget_miss(&self->s, read->record->key);
-    if (!read->removed && !self->receipts && visit_soon(self, SHORT_PATIENCE)) {
+    if (!read->removed && !self->receipts && lock_soon(self, SHORT_PATIENCE)) {
         keyed_compact(&self->s, read->record->key);
         lock_release(&self->s);
     }
 }
 
-/* Another thread, or Python that runs inside this call, can end the subscription between two visits. */
+/* Another thread, or Python that runs inside this call, can end the subscription between two critical sections. */
 static Status read_subscribed(Segment *s, Call *call, void *argument) {
     Read *read = argument;
     Request *request = read->reader;
@@ -176,12 +176,12 @@ static PyObject *read_one(Handle *self, Request *request, PyObject *patience) {
     w->want = read.want;
 
     Shortcut *shortcut = request->operation != read_take ? NULL
-                         : read.buffer                   ? lane_get
-                         : read.is_lease                 ? lane_lease
+                         : read.buffer                   ? fast_path_get
+                         : read.is_lease                 ? fast_path_lease
                                                          : NULL;
     PyObject *result;
     do {
-        bool is_done = shortcut && call_in_lane(self, w, shortcut, &read);
+        bool is_done = shortcut && call_on_fast_path(self, w, shortcut, &read);
         Status status = is_done ? ST_OK : call_drive(self, w, request->operation, &read);
         if (status == ST_END)
             segment_mark(&self->s, request->is_latest ? MARK_READ : MARK_READ | MARK_END_TOLD);

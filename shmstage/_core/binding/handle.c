@@ -54,7 +54,7 @@ static bool join(Handle *self) {
     }
     peer_adopt(s, owner);
     mapping_enrol(self);
-    if (!visit_if_free(self))
+    if (!lock_if_free(self))
         return !self->problem || raise_status(self, ST_DAMAGED, NULL);
     lock_release(s);
     return true;
@@ -99,8 +99,8 @@ static METHOD(detach) {
         leases_return(self);
         subscriptions_end(self);
         if (EXTENDED(s, discards)) /* ours among them are orphans now */
-            atomic_exchange(&s->h->untidy, 1);
-        line_wake_all(s, s->me);
+            atomic_exchange(&s->h->needs_cleanup, 1);
+        wait_queue_wake_all(s, s->me);
         os_lock_byte(s->fd, BYTE_ROLE, F_UNLCK);
         if (self->is_in_run)
             os_lock_byte(s->fd, BYTE_IN_RUN, F_UNLCK);
@@ -128,7 +128,7 @@ static METHOD(mark_unlinked) {
         return raise_status(self, self->state, NULL);
     STORE(self->s.h->unlinked, 1);
     CRASH_POINT();
-    line_wake_all(&self->s, 0);
+    wait_queue_wake_all(&self->s, 0);
     Py_RETURN_NONE;
 }
 
@@ -153,14 +153,14 @@ static METHOD(clear) {
     return done;
 }
 
-/* (which, amount) -> that tally, after adding the amount. Format 1 has none, and gives 0. */
-static METHOD(tally) {
+/* (which, amount) -> that counter, after adding the amount. Format 1 has none, and gives 0. */
+static METHOD(add_to_counter) {
     if (!self->s.h)
         return raise_status(self, self->state, NULL);
     if (!self->s.extension)
         return PyLong_FromLong(0);
     u64 amount = PyLong_AsUnsignedLongLongMask(args[1]); /* so a negative one subtracts */
-    return PyLong_FromUnsignedLongLong(atomic_fetch_add(&self->s.extension->tallies[PyLong_AsLong(args[0])], amount) +
+    return PyLong_FromUnsignedLongLong(atomic_fetch_add(&self->s.extension->counters[PyLong_AsLong(args[0])], amount) +
                                        amount);
 }
 
@@ -202,7 +202,7 @@ PyTypeObject HandleType = {
             FAST(close),
             FAST(clear),
             FAST(begin_producing),
-            FAST(bell),
+            FAST(notifier),
             FAST(shown),
             FAST(snapshot),
             FAST(check),
@@ -221,7 +221,7 @@ PyTypeObject HandleType = {
             FAST(reserve_replacing),
             FAST(is_readable),
             FAST(begin_consuming),
-            FAST(tally),
+            FAST(add_to_counter),
             FAST(join_run),
             FAST(reserve_unguarded),
             {0},

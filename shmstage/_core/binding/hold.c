@@ -38,7 +38,7 @@ void hold_dealloc(PyObject *object) {
     *(hold->prev ? &hold->prev->next : &self->holds) = hold->next;
     if (hold->next)
         hold->next->prev = hold->prev;
-    bool makes_no_calls = usable(self) && self->s.me; /* so it must do the handle's chores here */
+    bool makes_no_calls = usable(self) && self->s.me; /* so it must do the handle's maintenance here */
     if (makes_no_calls)
         sweep(self, hold->ticket && hold->record && block_size(hold->record) >= WORTH_A_SWEEP);
     if (hold->ticket)

@@ -23,13 +23,13 @@ static void settle(Hold *view, bool is_acked) {
     if (!is_acked)
         counts_note(&self->s); /* or the time of the lease would count as a stall */
     if (!is_acked || Py_REFCNT(view) > 1) {
-        lane_note_misfit(&self->s);
-    } else if (lane_ack(&self->s, view->ticket)) {
+        fast_path_note_bypass(&self->s);
+    } else if (fast_path_ack(&self->s, view->ticket)) {
         view->ticket = NULL;
         return;
     }
-    if (!visit_soon(self, SETTLING_PATIENCE)) {
-        ticket_decide(&self->s, view->ticket, is_acked ? FATE_ACKED : FATE_ABORTED);
+    if (!lock_soon(self, SETTLING_PATIENCE)) {
+        ticket_decide(&self->s, view->ticket, is_acked ? OUTCOME_ACKED : OUTCOME_ABORTED);
         return;
     }
     lease_settle(&self->s, view->ticket, is_acked);

@@ -48,7 +48,7 @@ static const struct {
     CONSTANT(TICKET_WRITER) CONSTANT(TICKET_READER) CONSTANT(TICKET_WATCHER)
     CONSTANT(TICKET_RESERVATION) CONSTANT(TICKET_PRODUCER) CONSTANT(TICKET_LOST) CONSTANT(TICKET_LEASE)
     CONSTANT(TICKET_SUBSCRIPTION) CONSTANT(TICKET_CONSUMER) CONSTANT(TICKET_LAST_CONSUMER)
-    CONSTANT(WANT_ANY) CONSTANT(WANT_LATEST) CONSTANT(ENDED_WELL) CONSTANT(FEATURE_BROADCAST) CONSTANT(FEATURE_LANE)
+    CONSTANT(WANT_ANY) CONSTANT(WANT_LATEST) CONSTANT(ENDED_WELL) CONSTANT(FEATURE_BROADCAST) CONSTANT(FEATURE_FAST_PATH)
     CONSTANT(AS_ARRAY) CONSTANT(AS_TUPLE) CONSTANT(AS_DICT) CONSTANT(AS_GIVEN) CONSTANT(AS_NESTED)
     /* clang-format on */
 };
@@ -72,8 +72,9 @@ PyMODINIT_FUNC PyInit__core(void) {
     PyObject *module = PyModule_Create(&definition);
     bool ready = module && (WouldBlock = PyErr_NewException("shmstage._core.WouldBlock", NULL, NULL)) &&
                  !PyModule_AddObjectRef(module, "WouldBlock", WouldBlock) && fork_watch();
-    PyTypeObject *types[] = {&HandleType,       &DirectType,  &ViewType, &ReservationType, &PartyType,    &LeaseType,
-                             &SubscriptionType, &ReceiptType, &BellType, &WaiterType,      &ByteLockType, &RegionType};
+    PyTypeObject *types[] = {&HandleType,      &DirectType, &ViewType,         &ReservationType,
+                             &ParticipantType, &LeaseType,  &SubscriptionType, &ReceiptType,
+                             &NotifierType,    &WaiterType, &ByteLockType,     &RegionType};
     for (size_t i = 0; ready && i < sizeof types / sizeof *types; i++)
         ready = !PyModule_AddType(module, types[i]);
     for (size_t i = 0; ready && i < sizeof constants / sizeof *constants; i++)

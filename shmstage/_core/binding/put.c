@@ -5,8 +5,8 @@
 
 static u64 text_length(const Source *source) { return source->text ? (u64)PyBytes_GET_SIZE(source->text) : 0; }
 
-/* Places each payload, on a line of its own if it `is_viewed`. Returns whether the whole record can be written under
- * the lock. */
+/* Places each payload, on a cache line of its own if it `is_viewed`. Returns whether the whole record can be written
+ * under the lock. */
 static inline bool lay_out(Element *e, Insert *in, bool is_viewed) {
     bool plain = true;
     u64 size = sizeof(Record) + mask_words(&e->handle->s) * sizeof(u64);
@@ -156,7 +156,7 @@ static Status insert_row(Handle *self, Wait *w, Element *e, i64 key, bool replac
     if (status)
         return status;
     if (small && !w->written)
-        return call_in_lane(self, w, lane_put, &in) ? ST_OK : call_drive(self, w, insert_small, &in);
+        return call_on_fast_path(self, w, fast_path_put, &in) ? ST_OK : call_drive(self, w, insert_small, &in);
     if (!w->written) { /* otherwise an earlier attempt of this asyncio call has done the copy */
         if ((status = reserve_record(self, w, e, &in)))
             return status;

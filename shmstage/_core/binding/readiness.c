@@ -1,4 +1,5 @@
-/* Whether a read would block. With a Waiter, the asker stands in line as a watcher, and is woken when that changes. */
+/* Whether a read would block. With a Waiter, the asker joins the wait queue as a watcher, and is woken when that
+ * changes. */
 #include "binding.h"
 
 static Status ask(Segment *s, Call *call, void *subscription) {
@@ -9,7 +10,7 @@ static Status ask(Segment *s, Call *call, void *subscription) {
             return status;
         want = subscription_want(s, ((Hold *)subscription)->ticket);
     }
-    return line_ask(s, call, &want);
+    return wait_queue_ask(s, call, &want);
 }
 
 /* (subscription or None, patience). A read that would raise would not block. */

@@ -1,5 +1,5 @@
 /* `_core.Region`: the base of one array that shows a record without a copy. It keeps the record's View, and the
- * array's place in an alias. */
+ * array's position in an alias. */
 #include "binding.h"
 
 enum { COPIES_AFTER_A_WRITE = 64 }; /* a page that a write copies costs many times what memcpy would take for it */

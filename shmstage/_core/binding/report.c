@@ -6,16 +6,17 @@
 
 enum { BRIEF_LIMIT = 8 };
 
-/* The counts that are shown may be stale if a peer has died with a claim, a lease, a subscription or the lock. Tidying
+/* The counts that are shown may be stale if a peer has died with a claim, a lease, a subscription or the lock. Cleaning
  * up corrects them. */
 static void refresh(Handle *self, bool thorough) {
     Segment *s = &self->s;
     u64 holder = LOAD(s->h->lock);
     bool depends_on_readers = s->h->claimed || EXTENDED(s, leased) || (s->storage->is_broadcast && s->h->count);
-    if (!s->me || !(thorough || depends_on_readers || LOAD(s->h->untidy) || (holder && !peer_is_alive(s, holder))))
+    if (!s->me ||
+        !(thorough || depends_on_readers || LOAD(s->h->needs_cleanup) || (holder && !peer_is_alive(s, holder))))
         return;
     sweep(self, true);
-    upkeep(self);
+    maintain(self);
 }
 
 /* (thorough) -> (size, incomplete size, closed) */
@@ -46,8 +47,9 @@ typedef struct {
 static void note_ticket(const Segment *s, Tickets *seen, const Ticket *t) {
     u64 kind = t->kind;
     seen->views += kind_is_view(kind);
-    bool is_given_up = !kind_outlasts_owner(kind) && LOAD(t->fate) & (FATE_ABANDONED | FATE_ABORTED | FATE_ACKED);
-    is_given_up |= kind == TICKET_LEASE && OFFSET(s, t) == lane_acked(s);
+    bool is_given_up =
+        !kind_outlasts_owner(kind) && LOAD(t->outcome) & (OUTCOME_ABANDONED | OUTCOME_ABORTED | OUTCOME_ACKED);
+    is_given_up |= kind == TICKET_LEASE && OFFSET(s, t) == fast_path_acked(s);
     if (kind_is_view(kind) && !is_given_up && t->owner == LOAD(peer_of(s, t->owner)->owner))
         seen->views_by_slot[t->owner % PEER_LIMIT]++;
     if (kind == TICKET_FREE || !(ticket_list(s, kind) || kind == TICKET_LEASE) || is_given_up || seen->is_out_of_memory)
@@ -164,9 +166,9 @@ METHOD(snapshot) {
                                        "used_bytes", h->used,
                                        "range", h->identity.range,
                                        "lock_holder", lock_holder(s),
-                                       "lane_puts", lane_progress(s, SIDE_PUT).elements,
-                                       "lane_gets", lane_progress(s, SIDE_GET).elements,
-                                       "leased", leased - (leased && lane_acked(s)),
+                                       "fast_path_puts", fast_path_progress(s, SIDE_PUT).elements,
+                                       "fast_path_gets", fast_path_progress(s, SIDE_GET).elements,
+                                       "leased", leased - (leased && fast_path_acked(s)),
                                        "returned", EXTENDED(s, returned),
                                        "discards", EXTENDED(s, discards),
                                        "subscriptions_met", EXTENDED(s, subscriptions_met),
@@ -202,7 +204,7 @@ static PyObject *check_frozen(const Segment *s) {
     ticket_count_slab(&copy);
     copy.journal = copy.h->journals;
     if (rolled_back)
-        lane_count(&copy);
+        fast_path_count(&copy);
     const char *problem = rolled_back ? check_all(&copy, size) : "journal: an entry is damaged";
     munmap(copy.h, size);
     return Py_BuildValue("z", problem);
@@ -218,7 +220,7 @@ METHOD(check) {
         return NULL;
     w->timeout = 400 * MILLISECOND;
     sweep(self, true);
-    Status status = visit(self, w, check_live, &problem);
+    Status status = run_locked(self, w, check_live, &problem);
     if (status == ST_LOCK_TIMEOUT)
         return call_end(self, w, ST_OK, check_frozen(&self->s));
     return call_end(self, w, status, status ? NULL : Py_BuildValue("z", problem));

@@ -231,12 +231,12 @@ static PyObject *abort_reservation(Hold *reservation, PyObject *unused) {
         Py_RETURN_NONE;
     reservation->is_open = false;
     disconnect((Reservation *)reservation);
-    if (visit_if_free(self)) {
+    if (lock_if_free(self)) {
         if (reservation->ticket->kind == TICKET_RESERVATION)
             reservation_refund(&self->s, reservation->ticket);
         lock_release(&self->s);
     } else {
-        ticket_decide(&self->s, reservation->ticket, FATE_ABORTED);
+        ticket_decide(&self->s, reservation->ticket, OUTCOME_ABORTED);
     }
     Py_RETURN_NONE;
 }

@@ -8,7 +8,7 @@ typedef struct {
     char *data;
     int32_t device_type, device_id, rank;
     uint8_t code, bits;
-    uint16_t lanes;
+    uint16_t fast_paths;
     i64 *dims, *strides; /* in items; no strides means C order */
     u64 byte_offset;
 } Exported;
@@ -39,7 +39,7 @@ static int type_number(const Exported *e) {
     };
     if (e->code == CODE_BOOL)
         return NPY_BOOL;
-    bool is_listed = e->code <= CODE_COMPLEX && e->lanes == 1 && e->bits >= 8 && __builtin_popcount(e->bits) == 1;
+    bool is_listed = e->code <= CODE_COMPLEX && e->fast_paths == 1 && e->bits >= 8 && __builtin_popcount(e->bits) == 1;
     int number = is_listed ? by_code_and_size[e->code][__builtin_ctz(e->bits) - 3] : 0;
     return number ? number : NPY_NOTYPE;
 }

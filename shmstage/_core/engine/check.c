@@ -46,19 +46,20 @@ static bool is_zero(const void *start, u64 size) {
 
 static bool is_ticket(const Segment *s, u64 offset) { return slab_of(s, offset, s->h->slab_count) < s->h->slab_count; }
 
-static const char *check_lane(const Segment *s, u64 file_size) {
+static const char *check_fast_path(const Segment *s, u64 file_size) {
     const Extension *x = s->extension;
     u64 acked = x->sides[SIDE_GET].acked;
-    REQUIRE(!acked || (x->lane_size && is_ticket(s, acked) && acked <= file_size - sizeof(Ticket) &&
+    REQUIRE(!acked || (x->fast_path_size && is_ticket(s, acked) && acked <= file_size - sizeof(Ticket) &&
                        ((Ticket *)AT(s, acked))->kind == TICKET_LEASE),
-            "lane: what it has acknowledged is no lease");
-    REQUIRE(x->lane_size ? s->storage == &RING_STORAGE && s->h->ring && x->stock && x->spares <= STOCK_CELLS &&
-                               x->lane_size <= SMALL_RECORD && x->lane_size % LINE == 0
-                         : !x->stock && !x->spares,
-            "lane: its stock is wrong");
-    for (SideKind side = SIDE_PUT; !x->lane_size && side <= SIDE_GET; side++) {
-        Progress made = lane_progress(s, side);
-        REQUIRE(!memcmp(&made, &x->counted[side], sizeof made), "lane: the ledger misses some of its elements");
+            "fast path: what it has acknowledged is no lease");
+    REQUIRE(x->fast_path_size
+                ? s->storage == &RING_STORAGE && s->h->ring && x->free_list && x->spares <= FREE_LIST_CELLS &&
+                      x->fast_path_size <= SMALL_RECORD && x->fast_path_size % LINE == 0
+                : !x->free_list && !x->spares,
+            "fast path: its free list is wrong");
+    for (SideKind side = SIDE_PUT; !x->fast_path_size && side <= SIDE_GET; side++) {
+        Progress made = fast_path_progress(s, side);
+        REQUIRE(!memcmp(&made, &x->counted[side], sizeof made), "fast path: the ledger misses some of its elements");
     }
     return NULL;
 }
@@ -89,7 +90,7 @@ const char *check_header(const Segment *s, u64 file_size) {
                          h->reservations,
                          EXTENDED(s, discard_index),
                          EXTENDED(s, newest),
-                         EXTENDED(s, stock)};
+                         EXTENDED(s, free_list)};
     enum { USED_LISTS = TICKET_KINDS - FIRST_EXTENSION_KIND };
     const Extension *x = s->extension;
     const struct {
@@ -109,7 +110,7 @@ const char *check_header(const Segment *s, u64 file_size) {
     REQUIRE(!x || (is_zero(x->lists + USED_LISTS, sizeof x->lists - USED_LISTS * sizeof(List)) &&
                    is_zero(x->spare_ledger, sizeof x->spare_ledger) && is_zero(x->spare_lines, sizeof x->spare_lines)),
             "header: room that no feature uses is not empty");
-    TRY(x ? check_lane(s, file_size) : NULL);
+    TRY(x ? check_fast_path(s, file_size) : NULL);
     for (u64 slab = 0; x && slab < SLAB_LIMIT; slab++) {
         FreeTickets free = x->late_slabs[slab];
         bool is_late = slab >= KEPT_SLABS && slab < h->slab_count;
@@ -248,12 +249,13 @@ static const char *check_ring(Audit *a) {
     return NULL;
 }
 
-static const char *check_stock(Audit *a) {
+static const char *check_free_list(Audit *a) {
     const Extension *x = a->s->extension;
-    REQUIRE(account(a, x->stock, LINE + STOCK_CELLS * sizeof(u64), 0), "lane: its stock is not a block");
+    REQUIRE(account(a, x->free_list, LINE + FREE_LIST_CELLS * sizeof(u64), 0),
+            "fast path: its free list is not a block");
     for (u64 i = 0; i < x->spares; i++) {
-        const Record *r = account(a, *stock_cell(a->s, x->oldest_spare + i), 0, 0);
-        REQUIRE(r && r->size == x->lane_size && r->holders == ONE_HOLDER, "lane: a spare record is broken");
+        const Record *r = account(a, *free_list_cell(a->s, x->oldest_spare + i), 0, 0);
+        REQUIRE(r && r->size == x->fast_path_size && r->holders == ONE_HOLDER, "fast path: a spare record is broken");
     }
     return NULL;
 }
@@ -326,7 +328,7 @@ static const char *check_ticket(Audit *a, const Ticket *t) {
     case TICKET_WRITER:
     case TICKET_READER:
     case TICKET_WATCHER:
-        REQUIRE(is_ticket(a->s, t->bell), "waiters: one has no semaphore");
+        REQUIRE(is_ticket(a->s, t->notifier), "waiters: one has no semaphore");
         return NULL;
     case TICKET_LOST:
     case TICKET_LAST_CONSUMER:
@@ -370,7 +372,7 @@ static const char *check_reservations(const Segment *s, u64 offset, u64 path, u6
 }
 
 static bool is_kind(const Segment *s, u64 kind) {
-    return kind <= TICKET_BELL ||
+    return kind <= TICKET_NOTIFIER ||
            (s->extension && kind < TICKET_KINDS && (kind <= TICKET_DISCARD || ticket_list(s, kind)));
 }
 
@@ -438,7 +440,7 @@ static const char *audit(Audit *a) {
     TRY(check_free_space(a));
     TRY(a->s->storage->has_keys ? check_index(a, h->complete_index, check_keyed_record, h->count) : check_ring(a));
     TRY(check_index(a, h->incomplete_index, check_keyed_record, h->incomplete));
-    TRY(lane_size(a->s) ? check_stock(a) : NULL);
+    TRY(fast_path_size(a->s) ? check_free_list(a) : NULL);
     TRY(check_tickets(a));
     TRY(check_index(a, EXTENDED(a->s, discard_index), check_discard, EXTENDED(a->s, discards)));
     TRY(a->s->storage->is_broadcast ? check_broadcast(a) : NULL);

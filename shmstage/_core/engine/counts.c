@@ -1,5 +1,6 @@
-/* The counts for those who look without the lock. What a visit shows leaves out all that the lane has ever moved, and
- * whoever looks adds that. So the sum is right whether or not the ledger has caught up with the lane. */
+/* The counts for those who look without the lock. What a critical section shows leaves out all that the fast path has
+ * ever moved, and whoever looks adds that. So the sum is right whether or not the ledger has caught up with the fast
+ * path. */
 #include "engine.h"
 
 enum { TRIES = 64 };
@@ -30,7 +31,7 @@ Counts counts_now(const Segment *s) {
     const Header *h = s->h;
     for (unsigned tries = TRIES;;) {
         u64 size = LOAD(h->shown.size), taken = counts_total(s, SIDE_GET);
-        Progress in = lane_progress(s, SIDE_PUT), out = lane_progress(s, SIDE_GET);
+        Progress in = fast_path_progress(s, SIDE_PUT), out = fast_path_progress(s, SIDE_GET);
         Counts now = {.size = MAX((i64)(size + in.elements - out.elements), 0),
                       .nbytes = MAX((i64)(LOAD(h->shown.nbytes) + in.bytes - out.bytes), 0),
                       .total_in = LOAD(h->shown.total_in) + in.elements,

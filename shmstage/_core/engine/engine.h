@@ -4,7 +4,7 @@
 
 #include "engine/delivery/delivery.h"
 
-/* lock.c. A visit is lock_try or lock_take_over, then lock_enter, the work, and lock_release. */
+/* lock.c. A critical section is lock_try or lock_take_over, then lock_enter, the work, and lock_release. */
 bool lock_try(Segment *s, unsigned spins);
 bool lock_take_over(Segment *s);   /* succeeds only if whoever keeps us out is dead */
 u64 lock_holder(const Segment *s); /* whoever that is, or 0 */

@@ -20,9 +20,9 @@ FROZEN(sizeof(Ticket) == 192 && IS_AT(Ticket, kind, 0) && IS_AT(Ticket, flags, 8
        IS_AT(Ticket, next, 24) && IS_AT(Ticket, prev, 32) && IS_AT(Ticket, record, 40) &&
        IS_AT(Ticket, traceback, 40) && IS_AT(Ticket, elements, 48) && IS_AT(Ticket, bytes, 56) &&
        IS_AT(Ticket, traceback_length, 56) && IS_AT(Ticket, next_bytes, 64) && IS_AT(Ticket, key, 72) &&
-       IS_AT(Ticket, position, 72) && IS_AT(Ticket, pid, 72) && IS_AT(Ticket, since, 80) && IS_AT(Ticket, bell, 88) &&
-       IS_AT(Ticket, ready_since, 96) && IS_AT(Ticket, woken, 104) && IS_AT(Ticket, fate, 112) &&
-       IS_AT(Ticket, semaphore, 160));
+       IS_AT(Ticket, position, 72) && IS_AT(Ticket, pid, 72) && IS_AT(Ticket, since, 80) &&
+       IS_AT(Ticket, notifier, 88) && IS_AT(Ticket, ready_since, 96) && IS_AT(Ticket, woken, 104) &&
+       IS_AT(Ticket, outcome, 112) && IS_AT(Ticket, semaphore, 160));
 FROZEN(sizeof(List) == 16 && IS_AT(List, first, 0) && IS_AT(List, last, 8));
 FROZEN(sizeof(Peer) == 32 && IS_AT(Peer, owner, 0) && IS_AT(Peer, pid, 8) && IS_AT(Peer, pid_namespace, 12) &&
        IS_AT(Peer, missed_key, 16) && IS_AT(Peer, has_missed, 24) && IS_AT(Peer, detached, 28));
@@ -35,7 +35,7 @@ FROZEN(sizeof(Journal) == 4096 && IS_AT(Journal, count, 0) && IS_AT(Journal, ent
 FROZEN(sizeof(Bins) == 2600 && IS_AT(Bins, occupied, 0) && IS_AT(Bins, first, 40));
 FROZEN(sizeof(Header) == 105728 && IS_AT(Header, identity, 0) && IS_AT(Header, unlinked, 80) &&
        IS_AT(Header, extent, 88) && IS_AT(Header, peers_used, 96) && IS_AT(Header, lock, 128) &&
-       IS_AT(Header, untidy, 136) && IS_AT(Header, shown.size, 144) && IS_AT(Header, shown.incomplete, 152) &&
+       IS_AT(Header, needs_cleanup, 136) && IS_AT(Header, shown.size, 144) && IS_AT(Header, shown.incomplete, 152) &&
        IS_AT(Header, shown.nbytes, 160) && IS_AT(Header, shown.total_in, 168) && IS_AT(Header, shown.total_out, 176) &&
        IS_AT(Header, shown.closed, 184) && IS_AT(Header, count, 256) && IS_AT(Header, nbytes, 264) &&
        IS_AT(Header, total_in, 272) && IS_AT(Header, total_out, 280) && IS_AT(Header, bytes_in, 288) &&
@@ -57,16 +57,16 @@ FROZEN(LINE == 64 && PEER_LIMIT == 2048 && COMPONENT_LIMIT == 1024 && RANK_LIMIT
 FROZEN(BLOCK_FREE == 1 && BLOCK_COLD == 2 && RECORD_SINGLE == 1 && RECORD_ML_DTYPES == 2);
 FROZEN(TICKET_FREE == 0 && TICKET_WRITER == 1 && TICKET_READER == 2 && TICKET_WATCHER == 3 && TICKET_RESERVATION == 4 &&
        TICKET_PRODUCER == 5 && TICKET_LOST == 6 && TICKET_VIEW == 7 && TICKET_PEEK == 8 && TICKET_BATCH == 9 &&
-       TICKET_BELL == 10 && HEADER_LISTS == 7);
-FROZEN(WANT_BATCH == 1 && WANT_UP_TO == 2 && WANT_PEEK == 4 && WANT_URGENT == 8 && FATE_HELD == 0 &&
-       FATE_ABANDONED == 1 && FATE_PINNED == 2 && FATE_ABORTED == 4);
+       TICKET_NOTIFIER == 10 && HEADER_LISTS == 7);
+FROZEN(WANT_BATCH == 1 && WANT_UP_TO == 2 && WANT_PEEK == 4 && WANT_URGENT == 8 && OUTCOME_HELD == 0 &&
+       OUTCOME_ABANDONED == 1 && OUTCOME_PINNED == 2 && OUTCOME_ABORTED == 4);
 FROZEN(PEER_LIVE == 2048 && PEER_GENERATION == 4096 && NOBODY == 2048 && BYTE_ATTACHED == 0 && BYTE_REMOVING == 1 &&
        BYTE_ROLE == 2 && BYTE_TURN == 3 && OPEN == 0 && CLOSED == 1 && CANCELLED == 2);
 FROZEN(ONE_HOLDER == 1 && ONE_PEEKER == 0x100000001);
 
 /* Format 2 */
 FROZEN(sizeof(Extension) == 4096 && IS_AT(Extension, features, 0) && IS_AT(Extension, lists, 128) &&
-       IS_AT(Extension, tallies, 2048));
+       IS_AT(Extension, counters, 2048));
 FROZEN(FIRST_EXTENSION_KIND == 16 && EXTENSION_LISTS == 16 && BYTE_CREATING == 4 && FEATURE_WHOLE_KEYS == 1);
 FROZEN(IS_AT(Extension, late_slabs, 384) && IS_AT(Extension, clears, 832) && sizeof(FreeTickets) == 16 &&
        IS_AT(FreeTickets, count, 8) && IS_AT(Ticket, late_slab, 120) && KEPT_SLABS == 5 && BYTE_SCANNING == 5);
@@ -76,14 +76,15 @@ FROZEN(IS_AT(Extension, awaited_subscriptions, 8) && IS_AT(Extension, leased, 84
        IS_AT(Extension, subscriptions_met, 896) && IS_AT(Record, unread_by, 32) && IS_AT(Record, serial, 48) &&
        IS_AT(Ticket, serial, 72));
 FROZEN(TICKET_LEASE == 11 && TICKET_DISCARD == 12 && TICKET_SUBSCRIPTION == 16 && TICKET_CONSUMER == 17 &&
-       TICKET_LAST_CONSUMER == 18 && WANT_LATEST == 64 && ENDED_WELL == 128 && FATE_ACKED == 16 &&
+       TICKET_LAST_CONSUMER == 18 && WANT_LATEST == 64 && ENDED_WELL == 128 && OUTCOME_ACKED == 16 &&
        RECORD_DISCARDED == 4 && RECORD_LEASED_ONCE == 256 && FEATURE_BROADCAST == 2 &&
        FIRST_KEY_BYTE == 0x2000000000000000);
-FROZEN(IS_AT(Extension, lane_size, 904) && IS_AT(Extension, stock, 912) && IS_AT(Extension, oldest_spare, 920) &&
-       IS_AT(Extension, spares, 928) && IS_AT(Extension, counted, 936) && IS_AT(Extension, sides, 2176) &&
-       sizeof(Progress) == 16 && IS_AT(Progress, bytes, 8) && STOCK_CELLS == 2048 && FEATURE_LANE == 4);
+FROZEN(IS_AT(Extension, fast_path_size, 904) && IS_AT(Extension, free_list, 912) &&
+       IS_AT(Extension, oldest_spare, 920) && IS_AT(Extension, spares, 928) && IS_AT(Extension, counted, 936) &&
+       IS_AT(Extension, sides, 2176) && sizeof(Progress) == 16 && IS_AT(Progress, bytes, 8) &&
+       FREE_LIST_CELLS == 2048 && FEATURE_FAST_PATH == 4);
 FROZEN(sizeof(Side) == 256 && IS_AT(Side, lock, 0) && IS_AT(Side, seen, 8) && IS_AT(Side, lead_to_wait, 24) &&
-       IS_AT(Side, lead_to_detour, 32) && IS_AT(Side, byte_lead, 40) && IS_AT(Side, first_serial, 48) &&
+       IS_AT(Side, lead_to_fallback, 32) && IS_AT(Side, byte_lead, 40) && IS_AT(Side, first_serial, 48) &&
        IS_AT(Side, first_spare, 56) && IS_AT(Side, elements, 128) && IS_AT(Side, bytes, 136) && SIDE_PUT == 0 &&
        SIDE_GET == 1 && SIDE_SHUT == 0 && SIDE_PAUSED == 1 && SIDE_FREE == 2);
 FROZEN(IS_AT(Side, acked, 64) && IS_AT(Side, leased_record, 72) && IS_AT(Side, leased_at, 80));
@@ -97,7 +98,7 @@ FROZEN(IS_AT(Header, peers_died, 7312) && IS_AT(Header, noted_at, 7320) && IS_AT
        IS_AT(Header, noted_out, 7336) && IS_AT(Header, read_at, 7344) && IS_AT(Header, moved_at, 7352) &&
        IS_AT(Peer, is_active, 30));
 FROZEN(IS_AT(Header, peer_left_at, 7304) && RECORD_HIDDEN == 8 && WANT_REPLACE == 1024);
-FROZEN(IS_AT(Ticket, looked_at, 128) && IS_AT(Ticket, clock, 136) && FATE_LENT == 8 && WANT_ANY == 16 &&
+FROZEN(IS_AT(Ticket, looked_at, 128) && IS_AT(Ticket, clock, 136) && OUTCOME_LENT == 8 && WANT_ANY == 16 &&
        WANT_PATIENT == 32 && LENDING_BYTE(1) == 0x4000000000000001);
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");

@@ -26,12 +26,12 @@ enum {
     JOURNALS = 8,           /* peers share these out, so that each tends to stay in one core's cache */
     JOURNAL_ENTRIES = 255,  /* the most stores of one transaction */
     BINS = 320,             /* size classes of free blocks */
-    QUICK_CLASSES = 144,    /* a block of fewer lines than this can be kept in a quick list */
+    QUICK_CLASSES = 144,    /* a block of fewer cache lines than this can be kept in a quick list */
     SLAB_LIMIT = 28,        /* slabs of tickets, each twice the size of the last */
     FIRST_SLAB_TICKETS = 64,
-    KEPT_SLABS = 5,     /* are never freed. From format 2 the others are late slabs, which are. */
-    NODE_KEYS = 29,     /* of one node of an index */
-    STOCK_CELLS = 2048, /* the most spare records that the lane keeps */
+    KEPT_SLABS = 5,         /* are never freed. From format 2 the others are late slabs, which are. */
+    NODE_KEYS = 29,         /* of one node of an index */
+    FREE_LIST_CELLS = 2048, /* the most spare records that the fast path keeps */
 };
 
 /* ---- Blocks, which tile the heap ---- */
@@ -114,16 +114,16 @@ typedef enum {
     /* Each of these kinds has a list in the Header. Apart from the free tickets, it is in order of arrival. */
     TICKET_FREE = 0,
     TICKET_WRITER = 1,      /* waits for room */
-    TICKET_READER = 2,      /* waits for the next elements, in line with the other readers */
+    TICKET_READER = 2,      /* waits for the next elements, in the wait queue with the other readers */
     TICKET_WATCHER = 3,     /* waits for one key or position, and delays nobody */
     TICKET_RESERVATION = 4, /* holds room, and a record that is being written */
     TICKET_PRODUCER = 5,    /* a producing() block */
     TICKET_LOST = 6,        /* a producer that has failed or died; it outlasts its owner */
     /* These are on no list. */
-    TICKET_VIEW = 7,  /* holds a record that its owner reads or has arrays of */
-    TICKET_PEEK = 8,  /* likewise, but its owner shares the record, so no reader may write to it */
-    TICKET_BATCH = 9, /* holds a chain of records that its owner is stacking */
-    TICKET_BELL = 10, /* has the one semaphore that wakes all the waiters of an event loop */
+    TICKET_VIEW = 7,      /* holds a record that its owner reads or has arrays of */
+    TICKET_PEEK = 8,      /* likewise, but its owner shares the record, so no reader may write to it */
+    TICKET_BATCH = 9,     /* holds a chain of records that its owner is stacking */
+    TICKET_NOTIFIER = 10, /* has the one semaphore that wakes all the waiters of an event loop */
     /* From format 2. */
     TICKET_LEASE = 11,   /* holds a record or a chain, which goes back unless it is acknowledged */
     TICKET_DISCARD = 12, /* the next element under its key is dropped. It is in the index of discards. */
@@ -152,12 +152,12 @@ enum {
     WANT_REPLACE = 1024, /* a reservation that takes the place of whatever its key has */
 };
 enum {
-    FATE_HELD = 0,
-    FATE_ABANDONED = 1, /* the next lock holder is to release it */
-    FATE_PINNED = 2,    /* a forked child with no ticket of its own may be using the record, so it is not freed */
-    FATE_ABORTED = 4,   /* the next lock holder is to give back this reservation's room, or this lease's elements */
-    FATE_LENT = 8,      /* the pin lasts only while its owner's lending byte is locked */
-    FATE_ACKED = 16,    /* this lease's elements are done with, whatever else becomes of it */
+    OUTCOME_HELD = 0,
+    OUTCOME_ABANDONED = 1, /* the next lock holder is to release it */
+    OUTCOME_PINNED = 2,    /* a forked child with no ticket of its own may be using the record, so it is not freed */
+    OUTCOME_ABORTED = 4,   /* the next lock holder is to give back this reservation's room, or this lease's elements */
+    OUTCOME_LENT = 8,      /* the pin lasts only while its owner's lending byte is locked */
+    OUTCOME_ACKED = 16,    /* this lease's elements are done with, whatever else becomes of it */
 };
 /* One thing that a peer holds or waits for. A ticket never moves, so its owner may read and abandon it without the
  * lock. Others may read and wake it without the lock if its slab is kept, or while they lock BYTE_SCANNING. */
@@ -170,7 +170,7 @@ typedef struct {
     union {
         u64 record;       /* that it holds; the first, in a batch */
         u64 subscription; /* a watcher's, if it has one */
-        u64 traceback;    /* a lost producer's or consumer's: a block whose text starts at its second line, or 0 */
+        u64 traceback; /* a lost producer's or consumer's: a block whose text starts at its second cache line, or 0 */
     };
     u64 elements; /* how many a waiter wants or wants room for, or a reservation or a lease has */
     union {
@@ -184,15 +184,15 @@ typedef struct {
         u64 serial;   /* in a broadcast: the first element that a subscription, or its watcher, has not passed */
         i64 pid;      /* a producer's or consumer's, for messages */
     };
-    u64 since;         /* when a wait, a lease or a block began, in monotonic nanoseconds */
-    u64 bell;          /* the ticket whose semaphore wakes this waiter: itself, or a TICKET_BELL */
-    u64 ready_since;   /* when a waiter became able to go, or 0; a hint, outside the journal */
-    _Atomic u64 woken; /* a waiter's semaphore has been posted since it last looked; a hint, outside the journal */
-    _Atomic u64 fate;  /* FATE_...: the one word that the owner stores without the lock */
-    u64 late_slab;     /* the number of its slab if that is a late one, or else 0 */
-    u64 looked_at;     /* when a waiter with this bell last ran; a hint, outside the journal */
-    u64 clock;         /* the time namespace of `looked_at`, and likewise a hint */
-    u64 children[2];   /* of a reservation, in the tree of those that have keys */
+    u64 since;           /* when a wait, a lease or a block began, in monotonic nanoseconds */
+    u64 notifier;        /* the ticket whose semaphore wakes this waiter: itself, or a TICKET_NOTIFIER */
+    u64 ready_since;     /* when a waiter became able to go, or 0; a hint, outside the journal */
+    _Atomic u64 woken;   /* a waiter's semaphore has been posted since it last looked; a hint, outside the journal */
+    _Atomic u64 outcome; /* OUTCOME_...: the one word that the owner stores without the lock */
+    u64 late_slab;       /* the number of its slab if that is a late one, or else 0 */
+    u64 looked_at;       /* when a waiter with this notifier last ran; a hint, outside the journal */
+    u64 clock;           /* the time namespace of `looked_at`, and likewise a hint */
+    u64 children[2];     /* of a reservation, in the tree of those that have keys */
     union {
         sem_t semaphore; /* only ever wakes a sleeper, and counts nothing */
         u64 semaphore_room[4];
@@ -281,8 +281,9 @@ typedef struct {
     _Atomic u64 marks;      /* MARK_...: what readers have had, which the counts do not show */
 
     _Alignas(2 * LINE) _Atomic u64 lock; /* its holder's owner id, or 0 */
-    _Atomic u64 untidy;                  /* some ticket awaits release; set without the lock */
-    /* For those who look without the lock; copied at the end of each visit. The lane's progress is to be added. */
+    _Atomic u64 needs_cleanup;           /* some ticket awaits release; set without the lock */
+    /* For those who look without the lock; copied at the end of each critical section. The fast path's progress is to
+     * be added. */
     struct {
         _Atomic u64 size; /* `count`, less what is claimed */
         _Atomic u64 incomplete;
@@ -290,22 +291,22 @@ typedef struct {
         _Atomic u64 total_in, total_out, closed;
     } shown;
 
-    /* The ledger. Every insert and read outside the lane writes this line. */
+    /* The ledger. Every insert and read outside the fast path writes this cache line. */
     _Alignas(2 * LINE) u64 count; /* complete elements, claimed ones included */
     u64 nbytes;                   /* the cost of all that is staged and reserved */
     u64 total_in;                 /* elements that have ever become complete */
     u64 total_out;                /* elements that have ever been read and removed */
-    u64 bytes_in;                 /* the cost of all that has ever been inserted, other than in the lane */
+    u64 bytes_in;                 /* the cost of all that has ever been inserted, other than on the fast path */
     u64 bytes_out;                /* and removed by reads */
     u64 reserved;                 /* capacity that reservations take up */
     u64 cached;                   /* bytes in the quick lists */
 
     _Alignas(2 * LINE) u64 claimed; /* the oldest elements, which the first reader has gathered towards its batch */
     u64 claimed_bytes;              /* their cost. Neither counts against the limits. */
-    u64 ring;                       /* a block whose cells, from its second line on, refer to records */
+    u64 ring;                       /* a block whose cells, from its second cache line on, refer to records */
     u64 ring_size;                  /* in cells: a power of two, or 0 before the first insert */
     u64 closed;                     /* OPEN, CLOSED or CANCELLED */
-    u64 garbage;                    /* blocks to free at the end of this visit */
+    u64 garbage;                    /* blocks to free at the end of this critical section */
     u64 retired;                    /* blocks whose pages are being given back */
     u64 incomplete;                 /* keys that still lack components */
     List lists[HEADER_LISTS];       /* by TicketKind; the free tickets use `first` alone */
@@ -325,7 +326,7 @@ typedef struct {
     u64 peak;                       /* the most that `used` has been in this window of about a second */
     u64 last_peak;                  /* and in the window before */
     u64 peak_since;                 /* when this window began, in monotonic nanoseconds */
-    u64 quick[QUICK_CLASSES];       /* by size in lines: freed blocks that are kept unmerged, for reuse */
+    u64 quick[QUICK_CLASSES];       /* by size in cache lines: freed blocks that are kept unmerged, for reuse */
     Bins bins[2];                   /* of the warm free blocks, and of the cold */
     u64 reservations;               /* the root of a tree of those that have keys */
 
@@ -348,9 +349,9 @@ typedef struct {
 enum {
     FEATURE_WHOLE_KEYS = 1, /* elements are stored by key, but with no masks: each is put and taken whole */
     FEATURE_BROADCAST = 2,  /* elements are read through subscriptions */
-    FEATURE_LANE = 4,       /* a ring that may have a lane */
+    FEATURE_FAST_PATH = 4,  /* a ring that may have a fast path */
     FEATURE_MARKS = 8,      /* its lifetime may go by `marks`, so every reader must set them */
-    KNOWN_FEATURES = FEATURE_WHOLE_KEYS | FEATURE_BROADCAST | FEATURE_LANE | FEATURE_MARKS,
+    KNOWN_FEATURES = FEATURE_WHOLE_KEYS | FEATURE_BROADCAST | FEATURE_FAST_PATH | FEATURE_MARKS,
 };
 /* The free tickets of one late slab. They are used only when no earlier slab has any, so that it can empty. */
 typedef struct {
@@ -358,32 +359,33 @@ typedef struct {
     u64 count;
 } FreeTickets;
 
-/* ---- The lane, in which a ring's plain puts and gets do without the lock and the journal ---- */
+/* ---- The fast path, in which a ring's plain puts and gets do without the lock and the journal ---- */
 
 typedef enum { SIDE_PUT = 0, SIDE_GET = 1 } SideKind;
 /* What a side's lock holds when it is not an owner id. */
 enum {
     SIDE_SHUT = 0,
-    SIDE_PAUSED = 1, /* for a visit, after which it will probably be free again */
+    SIDE_PAUSED = 1, /* for a critical section, after which it will probably be free again */
     SIDE_FREE = 2,
 };
-/* What one side has done in the lane, ever. */
+/* What one side has done on the fast path, ever. */
 typedef struct {
     u64 elements, bytes;
 } Progress;
-/* The writers' or the readers' end of the lane. All of it is outside the journal. */
+/* The writers' or the readers' end of the fast path. All of it is outside the journal. */
 typedef struct {
     _Alignas(2 * LINE) _Atomic u64 lock;
     Progress seen; /* the other side's, when this one last looked */
-    /* The terms, which each visit works out anew. A lead is this side's progress less the other's. */
-    i64 lead_to_wait;   /* with this lead in elements, a call must wait */
-    i64 lead_to_detour; /* with this one it needs a visit, as the stock or the ring has run out */
-    i64 byte_lead;      /* the most that memory_limit allows a writer */
-    u64 first_serial;   /* this side's next element has this serial plus `elements`... */
-    u64 first_spare;    /* ...and likewise this place in the stock */
+    /* The terms, which each critical section works out anew. A lead is this side's progress less the other's. */
+    i64 lead_to_wait;     /* with this lead in elements, a call must wait */
+    i64 lead_to_fallback; /* with this one it needs the lock, as the free list or the ring has run out */
+    i64 byte_lead;        /* the most that memory_limit allows a writer */
+    u64 first_serial;     /* this side's next element has this serial plus `elements`... */
+    u64 first_spare;      /* ...and likewise this position in the free list */
 
-    /* Of the readers' side alone. The next lease in the lane reuses this ticket, or else the next visit releases it. */
-    _Atomic u64 acked;     /* the ticket of a lease that was acknowledged in the lane, or 0 */
+    /* Of the readers' side alone. The next lease on the fast path reuses this ticket, or else the next critical section
+     * releases it. */
+    _Atomic u64 acked;     /* the ticket of a lease that was acknowledged on the fast path, or 0 */
     u64 leased_record;     /* what the lease that reuses it takes... */
     _Atomic u64 leased_at; /* ...if `elements` comes to be this; or 0 */
 
@@ -410,18 +412,19 @@ typedef struct {
     u64 newest;            /* a broadcast's last record, for which this is a further holder */
     u64 subscriptions;     /* the ordinary ones, which read every element */
     u64 subscriptions_met; /* the most that there have been at once, of both sorts, up to the awaited number */
-    u64 lane_size;         /* of each record that the lane moves; 0 while there is no lane */
-    u64 stock;             /* a block whose STOCK_CELLS, from its second line on, refer to spare records of that size */
-    u64 oldest_spare;      /* its cell is this modulo STOCK_CELLS */
-    u64 spares;            /* how many there are */
-    Progress counted[2];   /* by side: how much of its progress the ledger includes */
-    u64 heaped;            /* so many of the last `disordered` cells are a heap, whose root is the very last */
+    u64 fast_path_size;    /* of each record that the fast path moves; 0 while there is no fast path */
+    /* A block whose FREE_LIST_CELLS, from its second cache line on, refer to spare records of that size. */
+    u64 free_list;
+    u64 oldest_spare;             /* its cell is this modulo FREE_LIST_CELLS */
+    u64 spares;                   /* how many there are */
+    Progress counted[2];          /* by side: how much of its progress the ledger includes */
+    u64 heaped;                   /* so many of the last `disordered` cells are a heap, whose root is the very last */
     u64 unused_parts[SLAB_LIMIT]; /* by late slab: a bit for each 64th of it that is known to have only free tickets */
     u64 spare_ledger[106];        /* counts, and references to blocks */
 
     /* For protocols that do without the lock. Each has a pair of cache lines, as the CPU fetches them in pairs. */
-    _Alignas(2 *
-             LINE) _Atomic u64 tallies[16]; /* that any peer adds to, such as a cache's hits; the engine ignores them */
+    /* Any peer adds to the counters, as for a cache's hits. The engine ignores them. */
+    _Alignas(2 * LINE) _Atomic u64 counters[16];
     Side sides[2];
     u64 spare_lines[11][16];
 } Extension;

@@ -1,6 +1,6 @@
 /* The lock. Its word names the holder, so anyone can ask the kernel whether the holder lives, and
- * take over if not. Visits are short and nobody sleeps on the word, so unlocking is one store.
- * Its holder keeps the lane paused, and so has the whole segment to itself. */
+ * take over if not. Critical sections are short and nobody sleeps on the word, so unlocking is one store.
+ * Its holder keeps the fast path paused, and so has the whole segment to itself. */
 #include "engine.h"
 
 bool lock_try(Segment *s, unsigned spins) {
@@ -11,7 +11,7 @@ bool lock_try(Segment *s, unsigned spins) {
             prefetch(&s->h->count, 1);
             prefetch(s->last_quick_list ? s->last_quick_list : &s->h->count, 1);
             CRASH_POINT();
-            if (lane_pause(s, 4 * spins, false))
+            if (fast_path_pause(s, 4 * spins, false))
                 return true;
             STORE(s->h->lock, 0);
             return false;
@@ -28,21 +28,21 @@ bool lock_try(Segment *s, unsigned spins) {
 bool lock_take_over(Segment *s) {
     u64 holder = LOAD(s->h->lock);
     /* We never ask for the lock while we hold it. So our own id there is damage, and is treated as a dead holder's. */
-    if ((holder ? holder != s->me && peer_is_alive(s, holder) : !lane_holder(s)) ||
+    if ((holder ? holder != s->me && peer_is_alive(s, holder) : !fast_path_holder(s)) ||
         !atomic_compare_exchange_strong(&s->h->lock, &holder, s->me))
         return false;
     CRASH_POINT();
-    if (!lane_pause(s, 0, true)) {
+    if (!fast_path_pause(s, 0, true)) {
         STORE(s->h->lock, holder ? NOBODY : 0);
         return false;
     }
-    s->took_over = holder != 0; /* a call that dies in the lane leaves nothing to undo */
+    s->took_over = holder != 0; /* a call that dies on the fast path leaves nothing to undo */
     return true;
 }
 
 u64 lock_holder(const Segment *s) {
-    u64 in_lane = lane_holder(s);
-    return in_lane ? in_lane : LOAD(s->h->lock);
+    u64 on_fast_path = fast_path_holder(s);
+    return on_fast_path ? on_fast_path : LOAD(s->h->lock);
 }
 
 bool lock_recover(Segment *s) {
@@ -54,7 +54,7 @@ bool lock_recover(Segment *s) {
     ticket_count_slab(s);
     peer_sweep(s);
     s->wakes_watchers = true;
-    STORE(s->h->untidy, 1);
+    STORE(s->h->needs_cleanup, 1);
     return true;
 }
 
@@ -64,14 +64,15 @@ bool lock_enter(Segment *s) {
     if (s->took_over && !lock_recover(s))
         return false;
     WATCH_LEDGER(s);
-    lane_count(s);
-    lane_release_acked(s);
-    if (LOAD(s->h->untidy)) {
-        /* An exchange and not a store, so that the scan sees the fate of every ticket whose owner has set this flag. */
-        atomic_exchange(&s->h->untidy, 0);
+    fast_path_count(s);
+    fast_path_release_acked(s);
+    if (LOAD(s->h->needs_cleanup)) {
+        /* An exchange and not a store, so that the scan sees the outcome of every ticket whose owner has set this flag.
+         */
+        atomic_exchange(&s->h->needs_cleanup, 0);
         if (s->h->clearing)
             stream_clear(s);
-        tickets_tidy(s);
+        tickets_clean_up(s);
     }
     return true;
 }
@@ -81,14 +82,14 @@ void lock_release(Segment *s) {
     journal_commit(s);
     if (h->garbage)
         heap_collect_garbage(s);
-    line_wake(s);
-    lane_review(s);
+    wait_queue_wake(s);
+    fast_path_review(s);
     WATCH_LEDGER(NULL);
     counts_show(s);
-    lane_resume(s);
+    fast_path_resume(s);
     CRASH_POINT();
     STORE(h->lock, 0);
     CRASH_POINT();
-    while (s->bell_count)
-        sem_post(&s->bells[--s->bell_count]->semaphore);
+    while (s->notifier_count)
+        sem_post(&s->notifiers[--s->notifier_count]->semaphore);
 }

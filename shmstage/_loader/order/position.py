@@ -127,9 +127,9 @@ class Position:
         self.loaded_seeds: frozenset[int] | None = None  # the base seeds that a loaded state had used
 
     def copy(self, counter: EpochCounter) -> Position:
-        twin = copy.copy(self)
-        twin.counter, twin.latest = counter, self.latest.copy()
-        return twin
+        clone = copy.copy(self)
+        clone.counter, clone.latest = counter, self.latest.copy()
+        return clone
 
     def overrules(self, caller: Caller) -> bool:
         """Whether the epoch that this caller tells the samplers is wrong, since it counts from 0 after a resume."""

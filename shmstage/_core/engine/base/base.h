@@ -14,7 +14,7 @@
     X(OK)                                                                                       \
     X(WAIT)         /* there is no element or no room yet */                                    \
     X(DEFER)        /* there is, but an earlier waiter is on its way to go first */             \
-    X(DETOUR)       /* the lane cannot serve this call, so it needs a visit */                  \
+    X(FALLBACK)       /* the fast path cannot serve this call, so it needs the lock */                  \
     X(REFUSED)      /* the reader's `accept` did not take the batch */                          \
     X(RAISED)       /* a Python exception is set */                                             \
     X(TIMEOUT)                                                                                  \
@@ -58,19 +58,19 @@ typedef struct {
     u64 detail;           /* the number that goes with the last Status */
     bool is_patient;      /* its calls have WANT_PATIENT */
     bool took_over;       /* the lock came from a dead holder, whose work is not yet undone */
-    bool added;           /* this visit has completed an element... */
+    bool added;           /* this critical section has completed an element... */
     i64 added_key;        /* ...under this key */
-    bool wakes_watchers;  /* this visit must look at every watcher, as a dead holder may not have */
+    bool wakes_watchers;  /* this critical section must look at every watcher, as a dead holder may not have */
     u64 lender;           /* an owner whose views wait to be released until its children are done, or 0 */
-    u64 *last_quick_list; /* which the next visit will probably use too */
+    u64 *last_quick_list; /* which the next critical section will probably use too */
     struct {
         u64 size, streak; /* its last so many reads were plain gets of records of this size */
         bool varies;      /* or of smaller ones */
-        u64 builds;       /* how often it has built a lane */
-        u64 misfits;      /* rises with each insert or read that is not for the lane, and falls with the others */
+        u64 builds;       /* how often it has built a fast path */
+        u64 bypasses;     /* rises with each insert or read that is not for the fast path, and falls with the others */
     } traffic;
-    unsigned bell_count;
-    Ticket *bells[16]; /* whose semaphores are to be posted once the lock is free */
+    unsigned notifier_count;
+    Ticket *notifiers[16]; /* whose semaphores are to be posted once the lock is free */
 } Segment;
 
 #define AT(s, offset) ((void *)((char *)(s)->h + (offset)))
@@ -86,7 +86,7 @@ static inline void *follow(const Segment *s, u64 offset) { return offset ? AT(s,
 /* A word of the Extension's ledger. Format 1 lacks them, and behaves as if all were 0. */
 #define EXTENDED(s, word) ((s)->extension ? (s)->extension->word : 0)
 
-/* Starts to fetch lines that we are about to write, so that a visit's cache misses overlap. */
+/* Starts to fetch cache lines that we are about to write, so that a critical section's cache misses overlap. */
 static inline void prefetch(const void *start, u64 lines) {
     for (const char *line = start; lines--; line += LINE)
 #if defined(__x86_64__)

@@ -9,7 +9,7 @@ __attribute__((visibility("default"), used)) Faults faults;
 
 /* The segment whose lock we hold, and what it was like at the last commit. A process holds one lock at a time. */
 static const Header *watched;
-static u64 header_before[offsetof(Header, next_sweep) / 8], extension_before[offsetof(Extension, tallies) / 8];
+static u64 header_before[offsetof(Header, next_sweep) / 8], extension_before[offsetof(Extension, counters) / 8];
 
 void faults_watch_ledger(const Segment *s) {
     watched = s ? s->h : NULL;

@@ -49,8 +49,8 @@ void peer_adopt(Segment *s, u64 owner) {
 }
 
 void peer_leave(Segment *s) {
-    if (s->lender) /* whoever tidies next watches for its children in our place */
-        atomic_exchange(&s->h->untidy, 1);
+    if (s->lender) /* whoever cleans up next watches for its children in our place */
+        atomic_exchange(&s->h->needs_cleanup, 1);
     STORE(peer_of(s, s->me)->owner, s->me & ~(u64)PEER_LIVE);
     s->me = 0;
 }
@@ -68,7 +68,8 @@ bool peer_has_company(const Segment *s, bool detached) {
     return false;
 }
 
-/* If we are killed between freeing a slot and setting `untidy`, the peer that then frees our own slot sets it. */
+/* If we are killed between freeing a slot and setting `needs_cleanup`, the peer that then frees our own slot sets it.
+ */
 void peer_sweep(Segment *s) {
     u64 used = MIN(LOAD(s->h->peers_used), PEER_LIMIT);
     for (Peer *peer = s->h->peers; peer < s->h->peers + used; peer++) {
@@ -79,7 +80,7 @@ void peer_sweep(Segment *s) {
                 atomic_fetch_add(&s->h->peers_died, 1);
             CRASH_POINT();
             STORE(s->h->peer_left_at, os_now());
-            atomic_exchange(&s->h->untidy, 1);
+            atomic_exchange(&s->h->needs_cleanup, 1);
         }
     }
 }

@@ -10,7 +10,8 @@ void claim_release(Segment *s) {
     }
 }
 
-/* The first reader that is not absent, if it wants a batch. Absent ones before it then go to the end of the line. */
+/* The first reader that is not absent, if it wants a batch. Absent ones before it then go to the end of the wait queue.
+ */
 static const Ticket *claimant(Segment *s) {
     u64 now = os_coarse_now();
     Ticket *reader = ticket_first(s, TICKET_READER);

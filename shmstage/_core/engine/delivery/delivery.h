@@ -38,11 +38,11 @@ Ticket *ticket_new(Segment *s, TicketKind kind, u64 record);
 void ticket_become(Segment *s, Ticket *t, TicketKind kind);
 /* For a ticket whose records, and its hold on them, have gone back to the storage. It is still to be released. */
 void ticket_hand_back(Segment *s, Ticket *t, bool is_batch);
-/* Needs no lock. Adds a FATE_..., on which the next holder acts. */
-void ticket_decide(Segment *s, Ticket *t, u64 fate);
+/* Needs no lock. Adds an OUTCOME_..., on which the next holder acts. */
+void ticket_decide(Segment *s, Ticket *t, u64 outcome);
 /* Needs no lock. Unless it is only lent, the pin is for good. */
 void ticket_pin(Ticket *t, bool is_lent);
-static inline bool ticket_is_pinned(const Ticket *t) { return LOAD(t->fate) & FATE_PINNED; }
+static inline bool ticket_is_pinned(const Ticket *t) { return LOAD(t->outcome) & OUTCOME_PINNED; }
 /* Its owner has abandoned it, or has been found dead. A discard is one too once its owner has detached. */
 bool ticket_is_orphan(const Segment *s, const Ticket *t);
 /* A waiter that cannot run: it is stopped, or inside a signal handler, or its event loop is not running. */
@@ -92,7 +92,7 @@ bool key_is_leased(const Segment *s, i64 key);
 bool keys_are_stalled(const Segment *s);
 bool keys_may_overtake(const Segment *s); /* a writer may be able to go though one before it must wait */
 
-/* ---- verdict.c ---- */
+/* ---- admission.c ---- */
 
 /* What a call needs in order to go. The fields are those of its ticket. */
 typedef struct {
@@ -100,13 +100,13 @@ typedef struct {
     u64 flags, elements, bytes, next_bytes;
     i64 key_or_position;
 } Want;
-/* What the waiters before it in line want, in all. */
+/* What the waiters before it in the wait queue want, in all. */
 typedef struct {
     u64 elements, bytes;
     bool is_moving; /* one of them has been woken within GRACE */
 } Ahead;
 /* ST_OK, ST_WAIT, ST_DEFER, or why the call can never go. It changes nothing. */
-Status verdict(const Segment *s, const Want *want, Ahead ahead);
+Status admission(const Segment *s, const Want *want, Ahead ahead);
 /* It is closed, and no insert that began before can still arrive. */
 bool stream_has_ended(const Segment *s);
 
@@ -115,25 +115,27 @@ bool stream_has_ended(const Segment *s);
 void claim_extend(Segment *s); /* may commit */
 void claim_release(Segment *s);
 
-/* ---- line.c ---- */
+/* ---- wait_queue.c ---- */
 
-/* What one call keeps from visit to visit. */
+/* What one call keeps between its critical sections. */
 typedef struct {
-    Ticket *place; /* in line, once it has joined */
-    Ticket *bell;  /* its event loop's, or NULL */
-    bool joins;    /* if it must wait, it takes a place; otherwise it is just told so */
-    u64 due;       /* when a batch with a max_wait goes as it is; 0 while it has no element */
+    Ticket *entry;    /* in the wait queue, once it has joined */
+    Ticket *notifier; /* its event loop's, or NULL */
+    bool joins;       /* if it must wait, it joins the wait queue; otherwise it is just told so */
+    u64 due;          /* when a batch with a max_wait goes as it is; 0 while it has no element */
 } Call;
-/* May commit. Returns the call's verdict, and keeps its place in line up to date. With ST_OK no transaction is open. */
-Status line_ask(Segment *s, Call *call, const Want *want);
-void line_leave(Segment *s, Call *call); /* does nothing without a place */
-void line_remove(Segment *s, Ticket *place);
-void line_hurry_writers(Segment *s, i64 key); /* may commit. Lets the waiting writers of a key past the limits. */
-void line_wake_subscribers(Segment *s, const Ticket *subscription); /* those who wait in this one, which is ending */
+/* May commit. Returns whether the call is admitted, and keeps its entry in the wait queue up to date. With ST_OK no
+ * transaction is open. */
+Status wait_queue_ask(Segment *s, Call *call, const Want *want);
+void wait_queue_leave(Segment *s, Call *call); /* does nothing without an entry */
+void wait_queue_remove(Segment *s, Ticket *entry);
+void wait_queue_hurry_writers(Segment *s, i64 key); /* may commit. Lets the waiting writers of a key past the limits. */
+/* Those who wait in this one, which is ending. */
+void wait_queue_wake_subscribers(Segment *s, const Ticket *subscription);
 /* May commit. Finds the waiters that can now go. lock_release calls it, and posts their semaphores. */
-void line_wake(Segment *s);
+void wait_queue_wake(Segment *s);
 /* Needs no lock. Wakes one peer's waiters, or with 0 everyone's, whether or not they can go. */
-void line_wake_all(Segment *s, u64 owner);
+void wait_queue_wake_all(Segment *s, u64 owner);
 
 /* ---- lease.c ---- */
 
@@ -157,19 +159,20 @@ void discard_end(Segment *s, Ticket *t);
 void discard_spend(Segment *s, i64 key);     /* ends the one that is pending for this key */
 void discard_arrival(Segment *s, Record *r); /* in place of adding what completes a key that is discarded */
 
-/* ---- party.c: producing() and consuming() blocks ---- */
+/* ---- participant.c: producing() and consuming() blocks ---- */
 
-Status party_begin(Segment *s, TicketKind kind, Ticket **t); /* may commit */
-/* May commit. A party that has failed or died has a traceback, if an empty one. One that has ended well has NULL. */
-void party_end(Segment *s, Ticket *t, const char *traceback, u64 length);
+Status participant_begin(Segment *s, TicketKind kind, Ticket **t); /* may commit */
+/* May commit. A participant that has failed or died has a traceback, if an empty one. One that has ended well has NULL.
+ */
+void participant_end(Segment *s, Ticket *t, const char *traceback, u64 length);
 
 /* ---- release.c ---- */
 
 /* Gives back a reservation's room. Its ticket goes on as a view of the record. */
 void reservation_refund(Segment *s, Ticket *t);
 void ticket_release(Segment *s, Ticket *t); /* commits */
-void tickets_tidy(Segment *s);              /* may commit. Releases every orphan, and acts on every fate. */
-void tickets_recall(Segment *s); /* needs no lock. Calls for tidying once the children of `lender` are done. */
+void tickets_clean_up(Segment *s);          /* may commit. Releases every orphan, and acts on every outcome. */
+void tickets_recall(Segment *s); /* needs no lock. Calls for cleanup once the children of `lender` are done. */
 
 /* ---- stream.c ---- */
 
@@ -178,8 +181,8 @@ void stream_clear(Segment *s); /* commits */
 
 /* ---- insert.c and read.c ---- */
 
-/* One visit's work. It may commit, and leaves its last transaction for lock_release to commit. If it fails, no element
- * has been added or removed, and with ST_WAIT or ST_DEFER it can be tried again. */
+/* One critical section's work. It may commit, and leaves its last transaction for lock_release to commit. If it fails,
+ * no element has been added or removed, and with ST_WAIT or ST_DEFER it can be tried again. */
 typedef Status Operation(Segment *s, Call *call, void *argument);
 
 typedef struct {
@@ -191,7 +194,7 @@ typedef struct {
     Ticket *reservation;            /* from insert_reserve, for insert_publish */
     TicketKind keeps;               /* TICKET_VIEW or TICKET_PEEK, if the writer's arrays outlast insert_publish */
 } Insert;
-Operation insert_small;   /* in one visit */
+Operation insert_small;   /* in one critical section */
 Operation insert_reserve; /* the caller then fills the record without the lock */
 Operation insert_publish;
 
@@ -200,9 +203,10 @@ typedef struct Read {
     Selection selection;                                  /* the caller sets its mask */
     bool (*accept)(const Segment *, const struct Read *); /* is shown the selection before anything is removed */
     void *reader;                                         /* for `accept` */
-    void *buffer;  /* room for a SMALL_RECORD, or NULL. Copying one there saves the visit that would release it. */
-    bool is_lease; /* what is removed is only leased. There must be no `buffer`. */
-    u64 max_wait;  /* with WANT_ANY: how long a batch that has one element waits for the others */
+    /* Room for a SMALL_RECORD, or NULL. Copying one there saves the critical section that would release it. */
+    void *buffer;
+    bool is_lease;        /* what is removed is only leased. There must be no `buffer`. */
+    u64 max_wait;         /* with WANT_ANY: how long a batch that has one element waits for the others */
     Ticket *subscription; /* for read_next */
 
     Record *record; /* the result: the first record, or its copy in `buffer` */
@@ -222,32 +226,33 @@ Operation read_batch; /* likewise for several, of a ring. A batch that is refuse
 Operation read_next;  /* select, hold, and pass the subscription's next element. One that is refused is only peeked. */
 Operation read_undo;  /* puts back what one of those three took, unless it was leased */
 
-/* ---- lane.c. These need no lock. ---- */
+/* ---- fast_path.c. These need no lock. ---- */
 
-enum { MISFIT = 4 }; /* a call that finds a lane and cannot use it costs about what this many others save */
-static inline void lane_note_misfit(Segment *s) { s->traffic.misfits += lane_size(s) ? MISFIT : 0; }
+enum { BYPASS = 4 }; /* a call that finds a fast path and cannot use it costs about what this many others save */
+static inline void fast_path_note_bypass(Segment *s) { s->traffic.bypasses += fast_path_size(s) ? BYPASS : 0; }
 
-/* A call's work in the lane: ST_OK, ST_DETOUR, or ST_WAIT with the other side's total so far as the detail. */
+/* A call's work on the fast path: ST_OK, ST_FALLBACK, or ST_WAIT with the other side's total so far as the detail. */
 typedef Status Shortcut(Segment *s, void *argument);
-Shortcut lane_put;                                       /* in place of insert_small */
-Shortcut lane_get;                                       /* in place of read_take, for a Read that has a buffer */
-Shortcut lane_lease;                                     /* in place of read_take, for a lease */
-Progress lane_progress(const Segment *s, SideKind side); /* zero in format 1 */
+Shortcut fast_path_put;                                       /* in place of insert_small */
+Shortcut fast_path_get;                                       /* in place of read_take, for a Read that has a buffer */
+Shortcut fast_path_lease;                                     /* in place of read_take, for a lease */
+Progress fast_path_progress(const Segment *s, SideKind side); /* zero in format 1 */
 /* Acknowledges a lease and gives up its ticket, or else returns false. No array may point into its record. */
-bool lane_ack(Segment *s, Ticket *t);
-u64 lane_acked(const Segment *s);                /* the ticket that this has left, which `leased` still counts; or 0 */
-bool lane_lease_is_unfinished(const Segment *s); /* a lease has committed, and has yet to update its ticket */
+bool fast_path_ack(Segment *s, Ticket *t);
+u64 fast_path_acked(const Segment *s); /* the ticket that this has left, which `leased` still counts; or 0 */
+bool fast_path_lease_is_unfinished(const Segment *s); /* a lease has committed, and has yet to update its ticket */
 
-/* ---- gate.c: the lane as a visit sees it ---- */
+/* ---- gate.c: the fast path as a critical section sees it ---- */
 
-u64 lane_holder(const Segment *s); /* needs no lock. The owner id of a peer that is in the lane, or 0. */
-/* Keeps both sides out of the lane, or fails if one is busy. With `probes` it takes a side over from the dead. */
-bool lane_pause(Segment *s, unsigned spins, bool probes);
-void lane_count(Segment *s); /* may commit. Brings the ledger up to date, which must precede all else in a visit. */
-/* A visit tells of each element that it inserts or takes: its record's size if the lane serves such calls, or else 0.
- */
-void lane_note_insert(Segment *s, u64 size);
-void lane_note_take(Segment *s, u64 size);
-void lane_release_acked(Segment *s); /* may commit. It must precede tidying, which would give that element back. */
-void lane_review(Segment *s);        /* may commit. Builds or removes the lane, as this handle's traffic suggests. */
-void lane_resume(Segment *s);        /* between transactions, when the visit has nothing more to change */
+u64 fast_path_holder(const Segment *s); /* needs no lock. The owner id of a peer that is on the fast path, or 0. */
+/* Keeps both sides out of the fast path, or fails if one is busy. With `probes` it takes a side over from the dead. */
+bool fast_path_pause(Segment *s, unsigned spins, bool probes);
+/* May commit. Brings the ledger up to date, which must precede all else in a critical section. */
+void fast_path_count(Segment *s);
+/* A critical section tells of each element that it inserts or takes: its record's size if the fast path serves such
+ * calls, or else 0. */
+void fast_path_note_insert(Segment *s, u64 size);
+void fast_path_note_take(Segment *s, u64 size);
+void fast_path_release_acked(Segment *s); /* may commit. It must precede cleanup, which would give that element back. */
+void fast_path_review(Segment *s); /* may commit. Builds or removes the fast path, as this handle's traffic suggests. */
+void fast_path_resume(Segment *s); /* between transactions, when the critical section has nothing more to change */

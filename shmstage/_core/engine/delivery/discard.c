@@ -21,7 +21,7 @@ Status discard_key(Segment *s, i64 key, bool or_next, bool *was_there) {
         ADD(s, x->discards, 1);
     }
     journal_commit(s);
-    line_hurry_writers(s, key);
+    wait_queue_hurry_writers(s, key);
     return ST_OK;
 }
 

@@ -1,18 +1,18 @@
-/* The lane as a visit sees it. Each visit pauses both sides, adds what they have done to the ledger, and at its end
- * sets their terms anew. The elements themselves are in the ring all along, so that takes the same time however many
- * pass. */
+/* The fast path as a critical section sees it. Each critical section pauses both sides, adds what they have done to the
+ * ledger, and at its end sets their terms anew. The elements themselves are in the ring all along, so that takes the
+ * same time however many pass. */
 #include "delivery.h"
 
 #define NO_LIMIT (INT64_MAX / 2)
 enum {
-    FIRST_STREAK = 8, /* reads that one size suits, after which a handle builds a lane. It doubles each time... */
+    FIRST_STREAK = 8, /* reads that one size suits, after which a handle builds a fast path. It doubles each time... */
     DOUBLINGS = 7,    /* ...so that mixed traffic does not keep building and removing it */
-    TOO_MANY_MISFITS = 4 * MISFIT,
-    LONGEST_LINE = 128, /* with more waiters than this on one side, the lane stays shut */
+    TOO_MANY_BYPASSES = 4 * BYPASS,
+    LONGEST_WAIT_QUEUE = 128, /* with more waiters than this on one side, the fast path stays shut */
 };
 
-u64 lane_holder(const Segment *s) {
-    for (SideKind side = SIDE_PUT; lane_size(s) && side <= SIDE_GET; side++) {
+u64 fast_path_holder(const Segment *s) {
+    for (SideKind side = SIDE_PUT; fast_path_size(s) && side <= SIDE_GET; side++) {
         u64 state = LOAD(s->extension->sides[side].lock);
         if (state > SIDE_FREE)
             return state;
@@ -35,8 +35,8 @@ static bool pause_side(Segment *s, Side *side, unsigned spins, bool probes) {
     }
 }
 
-bool lane_pause(Segment *s, unsigned spins, bool probes) {
-    if (!lane_size(s))
+bool fast_path_pause(Segment *s, unsigned spins, bool probes) {
+    if (!fast_path_size(s))
         return true;
     bool has_puts = pause_side(s, &s->extension->sides[SIDE_PUT], spins, probes);
     return pause_side(s, &s->extension->sides[SIDE_GET], spins, probes) && has_puts;
@@ -44,7 +44,7 @@ bool lane_pause(Segment *s, unsigned spins, bool probes) {
 
 /* What a side has done since it was last counted. */
 static Progress count_side(Segment *s, SideKind side) {
-    Progress made = lane_progress(s, side), *counted = &s->extension->counted[side];
+    Progress made = fast_path_progress(s, side), *counted = &s->extension->counted[side];
     Progress more = {made.elements - counted->elements, made.bytes - counted->bytes};
     if (more.elements) {
         SET(s, counted->elements, made.elements);
@@ -60,20 +60,20 @@ static void finish_lease(Segment *s) {
         return;
     Ticket *t = AT(s, side->acked);
     SET(s, t->record, side->leased_record);
-    SET(s, t->fate, FATE_ABANDONED);
+    SET(s, t->outcome, OUTCOME_ABANDONED);
     SET(s, side->acked, 0);
-    STORE(s->h->untidy, 1);
+    STORE(s->h->needs_cleanup, 1);
 }
 
-void lane_count(Segment *s) {
-    if (!lane_size(s))
+void fast_path_count(Segment *s) {
+    if (!fast_path_size(s))
         return;
     MAY_COMMIT(s);
     Header *h = s->h;
     Progress in = count_side(s, SIDE_PUT), out = count_side(s, SIDE_GET);
     if (!in.elements && !out.elements)
         return;
-    if (lane_lease_is_unfinished(s))
+    if (fast_path_lease_is_unfinished(s))
         finish_lease(s);
     ADD(s, h->count, in.elements - out.elements);
     ADD(s, h->nbytes, in.bytes - out.bytes);
@@ -84,48 +84,49 @@ void lane_count(Segment *s) {
     journal_commit(s);
 }
 
-void lane_release_acked(Segment *s) {
-    Ticket *t = lane_size(s) ? follow(s, lane_acked(s)) : NULL;
+void fast_path_release_acked(Segment *s) {
+    Ticket *t = fast_path_size(s) ? follow(s, fast_path_acked(s)) : NULL;
     if (!t)
         return;
     MAY_COMMIT(s);
     SET(s, s->extension->sides[SIDE_GET].acked, 0);
-    SET(s, t->fate, FATE_ACKED | FATE_ABANDONED);
+    SET(s, t->outcome, OUTCOME_ACKED | OUTCOME_ABANDONED);
     journal_commit(s);
     ticket_release(s, t);
-    /* Puts that find no spare make visits, so no lease would find a ticket in the lane, and none would add a spare. */
+    /* Puts that find no spare take the lock, so no lease would find a ticket on the fast path, and none would add a
+     * spare. */
     if (!s->extension->spares && !s->h->closed) {
         journal_commit(s);
-        stock_add(s); /* for this visit, which may be a put */
-        stock_add(s);
+        free_list_add(s); /* for this critical section, which may be a put */
+        free_list_add(s);
     }
 }
 
-void lane_note_insert(Segment *s, u64 size) {
-    if (!lane_takes(s, size))
-        lane_note_misfit(s);
+void fast_path_note_insert(Segment *s, u64 size) {
+    if (!fast_path_takes(s, size))
+        fast_path_note_bypass(s);
 }
 
-void lane_note_take(Segment *s, u64 size) {
-    lane_note_insert(s, size);
+void fast_path_note_take(Segment *s, u64 size) {
+    fast_path_note_insert(s, size);
     u64 largest = MAX(size, s->traffic.size);
-    bool goes_on = s->traffic.streak && (size == s->traffic.size || lane_may_round_to(s, largest));
-    s->traffic.streak = size && !lane_size(s) ? 1 + (goes_on ? s->traffic.streak : 0) : 0;
+    bool goes_on = s->traffic.streak && (size == s->traffic.size || fast_path_may_round_to(s, largest));
+    s->traffic.streak = size && !fast_path_size(s) ? 1 + (goes_on ? s->traffic.streak : 0) : 0;
     s->traffic.varies = goes_on && (s->traffic.varies || size != s->traffic.size);
     s->traffic.size = goes_on ? largest : size;
 }
 
-void lane_review(Segment *s) {
-    if (s->traffic.misfits >= TOO_MANY_MISFITS) {
-        s->traffic.misfits = 0;
-        stock_remove(s);
+void fast_path_review(Segment *s) {
+    if (s->traffic.bypasses >= TOO_MANY_BYPASSES) {
+        s->traffic.bypasses = 0;
+        free_list_remove(s);
     } else if (s->traffic.streak >= (u64)FIRST_STREAK << s->traffic.builds) {
-        s->traffic.streak = s->traffic.misfits = 0;
+        s->traffic.streak = s->traffic.bypasses = 0;
         s->traffic.builds = MIN(s->traffic.builds + 1, DOUBLINGS);
         u64 size = s->traffic.size,
             roomy = MIN(round_up(size + size / 4, LINE), SMALL_RECORD); /* for those yet unseen */
-        if (EXTENDED(s, features) & FEATURE_LANE && !lane_size(s))
-            stock_create(s, s->traffic.varies && lane_may_round_to(s, roomy) ? roomy : size);
+        if (EXTENDED(s, features) & FEATURE_FAST_PATH && !fast_path_size(s))
+            free_list_create(s, s->traffic.varies && fast_path_may_round_to(s, roomy) ? roomy : size);
     }
 }
 
@@ -133,10 +134,10 @@ void lane_review(Segment *s) {
 static bool add_up(const Segment *s, TicketKind kind, Progress *wanted) {
     unsigned waiters = 0;
     FOR_LIST(s, t, kind) {
-        if (++waiters > LONGEST_LINE)
+        if (++waiters > LONGEST_WAIT_QUEUE)
             return false;
-        wanted->elements += MIN(t->elements, NO_LIMIT / LONGEST_LINE);
-        wanted->bytes += MIN(t->bytes, NO_LIMIT / LONGEST_LINE);
+        wanted->elements += MIN(t->elements, NO_LIMIT / LONGEST_WAIT_QUEUE);
+        wanted->bytes += MIN(t->bytes, NO_LIMIT / LONGEST_WAIT_QUEUE);
     }
     return true;
 }
@@ -146,7 +147,7 @@ static i64 left_of(u64 limit, u64 taken) { return limit ? (i64)(MIN(limit, NO_LI
 /* How much further a side may get ahead of the other, and where its next element is. */
 typedef struct {
     bool is_open;
-    i64 until_wait, until_detour, bytes;
+    i64 until_wait, until_fallback, bytes;
     u64 serial, spare;
 } Terms;
 
@@ -155,7 +156,7 @@ static void resume_side(Segment *s, SideKind kind, Terms terms) {
     Progress own = s->extension->counted[kind], other = s->extension->counted[!kind];
     side->seen = other;
     side->lead_to_wait = (i64)(own.elements - other.elements) + terms.until_wait;
-    side->lead_to_detour = (i64)(own.elements - other.elements) + terms.until_detour;
+    side->lead_to_fallback = (i64)(own.elements - other.elements) + terms.until_fallback;
     side->byte_lead = (i64)(own.bytes - other.bytes) + terms.bytes;
     side->first_serial = terms.serial - own.elements;
     side->first_spare = terms.spare - own.elements;
@@ -165,8 +166,8 @@ static void resume_side(Segment *s, SideKind kind, Terms terms) {
 
 /* The waiters' share is set aside, as it is from any newcomer. A side opens only if those who wait for it have their
  * whole share already, and so have been woken or are about to be. */
-void lane_resume(Segment *s) {
-    if (!lane_size(s))
+void fast_path_resume(Segment *s) {
+    if (!fast_path_size(s))
         return;
     const Header *h = s->h;
     const Extension *x = s->extension;
@@ -178,7 +179,7 @@ void lane_resume(Segment *s) {
     resume_side(s, SIDE_PUT,
                 (Terms){.is_open = is_usual && ready >= 0 && !ticket_exists(s, TICKET_WATCHER),
                         .until_wait = room,
-                        .until_detour = (i64)MIN(x->spares, h->ring_size - ring_cells_needed(s)),
+                        .until_fallback = (i64)MIN(x->spares, h->ring_size - ring_cells_needed(s)),
                         .bytes = bytes,
                         .serial = h->total_in,
                         .spare = x->oldest_spare});
@@ -186,7 +187,7 @@ void lane_resume(Segment *s) {
                 (Terms){.is_open = is_usual && !h->claimed && !x->disordered &&
                                    (!writers.elements || (room >= 0 && bytes >= 0)),
                         .until_wait = ready,
-                        .until_detour = (i64)(MIN(STOCK_CELLS, STOCK_BYTES / x->lane_size) - x->spares),
+                        .until_fallback = (i64)(MIN(FREE_LIST_CELLS, FREE_LIST_BYTES / x->fast_path_size) - x->spares),
                         .serial = h->total_in - h->count,
                         .spare = x->oldest_spare + x->spares});
 }

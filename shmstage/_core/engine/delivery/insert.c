@@ -1,12 +1,13 @@
-/* Inserting: in one visit for a small record, and otherwise reserve, copy without the lock, and publish.
+/* Inserting: in one critical section for a small record, and otherwise reserve, copy without the lock, and publish.
  * All that can fail or commit comes first. Then one transaction makes the element appear. */
 #include "delivery.h"
 
 static bool needs_capacity(Effect effect) { return effect.completes && !effect.frees_room; }
 
-/* Waits for the call's turn, and makes room in the storage. A call that was in line before a close still goes on. */
+/* Waits for the call's turn, and makes room in the storage. A call that was in the wait queue before a close still goes
+ * on. */
 static Status admit(Segment *s, Call *call, const Insert *in, Effect *effect) {
-    if (s->h->closed && !call->place)
+    if (s->h->closed && !call->entry)
         return ST_CLOSED;
     Status status = s->storage->foresee(s, &in->arrival, effect);
     if (status)
@@ -17,15 +18,15 @@ static Status admit(Segment *s, Call *call, const Insert *in, Effect *effect) {
     u64 cost = in->arrival.cost - (replaced && !record_is_hidden(replaced) ? MIN(replaced->cost, in->arrival.cost) : 0);
     Want want = {TICKET_WRITER, .elements = needs_capacity(*effect) ? in->elements_left : 0,
                  .bytes = cost * in->elements_left, .next_bytes = cost, .key_or_position = in->arrival.key};
-    if ((status = line_ask(s, call, &want)))
+    if ((status = wait_queue_ask(s, call, &want)))
         return status;
     return s->storage->make_room(s, &in->arrival, *effect);
 }
 
 static Status new_record(Segment *s, const Insert *in, Record **record) {
-    bool is_for_lane = lane_takes(s, in->size);
-    void *block = is_for_lane && s->extension->spares ? stock_take(s) : NULL;
-    Status status = block ? ST_OK : heap_alloc(s, is_for_lane ? lane_size(s) : in->size, true, &block);
+    bool is_for_fast_path = fast_path_takes(s, in->size);
+    void *block = is_for_fast_path && s->extension->spares ? free_list_take(s) : NULL;
+    Status status = block ? ST_OK : heap_alloc(s, is_for_fast_path ? fast_path_size(s) : in->size, true, &block);
     if (status)
         return status;
     Record *r = *record = block;
@@ -50,13 +51,13 @@ static void add(Segment *s, Record *r, Effect effect) {
     }
 }
 
-/* A call with more elements to insert keeps its place, so that it stays ahead of later calls and outlasts a close. */
+/* A call with more elements to insert keeps its entry, so that it stays ahead of later calls and outlasts a close. */
 static void move_on(Segment *s, Call *call, const Insert *in) {
-    if (call->place && in->elements_left > 1) {
-        SET(s, call->place->elements, in->elements_left - 1);
-        SET(s, call->place->bytes, (in->elements_left - 1) * in->arrival.cost);
+    if (call->entry && in->elements_left > 1) {
+        SET(s, call->entry->elements, in->elements_left - 1);
+        SET(s, call->entry->bytes, (in->elements_left - 1) * in->arrival.cost);
     } else {
-        line_leave(s, call);
+        wait_queue_leave(s, call);
     }
 }
 
@@ -69,7 +70,7 @@ Status insert_small(Segment *s, Call *call, void *insert) {
         return status;
     in->fill(r, in->source);
     add(s, r, effect);
-    lane_note_insert(s, in->size);
+    fast_path_note_insert(s, in->size);
     move_on(s, call, in);
     return ST_OK;
 }
@@ -90,7 +91,7 @@ Status insert_reserve(Segment *s, Call *call, void *insert) {
         reservations_add(s, t);
     ADD(s, s->h->reserved, t->elements);
     ADD(s, s->h->nbytes, t->bytes);
-    lane_note_insert(s, 0);
+    fast_path_note_insert(s, 0);
     move_on(s, call, in);
     return ST_OK;
 }
@@ -109,7 +110,7 @@ Status insert_publish(Segment *s, Call *call, void *insert) {
     /* If the key's other components have arrived during the copy, or what it was to replace has gone, it needs capacity
      * that was not reserved. */
     if (needs_capacity(effect) && !t->elements &&
-        (status = line_ask(s, call, &(Want){TICKET_WRITER, .elements = 1, .key_or_position = in->arrival.key})))
+        (status = wait_queue_ask(s, call, &(Want){TICKET_WRITER, .elements = 1, .key_or_position = in->arrival.key})))
         return status;
     if ((status = s->storage->make_room(s, &in->arrival, effect)))
         return status;
@@ -123,9 +124,9 @@ Status insert_publish(Segment *s, Call *call, void *insert) {
     if (t->kind != TICKET_FREE)
         ADD(s, r->holders, ticket_holders(t));
     if (!in->keeps && t->kind != TICKET_FREE) /* it is kept only for a forked child */
-        ticket_decide(s, t, FATE_ABANDONED);
+        ticket_decide(s, t, OUTCOME_ABANDONED);
     add(s, r, effect);
     if (in->elements_left <= 1)
-        line_leave(s, call);
+        wait_queue_leave(s, call);
     return ST_OK;
 }

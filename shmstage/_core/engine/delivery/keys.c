@@ -27,7 +27,7 @@ bool key_is_being_written(const Segment *s, const Arrival *arrival) {
     return s->storage->has_keys && !arrival->replaces && reservations_any(s, arrival->key, is_writing, arrival->mask);
 }
 
-/* A reader that polls with a timeout is in line only now and then, so its last miss counts too. */
+/* A reader that polls with a timeout is in the wait queue only now and then, so its last miss counts too. */
 static bool has_missed(const Peer *peer) {
     return __atomic_load_n(&peer->has_missed, __ATOMIC_ACQUIRE) && LOAD(peer->owner) & PEER_LIVE && !peer->detached;
 }

@@ -16,14 +16,14 @@ static bool has_components(const Segment *s, const Selection *selection) {
 static __attribute__((noinline)) Status ask_until_due(Segment *s, Call *call, const Read *read) {
     Want one = read->want;
     one.elements = 1;
-    Status status = line_ask(s, call, &one);
+    Status status = wait_queue_ask(s, call, &one);
     if (status == ST_WAIT)
         call->due = 0;
     if (status)
         return status;
     u64 now = os_now();
     call->due = call->due ? call->due : now + read->max_wait;
-    status = now < call->due ? line_ask(s, call, &read->want) : ST_OK;
+    status = now < call->due ? wait_queue_ask(s, call, &read->want) : ST_OK;
     return status == ST_LOST ? ST_OK : status;
 }
 
@@ -39,7 +39,7 @@ static u64 leasable_together(const Segment *s, u64 most) {
 static inline __attribute__((always_inline)) Status select_records(Segment *s, Call *call, Read *read) {
     const Want *want = &read->want;
     Selection *selection = &read->selection;
-    Status status = want->flags & WANT_ANY ? ask_until_due(s, call, read) : line_ask(s, call, want);
+    Status status = want->flags & WANT_ANY ? ask_until_due(s, call, read) : wait_queue_ask(s, call, want);
     if (status)
         return status;
     if (EXTENDED(s, disordered)) {
@@ -72,8 +72,9 @@ static inline Status prepare_to_hold(Segment *s, Read *read) {
 static inline void remove_records(Segment *s, Read *read) {
     claim_release(s);
     u64 size = block_size(read->record);
-    bool suits_lane = read->is_lease ? !read->selection.is_batch && size <= SMALL_RECORD : read->record == read->buffer;
-    lane_note_take(s, suits_lane ? size : 0);
+    bool suits_fast_path =
+        read->is_lease ? !read->selection.is_batch && size <= SMALL_RECORD : read->record == read->buffer;
+    fast_path_note_take(s, suits_fast_path ? size : 0);
     read->clears = EXTENDED(s, clears);
     read->selection.is_leased = read->is_lease;
     read->removed = s->storage->remove(s, &read->selection);
@@ -91,7 +92,7 @@ static inline void hold_records(Segment *s, Call *call, Read *read, TicketKind k
         ADD(s, r->holders, ticket_holders(read->hold));
     if (kind == TICKET_LEASE)
         read->attempt = lease_begin(s, read->hold, &read->selection);
-    line_leave(s, call);
+    wait_queue_leave(s, call);
 }
 
 Status read_peek(Segment *s, Call *call, void *read) {
@@ -129,8 +130,8 @@ Status read_next(Segment *s, Call *call, void *argument) {
     Read *read = argument;
     read->want = subscription_want(s, read->subscription);
     Status status = read_peek(s, call, read);
-    if (call->place && !call->place->subscription)
-        SET(s, call->place->subscription, OFFSET(s, read->subscription));
+    if (call->entry && !call->entry->subscription)
+        SET(s, call->entry->subscription, OFFSET(s, read->subscription));
     if (status == ST_END || status == ST_LOST) { /* no later element will show what a clear has dropped */
         read->skipped = read->want.key_or_position - read->subscription->serial;
         SET(s, read->subscription->serial, read->want.key_or_position);

@@ -9,9 +9,9 @@ void reservation_refund(Segment *s, Ticket *t) {
 }
 
 static bool is_still_pinned(Segment *s, const Ticket *t) {
-    u64 fate = LOAD(t->fate);
-    if (!(fate & FATE_LENT))
-        return fate & FATE_PINNED;
+    u64 outcome = LOAD(t->outcome);
+    if (!(outcome & OUTCOME_LENT))
+        return outcome & OUTCOME_PINNED;
     if (t->owner != s->lender && !os_byte_is_locked(s->fd, LENDING_BYTE(t->owner)))
         return false;
     s->lender = t->owner;
@@ -21,13 +21,13 @@ static bool is_still_pinned(Segment *s, const Ticket *t) {
 void tickets_recall(Segment *s) {
     if (s->lender && !os_byte_is_locked(s->fd, LENDING_BYTE(s->lender))) {
         s->lender = 0;
-        atomic_exchange(&s->h->untidy, 1);
+        atomic_exchange(&s->h->needs_cleanup, 1);
     }
 }
 
 static void release_view(Segment *s, Ticket *t) {
     if (is_still_pinned(s, t)) {
-        STORE(t->fate, LOAD(t->fate) | FATE_ABANDONED); /* so that each tidying tries again */
+        STORE(t->outcome, LOAD(t->outcome) | OUTCOME_ABANDONED); /* so that each cleanup tries again */
         return;
     }
     record_drop(s, AT(s, t->record), ticket_holders(t));
@@ -46,16 +46,16 @@ static void release_batch(Segment *s, Ticket *t) {
 void ticket_release(Segment *s, Ticket *t) {
     MAY_COMMIT(s);
     if (t->kind == TICKET_LEASE)
-        lease_settle(s, t, LOAD(t->fate) & FATE_ACKED);
+        lease_settle(s, t, LOAD(t->outcome) & OUTCOME_ACKED);
     switch (t->kind) {
     case TICKET_WRITER:
     case TICKET_READER:
     case TICKET_WATCHER:
-        line_remove(s, t);
+        wait_queue_remove(s, t);
         break;
     case TICKET_PRODUCER:
     case TICKET_CONSUMER:
-        party_end(s, t, "", 0);
+        participant_end(s, t, "", 0);
         break;
     case TICKET_SUBSCRIPTION:
         subscription_end(s, t);
@@ -80,30 +80,30 @@ void ticket_release(Segment *s, Ticket *t) {
     journal_commit(s);
 }
 
-/* A peer can be found dead in the middle of a tidying, which has then passed its waiters as alive. They must not
- * outlast their bell, whose slab may be freed. */
-static void release_waiters_of(Segment *s, const Ticket *bell) {
+/* A peer can be found dead in the middle of a cleanup, which has then passed its waiters as alive. They must not
+ * outlast their notifier, whose slab may be freed. */
+static void release_waiters_of(Segment *s, const Ticket *notifier) {
     for (TicketKind kind = TICKET_WRITER; kind <= TICKET_WATCHER; kind++)
         for (Ticket *t = ticket_first(s, kind), *next; t; t = next) {
             next = follow(s, t->next);
-            if (t->bell == OFFSET(s, bell))
+            if (t->notifier == OFFSET(s, notifier))
                 ticket_release(s, t);
         }
 }
 
-void tickets_tidy(Segment *s) {
+void tickets_clean_up(Segment *s) {
     MAY_COMMIT(s);
     Ticket *t;
     FOR_TICKETS(s, t) {
         if (t->kind != TICKET_FREE && !kind_outlasts_owner(t->kind) && ticket_is_orphan(s, t)) {
-            if (t->kind == TICKET_BELL && t->late_slab)
+            if (t->kind == TICKET_NOTIFIER && t->late_slab)
                 release_waiters_of(s, t);
             ticket_release(s, t);
-        } else if (t->kind == TICKET_RESERVATION && LOAD(t->fate) & FATE_ABORTED) {
+        } else if (t->kind == TICKET_RESERVATION && LOAD(t->outcome) & OUTCOME_ABORTED) {
             reservation_refund(s, t);
             journal_commit(s);
-        } else if (t->kind == TICKET_LEASE && LOAD(t->fate) & (FATE_ABORTED | FATE_ACKED)) {
-            lease_settle(s, t, LOAD(t->fate) & FATE_ACKED);
+        } else if (t->kind == TICKET_LEASE && LOAD(t->outcome) & (OUTCOME_ABORTED | OUTCOME_ACKED)) {
+            lease_settle(s, t, LOAD(t->outcome) & OUTCOME_ACKED);
             journal_commit(s);
         }
     }

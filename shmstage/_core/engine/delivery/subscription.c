@@ -49,7 +49,7 @@ void subscription_end(Segment *s, Ticket *t) {
     for (Record *r; is_ordinary(t) && (r = s->storage->find(s, subscription_want(s, t).key_or_position));
          journal_commit(s))
         subscription_advance(s, t, r);
-    line_wake_subscribers(s, t);
+    wait_queue_wake_subscribers(s, t);
     SUBTRACT(s, s->extension->subscriptions, is_ordinary(t));
     ticket_become(s, t, TICKET_FREE);
 }

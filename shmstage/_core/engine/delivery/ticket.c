@@ -1,4 +1,4 @@
-/* A ticket's kind, list and fate. */
+/* A ticket's kind, list and outcome. */
 #include "delivery.h"
 
 static void unlist(Segment *s, Ticket *t) {
@@ -29,8 +29,8 @@ Ticket *ticket_new(Segment *s, TicketKind kind, u64 record) {
     Ticket *t = slab_take(s);
     SET(s, t->owner, s->me);
     SET(s, t->record, record);
-    if (t->fate != FATE_HELD)
-        SET(s, t->fate, FATE_HELD);
+    if (t->outcome != OUTCOME_HELD)
+        SET(s, t->outcome, OUTCOME_HELD);
     ticket_become(s, t, kind);
     return t;
 }
@@ -44,30 +44,30 @@ void ticket_hand_back(Segment *s, Ticket *t, bool is_batch) {
     ticket_become(s, t, is_batch ? TICKET_BATCH : TICKET_PEEK);
 }
 
-/* Fates add up. A reservation that is pinned and then aborted gives back its room, and keeps its record. */
-void ticket_decide(Segment *s, Ticket *t, u64 fate) {
-    STORE(t->fate, LOAD(t->fate) | fate);
+/* Outcomes add up. A reservation that is pinned and then aborted gives back its room, and keeps its record. */
+void ticket_decide(Segment *s, Ticket *t, u64 outcome) {
+    STORE(t->outcome, LOAD(t->outcome) | outcome);
     CRASH_POINT();
-    atomic_exchange(&s->h->untidy, 1);
+    atomic_exchange(&s->h->needs_cleanup, 1);
 }
 
 void ticket_pin(Ticket *t, bool is_lent) {
-    u64 fate = LOAD(t->fate);
+    u64 outcome = LOAD(t->outcome);
     if (!is_lent)
-        STORE(t->fate, (fate | FATE_PINNED) & ~(u64)FATE_LENT);
-    else if (!(fate & FATE_PINNED))
-        STORE(t->fate, fate | FATE_PINNED | FATE_LENT);
+        STORE(t->outcome, (outcome | OUTCOME_PINNED) & ~(u64)OUTCOME_LENT);
+    else if (!(outcome & OUTCOME_PINNED))
+        STORE(t->outcome, outcome | OUTCOME_PINNED | OUTCOME_LENT);
     CRASH_POINT();
 }
 
 bool ticket_is_orphan(const Segment *s, const Ticket *t) {
     const Peer *peer = peer_of(s, t->owner);
-    return LOAD(t->fate) & FATE_ABANDONED || LOAD(peer->owner) != t->owner ||
+    return LOAD(t->outcome) & OUTCOME_ABANDONED || LOAD(peer->owner) != t->owner ||
            (t->kind == TICKET_DISCARD && peer->detached);
 }
 
 /* A waiter in another time namespace goes by a clock that we cannot read, so it is taken to be there. */
 bool ticket_is_absent(const Segment *s, const Ticket *t, u64 now) {
-    const Ticket *bell = AT(s, t->bell);
-    return bell->looked_at + LAPSE < now && bell->clock == s->clock;
+    const Ticket *notifier = AT(s, t->notifier);
+    return notifier->looked_at + LAPSE < now && notifier->clock == s->clock;
 }

@@ -14,7 +14,8 @@ static inline void prefetch_block(const void *block, u64 size) { prefetch(block,
 /* May commit, and then opens a transaction that holds the allocation. A rollback needs the block's first four words,
  * so set those through the journal. The rest may be written without it.
  * With `may_stay_cold`, a large block may come marked BLOCK_COLD, and the caller allocates its pages outside the lock.
- * Such a block can span several free ones, whose heads a rollback needs: journal all that is past its first line. */
+ * Such a block can span several free ones, whose heads a rollback needs: journal all that is past its first cache line.
+ */
 Status heap_alloc(Segment *s, u64 size, bool may_stay_cold, void **block);
 /* Commit before the next allocation, whose unjournalled stores a rollback could not undo. */
 void heap_free(Segment *s, void *block);

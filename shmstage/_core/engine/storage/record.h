@@ -1,7 +1,7 @@
 /* Finding the mask, fields and payloads inside a record. A record that a ticket holds may be read without the lock. */
 #pragma once
 
-#define SMALL_RECORD (16 * KIB) /* copying one under the lock costs less than a second visit */
+#define SMALL_RECORD (16 * KIB) /* copying one under the lock costs less than a second critical section */
 
 /* 0 where keys have no masks, so that a loop over a mask does nothing there. */
 static inline u64 mask_words(const Segment *s) { return (s->h->identity.key_components + 63) / 64; }
@@ -24,7 +24,7 @@ static inline Field *field_first(const Segment *s, const Record *r) {
 static inline Field *field_next(const Field *f) {
     return (Field *)((const char *)f + field_size(f->rank, f->text_length));
 }
-/* Where a payload goes if the last one ends at `end`. Those that are shorter than a line share lines. */
+/* Where a payload goes if the last one ends at `end`. Those that are shorter than a cache line share lines. */
 static inline u64 payload_start(u64 end, u64 nbytes) {
     return round_up(end, nbytes >= LINE ? LINE : nbytes > 8 ? 16 : 8);
 }

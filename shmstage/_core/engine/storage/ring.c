@@ -109,15 +109,15 @@ bool ring_restore(Segment *s, const Selection *selection) {
 }
 
 /* The heap grows towards the front of the ring. */
-static u64 *heap_cell(const Segment *s, u64 place) { return ring_cell(s, s->extension->disordered - 1 - place); }
+static u64 *heap_cell(const Segment *s, u64 position) { return ring_cell(s, s->extension->disordered - 1 - position); }
 
-static bool is_older(const Segment *s, u64 place, u64 other) {
-    return ((Record *)AT(s, *heap_cell(s, place)))->serial < ((Record *)AT(s, *heap_cell(s, other)))->serial;
+static bool is_older(const Segment *s, u64 position, u64 other) {
+    return ((Record *)AT(s, *heap_cell(s, position)))->serial < ((Record *)AT(s, *heap_cell(s, other)))->serial;
 }
 
-static void swap_cells(Segment *s, u64 place, u64 other) {
-    u64 record = *heap_cell(s, place);
-    SET(s, *heap_cell(s, place), *heap_cell(s, other));
+static void swap_cells(Segment *s, u64 position, u64 other) {
+    u64 record = *heap_cell(s, position);
+    SET(s, *heap_cell(s, position), *heap_cell(s, other));
     SET(s, *heap_cell(s, other), record);
     journal_commit(s);
 }

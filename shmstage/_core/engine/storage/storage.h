@@ -60,7 +60,7 @@ extern const Storage RING_STORAGE;      /* ring.c: oldest first */
 extern const Storage KEYED_STORAGE;     /* keyed.c: smallest key first */
 extern const Storage BROADCAST_STORAGE; /* broadcast.c: what subscriptions are yet to read, and the newest */
 
-/* For batches and the lane, which only a ring has. A position counts from the oldest element. */
+/* For batches and the fast path, which only a ring has. A position counts from the oldest element. */
 static inline u64 *ring_cell_of_serial(const Segment *s, u64 serial) {
     return (u64 *)AT(s, s->h->ring + LINE) + (serial & (s->h->ring_size - 1));
 }
@@ -82,29 +82,29 @@ void ring_shrink(Segment *);
 /* May commit. Puts the oldest so many in order, if any were restored out of order. Nothing may be claimed. */
 void ring_sort(Segment *s, u64 wanted);
 
-/* stock.c: the records that the lane's gets have emptied, for its puts to fill */
-static inline u64 lane_size(const Segment *s) { /* needs no lock */
-    return s->extension ? __atomic_load_n(&s->extension->lane_size, __ATOMIC_RELAXED) : 0;
+/* free_list.c: the records that the fast path's gets have emptied, for its puts to fill */
+static inline u64 fast_path_size(const Segment *s) { /* needs no lock */
+    return s->extension ? __atomic_load_n(&s->extension->fast_path_size, __ATOMIC_RELAXED) : 0;
 }
-#define STOCK_BYTES (3 * MIB / 2)
+#define FREE_LIST_BYTES (3 * MIB / 2)
 /* Whether smaller elements may take records of this size, as a ring that is full of them wastes little. */
-static inline bool lane_may_round_to(const Segment *s, u64 size) {
+static inline bool fast_path_may_round_to(const Segment *s, u64 size) {
     u64 capacity = s->h->identity.capacity;
-    return capacity && capacity <= STOCK_CELLS && capacity * size <= STOCK_BYTES;
+    return capacity && capacity <= FREE_LIST_CELLS && capacity * size <= FREE_LIST_BYTES;
 }
-/* Whether an element that needs a record of this size gets one of the lane's. It needs no lock. */
-static inline bool lane_takes(const Segment *s, u64 size) {
-    u64 lane = lane_size(s);
-    return size && (size == lane || (size < lane && lane_may_round_to(s, lane)));
+/* Whether an element that needs a record of this size gets one of the fast path's. It needs no lock. */
+static inline bool fast_path_takes(const Segment *s, u64 size) {
+    u64 fast_path = fast_path_size(s);
+    return size && (size == fast_path || (size < fast_path && fast_path_may_round_to(s, fast_path)));
 }
-static inline u64 *stock_cell(const Segment *s, u64 place) {
-    return (u64 *)AT(s, s->extension->stock + LINE) + place % STOCK_CELLS;
+static inline u64 *free_list_cell(const Segment *s, u64 position) {
+    return (u64 *)AT(s, s->extension->free_list + LINE) + position % FREE_LIST_CELLS;
 }
-Record *stock_take(Segment *s);          /* the oldest spare. There must be one. */
-void stock_create(Segment *s, u64 size); /* may commit. Without memory for it, there is just no lane. */
-void stock_add(Segment *s);              /* may commit. Adds a spare record, if there is memory for it. */
-void stock_empty(Segment *s);            /* may commit */
-void stock_remove(Segment *s);           /* may commit. Then there is no lane. */
+Record *free_list_take(Segment *s);          /* the oldest spare. There must be one. */
+void free_list_create(Segment *s, u64 size); /* may commit. Without memory for it, there is just no fast path. */
+void free_list_add(Segment *s);              /* may commit. Adds a spare record, if there is memory for it. */
+void free_list_empty(Segment *s);            /* may commit */
+void free_list_remove(Segment *s);           /* may commit. Then there is no fast path. */
 
 /* keyed.c. Drops a key, whether complete, incomplete or leased, and returns whether it was there. */
 bool keyed_drop(Segment *s, i64 key);

@@ -1,4 +1,7 @@
-"""Checks that run on a real cluster. With one node, a handle that cannot attach stands in for a far one."""
+"""Containers on a real Ray cluster. With one node, a handle that cannot attach stands in for a far one.
+
+The cluster takes this process off the network, so run this folder alone.
+"""
 
 import asyncio
 import contextlib
@@ -14,7 +17,17 @@ import shmstage
 from tests.helpers import KINDS, snapshot, wait_for_waiters, wait_until
 from tools.bench import cluster
 
-TWO_NODES = sys.argv[1] == "two"
+TWO_NODES = bool(os.environ.get("SHMSTAGE_TEST_TWO_NODES"))
+os.environ.update(cluster.SETTINGS)  # which Ray reads as it is imported
+ray = pytest.importorskip("ray")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def node():
+    """The cluster. This is its second node, or None."""
+    with cluster.running(TWO_NODES) as second:
+        pytest.importorskip("ray.data")
+        yield second
 
 
 class Unreachable:
@@ -34,30 +47,30 @@ def far(function, *args):
     return ray.remote(num_cpus=0, max_retries=0, resources=resources)(function).remote(*args)
 
 
-def on_its_own_host_a_handle_attaches_directly():
+def test_on_its_own_host_a_handle_attaches_directly():
     area = shmstage.StagingArea("int64")
     task = ray.remote(resources={"near": 1})(lambda handle: (handle.put(1), type(handle._target).__name__)[1])
     assert ray.get(task.remote(shmstage.ray.expose(area))) == "StagingArea" and area.get() == 1
 
 
-def every_element_arrives_once_in_order_and_capacity_pushes_back():
-    def produce(handle, lane):
+def test_every_element_arrives_once_in_order_and_capacity_pushes_back():
+    def produce(handle, writer):
         assert type(handle._target).__name__ == "Remote"
         with handle.producing():
             for number in range(100):
-                handle.put((lane, np.full({0: 600_000, 5: 50_000}.get(number % 20, 1), number)))
+                handle.put((writer, np.full({0: 600_000, 5: 50_000}.get(number % 20, 1), number)))
 
     area = shmstage.StagingArea(["int64"] * 2, capacity=4, producers=2, shared_name="ordered")
     handle = exposed(area)
-    tasks = [far(produce, handle, lane) for lane in range(2)]
+    tasks = [far(produce, handle, writer) for writer in range(2)]
     wait_for_waiters(area, 2)
     assert area.size() == 4 == ray.get(far(lambda handle: handle.size(), handle))
-    read = [(int(lane), int(values[-1])) for lane, values in area]
-    assert all([number for lane, number in read if lane == own] == list(range(100)) for own in range(2))
+    read = [(int(writer), int(values[-1])) for writer, values in area]
+    assert all([number for writer, number in read if writer == own] == list(range(100)) for own in range(2))
     ray.get(tasks)
 
 
-def every_kind_has_its_methods_and_errors():
+def test_every_kind_has_its_methods_and_errors():
     def use(area, queue, padding, table, objects):
         with pytest.raises(shmstage.DeadlineExceededError):
             area.get(timeout=0.01)
@@ -84,7 +97,7 @@ def every_kind_has_its_methods_and_errors():
     ray.get(far(use, *map(exposed, containers)))
 
 
-def blocked_calls_starve_nobody():
+def test_blocked_calls_starve_nobody():
     async def crowd(handle):
         readers = [asyncio.create_task(handle.aio.get(key)) for key in range(1100)]
         for key in reversed(range(1100)):
@@ -95,7 +108,7 @@ def blocked_calls_starve_nobody():
     assert ray.get(far(lambda handle: asyncio.run(crowd(handle)), handle)) == list(range(1100))
 
 
-def a_remote_producer_reserves_and_exits_as_a_local_one_does():
+def test_a_remote_producer_reserves_and_exits_as_a_local_one_does():
     def use(area):
         with contextlib.suppress(SystemExit), area.producing(timeout=60):
             with pytest.raises(shmstage.InvalidArgumentError, match="nothing was written"), area.reserve():
@@ -109,8 +122,8 @@ def a_remote_producer_reserves_and_exits_as_a_local_one_does():
     assert [(each["label"], each["image"].any()) for each in area] == [(5, False)]
 
 
-def leases_and_deadlines_cross():
-    async def use_twins(queue):
+def test_leases_and_deadlines_cross():
+    async def use_coroutines(queue):
         async with queue.aio.lease_up_to(5, max_wait=0.01) as batch:
             assert batch.tolist() == [7]
         await queue.aio.enqueue(8)
@@ -131,7 +144,7 @@ def leases_and_deadlines_cross():
         queue.enqueue(7)
         with pytest.warns(RuntimeWarning, match="dropped unsettled"):
             queue.lease()
-        asyncio.run(use_twins(queue))
+        asyncio.run(use_coroutines(queue))
         queue.enqueue(9)
         assert next(queue.batches(4, max_wait=0.01)).tolist() == [9]
         objects.put({"a": np.arange(2)}), objects.put("kept"), objects.close()
@@ -147,7 +160,7 @@ def leases_and_deadlines_cross():
     assert (queue.size(), queue.stats().leased) == (0, 0)
 
 
-def a_dead_readers_lease_comes_back():
+def test_a_dead_readers_lease_comes_back():
     area = shmstage.StagingArea("int64", shared_name="orphan")
     area.put(5)
     handle = exposed(area)
@@ -157,7 +170,7 @@ def a_dead_readers_lease_comes_back():
         assert (value, lease.attempt) == (5, 2)
 
 
-def a_cancelled_read_loses_nothing():
+def test_a_cancelled_read_loses_nothing():
     async def cancel_once_it_has_taken(read, has_taken):
         task = asyncio.ensure_future(read)
         await asyncio.sleep(0)
@@ -202,7 +215,7 @@ def a_cancelled_read_loses_nothing():
     wait_until(lambda: not snapshot(queue).views)
 
 
-def the_other_new_calls_are_refused_by_name():
+def test_calls_that_cannot_cross_are_refused_by_name():
     kept = shmstage.MapStagingArea("int64"), shmstage.Broadcast("int64")
     table, stream = map(shmstage.ray.expose, kept)
     calls = {
@@ -220,7 +233,7 @@ def the_other_new_calls_are_refused_by_name():
     assert kept[1].subscribe(latest=True).get() == 3
 
 
-def a_lost_actor_is_peer_lost():
+def test_a_lost_actor_is_peer_lost():
     area = shmstage.StagingArea("int64", capacity=1, shared_name="lost")
     handle = exposed(area)
     task = far(lambda handle: [handle.put(1), handle.put(2)], handle)
@@ -231,7 +244,7 @@ def a_lost_actor_is_peer_lost():
     assert area.get() == 1 and area.size() == 0
 
 
-def a_dataset_streams_in_and_its_failure_is_passed_on():
+def test_a_dataset_streams_in_and_its_failure_is_passed_on():
     area = shmstage.StagingArea({"id": "int64"})
     assert shmstage.ray.stream(ray.data.range(10, override_num_blocks=1), area, batch_size=4) == 3
     assert [batch["id"].tolist() for batch in area] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
@@ -242,7 +255,9 @@ def a_dataset_streams_in_and_its_failure_is_passed_on():
         area.get()
 
 
-def a_lost_producer_is_peer_lost_after_what_it_had_put():
+def test_a_lost_producer_is_peer_lost_after_what_it_had_put(node):
+    """With two nodes it kills the far one, so it comes last."""
+
     def produce(handle):
         with handle.producing():
             handle.put(os.getpid())
@@ -258,21 +273,3 @@ def a_lost_producer_is_peer_lost_after_what_it_had_put():
     with pytest.raises(shmstage.PeerLostError, match="was lost"):
         area.get()
     del task
-
-
-with cluster.running(TWO_NODES) as node:
-    import ray.data
-
-    on_its_own_host_a_handle_attaches_directly()
-    every_element_arrives_once_in_order_and_capacity_pushes_back()
-    every_kind_has_its_methods_and_errors()
-    blocked_calls_starve_nobody()
-    leases_and_deadlines_cross()
-    a_remote_producer_reserves_and_exits_as_a_local_one_does()
-    a_dead_readers_lease_comes_back()
-    a_cancelled_read_loses_nothing()
-    the_other_new_calls_are_refused_by_name()
-    a_lost_actor_is_peer_lost()
-    a_dataset_streams_in_and_its_failure_is_passed_on()
-    a_lost_producer_is_peer_lost_after_what_it_had_put()
-print("all passed")

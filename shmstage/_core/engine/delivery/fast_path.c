@@ -1,6 +1,7 @@
-/* The lane: a put or a get under its own side's lock alone, so that writers and readers share as few cache lines as
- * they can. A put moves a record from the stock to the end of the ring, and a get moves one from its front to the
- * stock. An acknowledgement leaves its ticket in the lane, and the next lease swaps that ticket's record for its own.
+/* The fast path: a put or a get under its own side's lock alone, so that writers and readers share as few cache lines
+ * as they can. A put moves a record from the free list to the end of the ring, and a get moves one from its front to
+ * the free list. An acknowledgement leaves its ticket on the fast path, and the next lease swaps that ticket's record
+ * for its own.
  *
  * Until its one committing store, a call writes only what nothing refers to yet. So it needs no journal. Nor does it
  * wake anyone: gate.c keeps a side shut while one of its calls could end a wait. tools/model checks this protocol. */
@@ -8,7 +9,7 @@
 
 #include <string.h>
 
-enum { SIDE_SPINS = 200 }; /* a few visits' time */
+enum { SIDE_SPINS = 200 }; /* a few critical sections' time */
 
 static inline Progress progress_of(const Side *side) {
     for (;;) {
@@ -18,14 +19,14 @@ static inline Progress progress_of(const Side *side) {
     }
 }
 
-Progress lane_progress(const Segment *s, SideKind side) {
+Progress fast_path_progress(const Segment *s, SideKind side) {
     return s->extension ? progress_of(&s->extension->sides[side]) : (Progress){0};
 }
 
 static inline bool enter(Segment *s, Side *own) {
     for (unsigned spins = SIDE_SPINS; spins; spins--, os_relax()) {
         u64 state = atomic_load_explicit(&own->lock, memory_order_relaxed);
-        if (state == SIDE_SHUT || LOAD(s->h->untidy))
+        if (state == SIDE_SHUT || LOAD(s->h->needs_cleanup))
             return false;
         if (state == SIDE_FREE && atomic_compare_exchange_strong_explicit(&own->lock, &state, s->me,
                                                                           memory_order_acquire, memory_order_relaxed)) {
@@ -47,7 +48,7 @@ static inline Status judge(const Side *own, Progress made, u64 cost) {
     i64 lead = (i64)(made.elements - own->seen.elements);
     if (lead >= own->lead_to_wait || (cost && (i64)(made.bytes + cost - own->seen.bytes) > own->byte_lead))
         return ST_WAIT;
-    return lead >= own->lead_to_detour ? ST_DETOUR : ST_OK;
+    return lead >= own->lead_to_fallback ? ST_FALLBACK : ST_OK;
 }
 
 /* It reads the other side's cache line only when what it saw last is not enough. */
@@ -67,7 +68,7 @@ static inline Status commit(Segment *s, Side *own, Progress made, u64 cost) {
     CRASH_POINT();
     STORE(own->elements, made.elements + 1);
     CRASH_POINT();
-    s->traffic.misfits -= s->traffic.misfits > 0;
+    s->traffic.bypasses -= s->traffic.bypasses > 0;
     return ST_OK;
 }
 
@@ -75,24 +76,24 @@ static inline bool knows_of_next(const Side *own, Progress made) {
     return judge(own, (Progress){.elements = made.elements + 1}, 0) == ST_OK;
 }
 
-Status lane_put(Segment *s, void *insert) {
+Status fast_path_put(Segment *s, void *insert) {
     const Insert *in = insert;
     Side *own = &s->extension->sides[SIDE_PUT];
-    if (!lane_takes(s, in->size) || !enter(s, own))
-        return ST_DETOUR;
+    if (!fast_path_takes(s, in->size) || !enter(s, own))
+        return ST_FALLBACK;
     Progress made = progress_of(own);
-    /* The lane may have been built anew while we waited to enter. */
-    Status status = lane_takes(s, in->size) ? ask(s, SIDE_PUT, made, in->arrival.cost) : ST_DETOUR;
+    /* The fast path may have been built anew while we waited to enter. */
+    Status status = fast_path_takes(s, in->size) ? ask(s, SIDE_PUT, made, in->arrival.cost) : ST_FALLBACK;
     if (status)
         return leave(own, status);
-    u64 place = own->first_spare + made.elements;
-    Record *r = AT(s, *stock_cell(s, place));
+    u64 position = own->first_spare + made.elements;
+    Record *r = AT(s, *free_list_cell(s, position));
     r->cost = in->arrival.cost;
     r->serial = own->first_serial + made.elements;
     in->fill(r, in->source);
     *ring_cell_of_serial(s, r->serial) = OFFSET(s, r);
     if (knows_of_next(own, made))
-        prefetch_block(AT(s, *stock_cell(s, place + 1)), in->size);
+        prefetch_block(AT(s, *free_list_cell(s, position + 1)), in->size);
     return leave(own, commit(s, own, made, r->cost));
 }
 
@@ -107,59 +108,59 @@ static inline u64 bytes_in_use(const Segment *s, const Record *r) {
 
 static inline void prefetch_next(Segment *s, const Side *own, Progress made) {
     if (knows_of_next(own, made))
-        for (u64 line = 0; line < MIN(lane_size(s), 4 * LINE); line += LINE)
+        for (u64 line = 0; line < MIN(fast_path_size(s), 4 * LINE); line += LINE)
             __builtin_prefetch(AT(s, *ring_cell_of_serial(s, own->first_serial + made.elements + 1) + line));
 }
 
 static inline bool can_be_spare(const Segment *s, const Record *r) {
-    return r->size == lane_size(s) && r->holders == ONE_HOLDER;
+    return r->size == fast_path_size(s) && r->holders == ONE_HOLDER;
 }
 
-Status lane_get(Segment *s, void *argument) {
+Status fast_path_get(Segment *s, void *argument) {
     Read *read = argument;
     Side *own = &s->extension->sides[SIDE_GET];
     if (!enter(s, own))
-        return ST_DETOUR;
+        return ST_FALLBACK;
     Progress made = progress_of(own);
     Status status = ask(s, SIDE_GET, made, 0);
     if (status)
         return leave(own, status);
-    u64 serial = own->first_serial + made.elements, size = lane_size(s);
+    u64 serial = own->first_serial + made.elements, size = fast_path_size(s);
     Record *r = read->selection.first = AT(s, *ring_cell_of_serial(s, serial));
     if (!can_be_spare(s, r) || !read->accept(s, read))
-        return leave(own, ST_DETOUR);
+        return leave(own, ST_FALLBACK);
     read->record = memcpy(read->buffer, r, size <= 4 * LINE ? size : bytes_in_use(s, r));
     read->selection.count = 1;
     read->hold = NULL;
     read->refused = false;
     read->removed = true;
     read->clears = s->extension->clears;
-    *stock_cell(s, own->first_spare + made.elements) = OFFSET(s, r);
+    *free_list_cell(s, own->first_spare + made.elements) = OFFSET(s, r);
     prefetch_next(s, own, made);
     return leave(own, commit(s, own, made, r->cost));
 }
 
-/* The ticket changes only after the commit. If we die in between, lane_count finishes that. */
-Status lane_lease(Segment *s, void *argument) {
+/* The ticket changes only after the commit. If we die in between, fast_path_count finishes that. */
+Status fast_path_lease(Segment *s, void *argument) {
     Read *read = argument;
     Side *own = &s->extension->sides[SIDE_GET];
     if (!LOAD(own->acked) || !enter(s, own))
-        return ST_DETOUR;
+        return ST_FALLBACK;
     Progress made = progress_of(own);
     Ticket *t = follow(s, LOAD(own->acked));
-    Status status = t ? ask(s, SIDE_GET, made, 0) : ST_DETOUR;
+    Status status = t ? ask(s, SIDE_GET, made, 0) : ST_FALLBACK;
     if (status)
         return leave(own, status);
     Record *r = read->selection.first = AT(s, *ring_cell_of_serial(s, own->first_serial + made.elements));
     if (!read->accept(s, read))
-        return leave(own, ST_DETOUR);
+        return leave(own, ST_FALLBACK);
     read->record = r;
     read->selection.count = 1;
     read->hold = t;
     read->refused = false;
     read->removed = read->is_shared = true;
     read->attempt = lease_count_attempt(r);
-    *stock_cell(s, own->first_spare + made.elements) = t->record;
+    *free_list_cell(s, own->first_spare + made.elements) = t->record;
     own->leased_record = OFFSET(s, r);
     STORE(own->leased_at, made.elements + 1);
     prefetch_next(s, own, made);
@@ -174,15 +175,15 @@ Status lane_lease(Segment *s, void *argument) {
     return leave(own, ST_OK);
 }
 
-bool lane_ack(Segment *s, Ticket *t) {
+bool fast_path_ack(Segment *s, Ticket *t) {
     Side *own = &s->extension->sides[SIDE_GET];
-    if (!lane_size(s) || !enter(s, own))
+    if (!fast_path_size(s) || !enter(s, own))
         return false;
     bool is_known = s->extension->features & FEATURE_MARKS; /* releases that would misread `acked` refuse those */
-    if (!is_known || LOAD(own->acked) || t->flags & WANT_BATCH || LOAD(t->fate) != FATE_HELD ||
+    if (!is_known || LOAD(own->acked) || t->flags & WANT_BATCH || LOAD(t->outcome) != OUTCOME_HELD ||
         !can_be_spare(s, AT(s, t->record))) {
-        leave(own, ST_DETOUR);
-        lane_note_misfit(s);
+        leave(own, ST_FALLBACK);
+        fast_path_note_bypass(s);
         return false;
     }
     STORE(own->leased_at, 0);
@@ -192,12 +193,12 @@ bool lane_ack(Segment *s, Ticket *t) {
     return leave(own, ST_OK) == ST_OK;
 }
 
-bool lane_lease_is_unfinished(const Segment *s) {
+bool fast_path_lease_is_unfinished(const Segment *s) {
     const Side *side = &s->extension->sides[SIDE_GET];
     u64 leased_at = LOAD(side->acked) ? LOAD(side->leased_at) : 0;
     return leased_at && leased_at == LOAD(side->elements);
 }
 
-u64 lane_acked(const Segment *s) {
-    return s->extension && !lane_lease_is_unfinished(s) ? LOAD(s->extension->sides[SIDE_GET].acked) : 0;
+u64 fast_path_acked(const Segment *s) {
+    return s->extension && !fast_path_lease_is_unfinished(s) ? LOAD(s->extension->sides[SIDE_GET].acked) : 0;
 }

@@ -1,5 +1,5 @@
-/* Visits to the lock, and the chores that every peer shares. Nothing here waits for a stopped lock
- * holder, except `visit`, which does so without the GIL and for a bounded time. */
+/* Taking the lock, and the maintenance that every peer shares. Nothing here waits for a stopped lock
+ * holder, except `run_locked`, which does so without the GIL and for a bounded time. */
 #include "binding.h"
 
 #include <sched.h>
@@ -21,13 +21,13 @@ static Status wait_for_lock(Handle *self, Wait *w) {
         if (now >= limit)
             return ST_LOCK_TIMEOUT;
         w->delay = MIN(pause, limit - now);
-        if (w->bell && now - start > MILLISECOND)
+        if (w->notifier && now - start > MILLISECOND)
             return ST_WAIT;
         PyThreadState *thread = PyEval_SaveThread();
         if (round < LOCK_YIELDS)
             sched_yield();
         else
-            os_sleep(w->bell ? 50 * MICROSECOND : w->delay);
+            os_sleep(w->notifier ? 50 * MICROSECOND : w->delay);
         PyEval_RestoreThread(thread);
         Status status = PyErr_CheckSignals() ? ST_RAISED : usable(self);
         if (status && !(status == ST_DETACHED && w->outlasts_detach && s->me))
@@ -38,12 +38,12 @@ static Status wait_for_lock(Handle *self, Wait *w) {
     return ST_OK;
 }
 
-/* A handle's first visit checks the segment before anything follows an offset in it. */
+/* A handle's first critical section checks the segment before anything follows an offset in it. */
 static bool verify(Handle *self) {
     Segment *s = &self->s;
     if (s->took_over && !lock_recover(s))
         return false;
-    lane_count(s);
+    fast_path_count(s);
     u64 extent = LOAD(s->h->extent);
     self->problem = extent <= FULL_CHECK_BYTES ? check_all(s, extent) : check_header(s, extent);
     if (self->problem)
@@ -58,7 +58,7 @@ static bool enter(Handle *self) {
     return false;
 }
 
-Status visit(Handle *self, Wait *w, Operation *operation, void *argument) {
+Status run_locked(Handle *self, Wait *w, Operation *operation, void *argument) {
     Segment *s = &self->s;
     Status status = lock_try(s, LOCK_SPINS) ? ST_OK : wait_for_lock(self, w);
     if (status)
@@ -70,26 +70,26 @@ Status visit(Handle *self, Wait *w, Operation *operation, void *argument) {
         lock_release(s);
         return ST_FORKED;
     }
-    if (w->owner != s->me) /* a signal handler has forked, and the place stayed with the parent */
-        w->call.place = NULL;
+    if (w->owner != s->me) /* a signal handler has forked, and the entry stayed with the parent */
+        w->call.entry = NULL;
     w->owner = s->me;
-    if (w->bell && !w->bell->ticket && !(status = ticket_ensure(s))) {
-        w->bell->ticket = ticket_new(s, TICKET_BELL, 0);
+    if (w->notifier && !w->notifier->ticket && !(status = ticket_ensure(s))) {
+        w->notifier->ticket = ticket_new(s, TICKET_NOTIFIER, 0);
         journal_commit(s);
     }
-    w->call.bell = w->bell ? w->bell->ticket : NULL;
+    w->call.notifier = w->notifier ? w->notifier->ticket : NULL;
     status = status ? status : operation(s, &w->call, argument);
     lock_release(s);
     return status;
 }
 
-bool visit_if_free(Handle *self) {
+bool lock_if_free(Handle *self) {
     Segment *s = &self->s;
     return s->me && (lock_try(s, LOCK_SPINS) || lock_take_over(s)) && enter(self);
 }
 
-bool visit_soon(Handle *self, u64 patience) {
-    for (u64 end = 0; !visit_if_free(self); os_sleep(100 * MICROSECOND)) {
+bool lock_soon(Handle *self, u64 patience) {
+    for (u64 end = 0; !lock_if_free(self); os_sleep(100 * MICROSECOND)) {
         end = end ? end : os_now() + patience;
         if (!self->s.me || os_now() > end)
             return false;
@@ -101,11 +101,11 @@ void let_go(Handle *self, Ticket *t) {
     Segment *s = &self->s;
     if (t->owner != s->me)
         return;
-    if (visit_if_free(self)) {
+    if (lock_if_free(self)) {
         ticket_release(s, t);
         lock_release(s);
     } else {
-        ticket_decide(s, t, FATE_ABANDONED);
+        ticket_decide(s, t, OUTCOME_ABANDONED);
     }
 }
 
@@ -120,12 +120,12 @@ bool sweep(Handle *self, bool even_if_recent) {
         peer_sweep(&self->s);
     }
     tickets_recall(&self->s);
-    return LOAD(h->untidy);
+    return LOAD(h->needs_cleanup);
 }
 
 void purge(Handle *self, u64 duration) {
     Segment *s = &self->s;
-    for (u64 end = os_now() + duration; s->h->retired && os_now() < end && visit_if_free(self);) {
+    for (u64 end = os_now() + duration; s->h->retired && os_now() < end && lock_if_free(self);) {
         if (s->h->retired)
             pages_purge_step(s);
         lock_release(s);
@@ -137,27 +137,27 @@ static bool is_exiting;
 PyObject *note_exit(PyObject *module, PyObject *exits) {
     is_exiting = exits == Py_True;
     for (Handle *self = joined_handles; self; self = self->next) {
-        self->next_upkeep = 0;
+        self->next_maintenance = 0;
         if (self->s.me)
             peer_of(&self->s, self->s.me)->is_active = 0;
     }
     Py_RETURN_NONE;
 }
 
-void upkeep(Handle *self) {
+void maintain(Handle *self) {
     Segment *s = &self->s;
-    self->next_upkeep = os_coarse_now() + SWEEP_INTERVAL;
+    self->next_maintenance = os_coarse_now() + SWEEP_INTERVAL;
     peer_of(s, s->me)->is_active = !is_exiting;
     counts_note(s);
     sweep(self, false);
-    if (!visit_if_free(self))
+    if (!lock_if_free(self))
         return;
     s->storage->shrink(s);
     slabs_shrink(s);
     u64 now = os_now();
     if (heap_window_is_over(s, now)) {
         slabs_note_unused(s);
-        stock_empty(s);
+        free_list_empty(s);
         heap_retire_idle(s, now);
     }
     lock_release(s);
@@ -167,10 +167,10 @@ void upkeep(Handle *self) {
 bool reclaim(Handle *self) {
     Segment *s = &self->s;
     sweep(self, true);
-    if (!visit_if_free(self))
+    if (!lock_if_free(self))
         return false;
     slabs_shrink(s);
-    stock_remove(s);
+    free_list_remove(s);
     heap_retire_all_free(s);
     lock_release(s);
     purge(self, FOREVER);
@@ -180,7 +180,8 @@ bool reclaim(Handle *self) {
 /* A damaged container may be unlinked too, so it is checked first. */
 static void clear_unlinked(Handle *self) {
     Segment *s = &self->s;
-    if ((s->h->count || s->h->incomplete || EXTENDED(s, newest) || lane_size(s)) && visit_soon(self, SHORT_PATIENCE)) {
+    if ((s->h->count || s->h->incomplete || EXTENDED(s, newest) || fast_path_size(s)) &&
+        lock_soon(self, SHORT_PATIENCE)) {
         if (!check_all(s, LOAD(s->h->extent)))
             stream_clear(s);
         lock_release(s);

@@ -1,16 +1,16 @@
-/* The lane's protocol (engine/delivery/lane.c and gate.c, engine/lock.c), for Spin. `check` runs it.
+/* The fast path's protocol (engine/delivery/fast_path.c and gate.c, engine/lock.c), for Spin. `check` runs it.
  *
- * Writers and readers take the lane or make a visit, as they please. They sleep and wake, and one may be killed at any
+ * Writers and readers take the fast path or the lock, as they please. They sleep and wake, and one may be killed at any
  * step. Stores wait in a buffer and leave it in any order, but a releasing one waits for all before it, as on aarch64.
  * Loads are not reordered. The ledger changes in one step, as the journal makes it seem to. It has no memory_limit.
  * With LEASES, a reader may also lease and then acknowledge. The lease of a dead reader is checked and dropped, as
- * putting it back is the work of a visit alone. */
+ * putting it back is the work of a critical section alone. */
 
 #define PROCESSES (WRITERS + READERS)
 #define PUT 0
 #define GET 1
 #define SIDE_OF(p) ((p) >= WRITERS)
-#define CELLS 2 /* of the ring and of the stock */
+#define CELLS 2 /* of the ring and of the free list */
 #define RECORDS (4 + LEASES * READERS)
 
 /* ---- Shared memory, and each process's stores that have not reached it ---- */
@@ -21,7 +21,7 @@
 #define SEEN(side) (5 + (side))
 #define TERMS(side) (7 + (side))
 #define RING(serial) (9 + (serial) % CELLS)
-#define STOCK(place) (11 + (place) % CELLS)
+#define FREE_LIST(position) (11 + (position) % CELLS)
 #define ACKED 13 /* a ticket, numbered from 1 */
 #define LEASED_RECORD 14
 #define LEASED_AT 15
@@ -38,9 +38,9 @@
 #define IS_DEAD(owner) ((owner) == NOBODY || ((owner) == OWNER(victim) && has_died))
 
 /* A side's four terms are packed into one word. */
-#define PACK(wait, detour, serial, spare) (((wait) + 8) | ((detour) + 8) << 4 | (serial) << 8 | ((spare) + 8) % CELLS << 12)
+#define PACK(wait, fallback, serial, spare) (((wait) + 8) | ((fallback) + 8) << 4 | (serial) << 8 | ((spare) + 8) % CELLS << 12)
 #define LEAD_TO_WAIT ((READ(TERMS(side)) & 15) - 8)
-#define LEAD_TO_DETOUR ((READ(TERMS(side)) >> 4 & 15) - 8)
+#define LEAD_TO_FALLBACK ((READ(TERMS(side)) >> 4 & 15) - 8)
 #define FIRST_SERIAL (READ(TERMS(side)) >> 8 & 15)
 #define FIRST_SPARE (READ(TERMS(side)) >> 12)
 
@@ -62,13 +62,13 @@ byte buffered[PROCESSES];
 #define FINISHING 7 /* of a lease whose reader died just after its commit */
 #define RESETTING 8 /* of LEASED_AT by an acknowledgement */
 
-/* ---- The ledger, and the line ---- */
+/* ---- The ledger, and the wait queue ---- */
 
 byte count, total_in, spares, oldest_spare, counted[2];
 byte in_use;        /* a bit for each record */
 byte tickets;       /* likewise */
-byte waiting[2];    /* by side: how many have a place */
-bool has_place[PROCESSES], woken[PROCESSES];
+byte waiting[2];    /* by side: how many are in the wait queue */
+bool is_queued[PROCESSES], woken[PROCESSES];
 #define SUPPLY(which) ((which) == PUT -> CAPACITY - count : count)
 
 /* ---- What really happened. An element's payload is its serial plus one. ---- */
@@ -106,16 +106,16 @@ inline try_to_acknowledge() {
     d_step { RELEASES(LEAVE_FENCE); STORE(SIDE_LOCK(side), FREE) }
 }
 
-inline try_lane() {
+inline try_fast_path() {
     enter();
     d_step {
         made = READ(ELEMENTS(side));
         if
-        :: made - READ(SEEN(side)) >= LEAD_TO_WAIT || made - READ(SEEN(side)) >= LEAD_TO_DETOUR ->
+        :: made - READ(SEEN(side)) >= LEAD_TO_WAIT || made - READ(SEEN(side)) >= LEAD_TO_FALLBACK ->
             STORE(SEEN(side), READ(ELEMENTS(1 - side)))
         :: else
         fi;
-        served = made - READ(SEEN(side)) < LEAD_TO_WAIT && made - READ(SEEN(side)) < LEAD_TO_DETOUR &&
+        served = made - READ(SEEN(side)) < LEAD_TO_WAIT && made - READ(SEEN(side)) < LEAD_TO_FALLBACK &&
                  (!is_lease || READ(ACKED));
         ticket = (is_lease && served -> READ(ACKED) : 0)
     }
@@ -124,14 +124,14 @@ inline try_lane() {
         d_step {
             if
             :: side == PUT ->
-                record = READ(STOCK(FIRST_SPARE + made));
+                record = READ(FREE_LIST(FIRST_SPARE + made));
                 value = FIRST_SERIAL + made + 1;
                 STORE(PAYLOAD(record), value);
                 STORE(RING(FIRST_SERIAL + made), record)
             :: else ->
                 record = READ(RING(FIRST_SERIAL + made));
                 value = READ(PAYLOAD(record));
-                STORE(STOCK(FIRST_SPARE + made), (ticket -> READ(TICKET_RECORD(ticket)) : record))
+                STORE(FREE_LIST(FIRST_SPARE + made), (ticket -> READ(TICKET_RECORD(ticket)) : record))
             fi;
             if
             :: ticket -> STORE(LEASED_RECORD, record)
@@ -170,7 +170,7 @@ inline pause(which) {
     fi
 }
 
-inline count_lane() {
+inline count_fast_path() {
     count = count + (READ(ELEMENTS(PUT)) - counted[PUT]) - (READ(ELEMENTS(GET)) - counted[GET]);
     spares = spares - (READ(ELEMENTS(PUT)) - counted[PUT]) + (READ(ELEMENTS(GET)) - counted[GET]);
     total_in = total_in + READ(ELEMENTS(PUT)) - counted[PUT];
@@ -216,12 +216,12 @@ inline settle_leases() {
     value = 0
 }
 
-#define SET_PLACE(p, has) waiting[SIDE_OF(p)] = waiting[SIDE_OF(p)] - has_place[p] + (has); has_place[p] = (has); woken[p] = false
+#define SET_QUEUED(p, has) waiting[SIDE_OF(p)] = waiting[SIDE_OF(p)] - is_queued[p] + (has); is_queued[p] = (has); woken[p] = false
 
 inline put_or_get() {
     if
     :: side == PUT && spares ->
-        record = READ(STOCK(oldest_spare));
+        record = READ(FREE_LIST(oldest_spare));
         oldest_spare = (oldest_spare + 1) % CELLS;
         spares--
     :: side == PUT && !spares ->
@@ -259,17 +259,17 @@ inline put_or_get() {
 
 inline wake_those_who_can_go() {
     do
-    :: other < PROCESSES -> woken[other] = woken[other] || (has_place[other] && SUPPLY(SIDE_OF(other)) > 0); other++
+    :: other < PROCESSES -> woken[other] = woken[other] || (is_queued[other] && SUPPLY(SIDE_OF(other)) > 0); other++
     :: else -> break
     od;
     other = 0
 }
 
 #define LEAD(which) (counted[which] - counted[1 - which])
-#define RESUME(which, until_detour, serial, spare) \
+#define RESUME(which, until_fallback, serial, spare) \
     d_step { \
         STORE(SEEN(which), counted[1 - which]); \
-        STORE(TERMS(which), PACK(LEAD(which) + SUPPLY(which) - waiting[which], LEAD(which) + (until_detour), \
+        STORE(TERMS(which), PACK(LEAD(which) + SUPPLY(which) - waiting[which], LEAD(which) + (until_fallback), \
                                  serial - counted[which], spare - counted[which])) \
     }; \
     d_step { \
@@ -278,7 +278,7 @@ inline wake_those_who_can_go() {
     }
 
 /* It waits for a moment at which the lock is to be had, and then may still find a side busy. */
-inline visit() {
+inline run_locked() {
     d_step {
         !PENDING(LOCK) && (!memory[LOCK] || IS_DEAD(memory[LOCK])) && IS_VACANT(PUT) && IS_VACANT(GET);
         took_over = memory[LOCK] != 0;
@@ -291,24 +291,24 @@ inline visit() {
     :: !gave_up ->
         d_step {
             took_over = false;
-            count_lane();
+            count_fast_path();
             settle_leases();
             if
-            :: has_died -> SET_PLACE(victim, false)
+            :: has_died -> SET_QUEUED(victim, false)
             :: else
             fi;
-            served = ticket || SUPPLY(side) > (has_place[me] -> 0 : waiting[side]);
+            served = ticket || SUPPLY(side) > (is_queued[me] -> 0 : waiting[side]);
             if
             :: ticket -> release(ticket); leased[me] = 0; ticket = 0
             :: !ticket && served -> put_or_get()
             :: else
             fi;
-            SET_PLACE(me, !served)
+            SET_QUEUED(me, !served)
         }
         d_step { wake_those_who_can_go() }
         RESUME(PUT, (spares < CELLS - count -> spares : CELLS - count), total_in, oldest_spare);
         RESUME(GET, CELLS - spares, total_in - count, oldest_spare + spares);
-        d_step { RELEASES(UNLOCK_FENCE); STORE(LOCK, 0); is_asleep[me] = has_place[me] }
+        d_step { RELEASES(UNLOCK_FENCE); STORE(LOCK, 0); is_asleep[me] = is_queued[me] }
     fi
 }
 
@@ -321,15 +321,15 @@ proctype peer(byte me; bit side; byte left) {
         :: else ->
             if
             :: ticket -> if :: try_to_acknowledge() :: skip fi
-            :: !ticket && !has_place[me] ->
+            :: !ticket && !is_queued[me] ->
 #if LEASES
                 if :: side == GET -> is_lease = true :: is_lease = false fi;
 #endif
-                if :: try_lane() :: skip fi
+                if :: try_fast_path() :: skip fi
             :: else
             fi;
             if
-            :: !served -> visit()
+            :: !served -> run_locked()
             :: else
             fi;
             /* A sleeper looks for itself only after a death, so a lost wake-up is not hidden. */

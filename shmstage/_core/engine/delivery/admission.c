@@ -57,7 +57,7 @@ static bool has_lost_producer(const Segment *s, const Want *want) {
     return ticket_exists(s, TICKET_LOST) && !(want->flags & WANT_PATIENT);
 }
 
-static Status writer_verdict(const Segment *s, const Want *want, Ahead ahead) {
+static Status writer_admission(const Segment *s, const Want *want, Ahead ahead) {
     if (s->h->closed == CANCELLED)
         return ST_CLOSED;
     if (want->flags & WANT_URGENT)
@@ -82,7 +82,7 @@ static bool is_anyone_producing(const Segment *s) {
     return ticket_exists(s, TICKET_PRODUCER) || is_anyone_inserting(s);
 }
 
-static Status reader_verdict(const Segment *s, const Want *want, Ahead ahead) {
+static Status reader_admission(const Segment *s, const Want *want, Ahead ahead) {
     const Header *h = s->h;
     if (h->count >= ahead.elements + want->elements)
         return go_in_turn(ahead);
@@ -103,7 +103,7 @@ static bool can_no_longer_come(const Segment *s, const Want *want) {
            (s->h->closed && !(want->flags & WANT_ANY) && key_has_no_writer(s, want->key_or_position));
 }
 
-static Status watcher_verdict(const Segment *s, const Want *want) {
+static Status watcher_admission(const Segment *s, const Want *want) {
     if (want->flags & WANT_ANY ? s->h->count > s->h->claimed : s->storage->find(s, want->key_or_position) != NULL)
         return ST_OK;
     if (can_no_longer_come(s, want) && s->storage->has_keys && !(want->flags & WANT_ANY))
@@ -113,13 +113,13 @@ static Status watcher_verdict(const Segment *s, const Want *want) {
     return has_lost_producer(s, want) ? ST_LOST : ST_WAIT;
 }
 
-Status verdict(const Segment *s, const Want *want, Ahead ahead) {
+Status admission(const Segment *s, const Want *want, Ahead ahead) {
     switch (want->kind) {
     case TICKET_WRITER:
-        return writer_verdict(s, want, ahead);
+        return writer_admission(s, want, ahead);
     case TICKET_READER:
-        return reader_verdict(s, want, ahead);
+        return reader_admission(s, want, ahead);
     default:
-        return watcher_verdict(s, want);
+        return watcher_admission(s, want);
     }
 }

@@ -1,10 +1,11 @@
-/* Parties: producing() and consuming() blocks. The ticket of each producer that is lost stays, and so does that of the
- * consumer that ends last, until a new party of its side takes its place. The other side's verdicts go by those. */
+/* Participants: producing() and consuming() blocks. The ticket of each producer that is lost stays, and so does that of
+ * the consumer that ends last, until a new participant of its side takes its place. The other side's admissions go by
+ * those. */
 #include "delivery.h"
 
 #include <string.h>
 
-Status party_begin(Segment *s, TicketKind kind, Ticket **t) {
+Status participant_begin(Segment *s, TicketKind kind, Ticket **t) {
     Status status = ticket_ensure(s);
     if (status)
         return status;
@@ -33,7 +34,7 @@ static void leave_behind(Segment *s, Ticket *t, TicketKind kind, const char *tra
     ticket_become(s, t, kind);
 }
 
-void party_end(Segment *s, Ticket *t, const char *traceback, u64 length) {
+void participant_end(Segment *s, Ticket *t, const char *traceback, u64 length) {
     MAY_COMMIT(s);
     Header *h = s->h;
     if (t->kind == TICKET_CONSUMER && !t->prev && !t->next) {
