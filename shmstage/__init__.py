@@ -37,15 +37,9 @@ from shmstage._containers.objects import Queue
 from shmstage._containers.reservation import Reservation
 from shmstage._containers.staging import StagingArea
 from shmstage._containers.waiting import wait
-from shmstage._datasets.cached import CachedDataset
-from shmstage._datasets.shared_list import SharedList
 from shmstage._device.device import current_ordinal
 from shmstage._device.emulator import DeviceEmulator
 from shmstage._device.meter import DeviceStats
-from shmstage._loader.loader import Loader
-from shmstage._loader.order.length_batches import LengthBatches
-from shmstage._loader.stats import LoaderStats
-from shmstage._loader.workers.worker import get_worker_info
 from shmstage._service.service import Service
 
 __version__ = "0.3.0"
@@ -100,15 +94,35 @@ if _typing.TYPE_CHECKING:  # a checker that saw __getattr__ would take any missp
     from shmstage import metrics as metrics
     from shmstage import ray as ray
     from shmstage import torch as torch
+    from shmstage._datasets.cached import CachedDataset
+    from shmstage._datasets.shared_list import SharedList
+    from shmstage._loader.loader import Loader
+    from shmstage._loader.order.length_batches import LengthBatches
+    from shmstage._loader.stats import LoaderStats
+    from shmstage._loader.workers.worker import get_worker_info
     from shmstage._service.executor import ProcessPoolExecutor
 else:
+    _LAZY_MODULES = ("metrics", "ray", "torch")
+    _LAZY_NAMES = {
+        "CachedDataset": "_datasets.cached",
+        "LengthBatches": "_loader.order.length_batches",
+        "Loader": "_loader.loader",
+        "LoaderStats": "_loader.stats",
+        "ProcessPoolExecutor": "_service.executor",
+        "SharedList": "_datasets.shared_list",
+        "get_worker_info": "_loader.workers.worker",
+    }
 
     def __getattr__(name: str) -> object:
-        """Imports the executor and the optional modules on first use, as they need large or optional packages."""
+        """Imports the large and the optional parts on first use, so that other programs start sooner."""
         import importlib
 
-        if name == "ProcessPoolExecutor":
-            return importlib.import_module("shmstage._service.executor").ProcessPoolExecutor
-        if name not in ("torch", "ray", "metrics"):
+        if name in _LAZY_MODULES:
+            return importlib.import_module(f"shmstage.{name}")
+        if name not in _LAZY_NAMES:
             raise AttributeError(f"module 'shmstage' has no attribute {name!r}")
-        return importlib.import_module(f"shmstage.{name}")
+        globals()[name] = getattr(importlib.import_module(f"shmstage.{_LAZY_NAMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -56,7 +56,7 @@ def test_a_kill_of_the_readmes_programs_is_reported_and_they_can_run_again(victi
     def start_both():
         return {name: start(sys.executable, "-c", code) for name, code in reversed(programs.items())}
 
-    producer, consumer, *_ = blocks_of(ROOT / "README.md")
+    *_, producer, consumer = blocks_of(ROOT / "README.md")
     programs = {"producer": producer.replace("range(60)", "range(10**9)"), "consumer": consumer}
     running = start_both()
     assert running["consumer"].stdout.readline() == "0 (8, 224, 224, 3)\n"
@@ -101,7 +101,8 @@ def statement_lines(node):
 
 
 @pytest.mark.parametrize("programs", [example for example in examples() if runs_alone(*example.values)])
-def test_an_example_that_is_killed_at_any_statement_can_run_again(programs, tmp_path):
+def test_an_example_that_is_killed_at_any_statement_can_run_again(programs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (program,), killed = programs, 0
     if "torch" in program:
         pytest.importorskip("torch")
@@ -115,7 +116,7 @@ def test_an_example_that_is_killed_at_any_statement_can_run_again(programs, tmp_
 
 
 def test_the_queues_example_reports_a_killed_worker(tmp_path):
-    (program,) = blocks_of(ROOT / "docs/object-queue.md")
+    (program,) = [block for block in blocks_of(ROOT / "docs/containers.md") if "multiprocessing" in block]
     dying = program.replace("results.put(", "signal.raise_signal(signal.SIGKILL), (")
     (path := tmp_path / "example.py").write_text(f"import signal\n{dying}")
     run = start(sys.executable, path)

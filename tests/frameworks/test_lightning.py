@@ -102,7 +102,7 @@ def test_a_cycled_loader_has_new_draws_in_each_pass_and_resumes_after_any_step(t
 
 
 def test_torchs_loader_resumes_from_our_checkpoint_once_its_entry_is_deleted(tmp_path):
-    """This is the step in docs/migration.md."""
+    """This is the step in docs/loader.md."""
     fit(LOADERS["no workers"](), callbacks=[SaveEveryStep(tmp_path)], max_epochs=1)
     checkpoint = torch.load(path := tmp_path / "2.ckpt", weights_only=False)
     del checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]

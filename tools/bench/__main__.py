@@ -89,7 +89,7 @@ def draw(path: Path, measured: dict[str, Results]) -> None:
     drawn = axes.barh(list(bars), [ratio for ratio, _ in bars.values()], color="#3572a5", log=True)
     axes.bar_label(drawn, [label for _, label in bars.values()], padding=4)
     axes.axvline(1, color="lightgrey", zorder=0)
-    axes.set(xlabel="times as fast as the best peer", xlim=(0.5, 25 * max(ratio for ratio, _ in bars.values())))
+    axes.set(xlabel="times as fast as the best peer", xlim=(0.2, 25 * max(ratio for ratio, _ in bars.values())))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.invert_yaxis()
     with rc_context({"svg.fonttype": "none"}):
