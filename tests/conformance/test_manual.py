@@ -74,7 +74,7 @@ def test_a_kill_of_the_readmes_programs_is_reported_and_they_can_run_again(victi
 
 
 def runs_alone(programs):
-    return len(programs) == 1 and "import ray" not in programs[0]
+    return len(programs) == 1 and "import ray" not in programs[0] and programs[0].count("\n") > 1
 
 
 def run_until(path, last_line=None):

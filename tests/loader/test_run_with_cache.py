@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import shmstage
-from shmstage._torch import budget
 from tests.helpers import finish, segments, shmstage_command, small_shm, start
 from tests.loader.test_cache_identity import Counts, Jitter, Ramp, Rows, noisy
 
 torch = pytest.importorskip("torch")
+budget = pytest.importorskip("shmstage._torch.budget")
 data = torch.utils.data
 
 

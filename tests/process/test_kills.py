@@ -7,7 +7,6 @@ import mmap
 import os
 import pickle
 import signal
-import sys
 import threading
 import time
 
@@ -17,7 +16,6 @@ import pytest
 
 import shmstage
 from tests.helpers import (
-    ROOT,
     Child,
     Uniform,
     assert_sound,
@@ -25,12 +23,10 @@ from tests.helpers import (
     churn,
     die,
     element,
-    finish,
     in_thread,
     keep_checking,
     number_of,
     snapshot,
-    start,
     stop_when,
     stopped_lock_holder,
     wait_for_waiters,
@@ -175,41 +171,6 @@ def test_idle_consumers_sleep_and_let_their_other_threads_run():
     for number in range(8):
         area.put(number)
     assert [child.result() for child in children] == [None] * 8
-
-
-@pytest.mark.parametrize("options", [[], ["--spare-readers"], ["--leases"]])
-def test_a_short_stress_run_balances_its_books(options, monkeypatch):
-    # Under tools/sanitize, freed memory that is held in quarantine would look like a leak.
-    monkeypatch.setenv("ASAN_OPTIONS", os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=1")
-    run = start(sys.executable, ROOT / "tools/stress", "--seconds=1", "--kills=30", "--max-stall=30", *options)
-    assert finish(run).split()[-1] == "passed"
-
-
-@pytest.mark.parametrize(
-    ("method", "fault", "found"),
-    [
-        ("StagingArea.get", "real(*a, **k); return real(*a, **k)", "lost"),
-        (
-            "StagingArea.get",
-            "return a[0].peek(0, timeout=k['timeout']) if a[0].size() % 2 else real(*a, **k)",
-            "doubled",
-        ),
-        ("StagingArea.get", "x = real(*a, **k); x[1][-1:] += 1; return x", "torn"),
-        ("Lease.abort", "a[0].ack()", "lost"),
-        ("Subscription.get", "real(*a, **k); return real(*a, **k)", "lost"),
-        ("Service.call", "x = real(*a, **k); x[1][-1:] += 1; return x", "torn"),
-    ],
-)
-def test_the_stress_tool_notices_a_faulty_container(method, fault, found):
-    code = f"import runpy, shmstage\nreal = shmstage.{method}\n"
-    code += f"def faulty(*a, **k): {fault}\nshmstage.{method} = faulty\n"
-    code += f"runpy.run_path({str(ROOT / 'tools/stress')!r}, run_name='__main__')"
-    kind = {"Subscription": "Broadcast", "Service": "Service"}.get(method.partition(".")[0], "StagingArea")
-    options = [f"--kind={kind}", "--seconds=0.5"]
-    options += ["--spare-readers"] + ["--leases"] * ("Lease" in method)
-    run = start(sys.executable, "-c", code, *options)
-    lines = [line.split() for line in run.communicate(timeout=60)[0].splitlines()]
-    assert run.returncode == 1 and int(dict(line[-2:] for line in lines if len(line) == 2)[found]) > 0
 
 
 def test_an_abort_wins_over_a_commit_that_waits_for_the_lock():

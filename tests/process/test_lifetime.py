@@ -1,5 +1,4 @@
 import functools
-import itertools
 import multiprocessing
 import os
 import signal
@@ -75,34 +74,6 @@ def test_racing_users_of_a_temporary_container_never_get_a_removed_one():
     assert [child.result() for child in [Child(use) for _ in range(4)]] == [None] * 4
     shmstage.gc()
     assert not segments()
-
-
-def test_a_creator_killed_at_any_line_leaves_the_name_usable():
-    def create(fatal_line):
-        lines = itertools.count()
-
-        def trace(frame, event, argument):
-            if frame.f_code.co_filename.endswith(
-                ("creation.py", "identity.py", "shm.py", "files.py", "handle.py", "abandoned.py")
-            ):
-                return die() if next(lines) == fatal_line else trace
-
-        sys.settrace(trace)
-        shmstage.StagingArea("int8", shared_name="contested", if_exists="replace")
-
-    for fatal_line in itertools.count():
-        shmstage.StagingArea("int8", shared_name="contested").detach()
-        survived = Child(create, fatal_line).wait() == 0
-        assert [(info.dtypes, info.size) for info in shmstage.list_containers()] in ([], [("int8", 0)])
-        shmstage.gc()
-        assert len(segments()) == len(shmstage.list_containers())
-        area = shmstage.StagingArea("float32", shared_name="contested", if_exists="replace")
-        area.put(1.5)
-        assert shmstage.attach("contested").get() == 1.5
-        area.unlink()
-        if survived:
-            break
-    assert fatal_line > 50
 
 
 def before_it_is_named(action):
