@@ -45,10 +45,10 @@ def _bytes_per_second(bandwidth: Any) -> int:
     if isinstance(bandwidth, float) and 1 <= bandwidth < 1e18:
         bandwidth = int(bandwidth)
     size, unit = bandwidth, None
-    if isinstance(bandwidth, str) and (match := re.fullmatch(r"(.*?)(b|bit|bps|B)(?:/s)?\s*", bandwidth)):
+    if isinstance(bandwidth, str) and (match := re.fullmatch(r"(.*?)(b|bit|B)(?:/s|ps)?\s*", bandwidth)):
         size, unit = match.groups()
-        if unit == "b" and size.islower():
-            raise refuse("bandwidth", bandwidth, 'clear about its unit: "10GB" for bytes, or "10Gb" for bits')
+        if unit == "b" and size.islower() and "bps" not in bandwidth:
+            raise refuse("bandwidth", bandwidth, '"10GB" for bytes, or "10Gb" for bits')
     count = byte_count("bandwidth", size)
     return integer("bandwidth", count if unit in (None, "B") else count // 8, least=1)
 

@@ -17,7 +17,7 @@ from shmstage._base.errors import InvalidArgumentError, ResourceExhaustedError
 from shmstage._schema import dtypes as dtype_rules
 from shmstage._schema import nesting, strings
 from shmstage._schema.dtypes import DType
-from shmstage._schema.values import to_array
+from shmstage._schema.values import to_padding
 
 Shape = tuple[int, ...]
 _STRUCTURES = {"array": _core.AS_ARRAY, "tuple": _core.AS_TUPLE, "dict": _core.AS_DICT, "any": _core.AS_GIVEN}
@@ -97,7 +97,7 @@ class Schema:
         for index, value in enumerate(given):
             dtype = self.dtypes[index]
             try:
-                item = None if value is None else to_array(value, dtype)
+                item = None if value is None else to_padding(value, dtype)
                 if item is not None and item.ndim:
                     raise InvalidArgumentError(f"has shape {item.shape}, expected a scalar")
                 padding.append(None if item is None else _payload_unless_zero(item, dtype))

@@ -64,7 +64,8 @@ def _require_lossless(source: DType, target: DType) -> None:
     if not dtypes.is_lossless(source, target):
         raise InvalidArgumentError(
             f"has dtype {source}, expected {dtypes.show(target)}. "
-            "That cast could change values; if you mean it, use astype()."
+            f"That cast {'is not made for records' if target.names else 'could change values'}; "
+            "if you mean it, use astype()."
         )
 
 
@@ -174,8 +175,17 @@ def _to_exact(value: Any, types: set[type], dtype: DType) -> NDArray[Any]:
     return array
 
 
+def _is_records(value: Any, depth: int = 0) -> bool:
+    """Whether nested lists hold only records. NumPy would copy a plain number into every field."""
+    if isinstance(value, list):
+        return depth < RANK_LIMIT and all(_is_records(item, depth + 1) for item in value)
+    return isinstance(value, tuple) or (isinstance(value, np.ndarray | np.void) and value.dtype.names is not None)
+
+
 def _to_structured(value: Any, dtype: DType) -> NDArray[Any]:
     names = dtype.names or ()
+    if len(names) > 1 and not _is_records(value):
+        raise TypeError("each record must be a tuple, with a value for each field")
     given = np.array(value, [(name, object, dtype[name].shape) for name in names])
     array = np.zeros(given.shape, dtype)
     for name in names:
@@ -217,3 +227,10 @@ def to_array(value: Any, dtype: DType | None) -> NDArray[Any]:
         target = "an array" if dtype is None else dtypes.show(dtype)
         shown = "an integer" if isinstance(value, int) and abs(value) > 1e40 else reprlib.repr(value)
         raise InvalidArgumentError(f"is {shown}, which does not fit {target}: {error}") from None
+
+
+def to_padding(value: Any, dtype: DType) -> NDArray[Any]:
+    """Like `to_array`, but one value may stand for every field of a record."""
+    if dtype.names and isinstance(value, _LEAVES) and not isinstance(value, np.generic):
+        value = tuple(to_padding(value, dtype[name].base).item() for name in dtype.names)
+    return to_array(value, dtype)

@@ -113,7 +113,15 @@ def test_the_command_writes_a_whole_trace(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "nbytes"),
-    [("10GB", 10e9), ("10 GB/s", 10e9), ("10G", 10e9), ("10Gb", 1.25e9), ("10gbps", 1.25e9), ("8 Kibit/s", 1024)],
+    [
+        ("10GB", 10e9),
+        ("10 GB/s", 10e9),
+        ("10GBps", 10e9),
+        ("10G", 10e9),
+        ("10Gb", 1.25e9),
+        ("10gbps", 1.25e9),
+        ("8 Kibit/s", 1024),
+    ],
 )
 def test_a_small_b_in_a_bandwidth_is_bits(text, nbytes):
     assert DeviceEmulator(bandwidth=text)._settings.bandwidth == nbytes

@@ -17,6 +17,7 @@ from shmstage._workers import activity
 from tests.helpers import (
     Child,
     Uniform,
+    blocked,
     die,
     finish,
     open_fast_path,
@@ -155,11 +156,32 @@ def test_a_long_lease_or_a_cleared_backlog_leaves_no_stall(ending):
     assert shmstage.list_containers()[0].stalled_seconds <= time.monotonic() - began
 
 
-def test_a_silent_producer_is_a_stall():
+def test_an_idle_emulator_is_no_stall():
+    with shmstage.DeviceEmulator():
+        assert command("health", "--max-stall=0")[0] == 0
+
+
+def test_an_element_that_keeps_coming_back_is_a_stall_until_it_is_acknowledged():
+    jobs = shmstage.Queue(shared_name="jobs")
+    for number in range(3):
+        jobs.put(number)
+    wait_until(lambda: jobs.lease().abort() or jobs.stats().stalled_seconds > 0.5)
+    lease = jobs.lease()
+    wait_until(lambda: shmstage.list_containers()[0].oldest_lease_seconds > 0.3)
+    began = time.monotonic()
+    lease.ack()
+    assert shmstage.list_containers()[0].stalled_seconds <= time.monotonic() - began
+
+
+def test_a_silent_producer_is_a_stall_once_a_reader_waits():
     jobs = shmstage.Queue(shared_name="jobs", producers=1)
     with jobs.producing():
+        assert command("health", "--max-stall=0")[0] == 0
+        reader = blocked(jobs, jobs.get)
         wait_until(lambda: jobs.stats().stalled_seconds > 0.1)
         code, text = command("health", "--max-stall=0.1")
+        jobs.put(1)
+    assert reader.result() == 1
     assert code == 1 and "its producers have put nothing" in text
 
 

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import shmstage
 from shmstage import InvalidArgumentError, PaddingFIFOQueue, ResourceExhaustedError, StagingArea
 from tests.helpers import assert_same
 
@@ -201,3 +202,18 @@ def test_the_limits_on_components_and_rank_are_reached_and_then_refused():
     ):
         with pytest.raises(ResourceExhaustedError):
             call()
+
+
+@pytest.mark.parametrize("value", [5, [1, 2], [[1, 2], [3, 4]], [(1, 2), 3], [np.arange(2)], range(2)])
+def test_a_number_is_not_copied_into_every_field_of_a_record(value):
+    area = shmstage.StagingArea(np.dtype([("x", "f4"), ("y", "f4")]))
+    with pytest.raises(shmstage.InvalidArgumentError, match="must be a tuple"):
+        area.put(value)
+    area.put([(1, 2), (3, 4)])
+    assert area.get().tolist() == [(1, 2), (3, 4)]
+
+
+def test_one_padding_value_fills_every_field_of_a_record():
+    queue = shmstage.PaddingFIFOQueue(2, np.dtype([("x", "i4"), ("y", "f4")]), (-1,), padding_values=-1)
+    queue.enqueue([(1, 2)]), queue.enqueue([(3, 4), (5, 6)])
+    assert queue.dequeue_many(2).tolist() == [[(1, 2), (-1, -1)], [(3, 4), (5, 6)]]

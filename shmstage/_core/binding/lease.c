@@ -20,7 +20,7 @@ static void settle(Hold *view, bool is_acked) {
     Handle *self = view->handle;
     view->is_open = false;
     self->leased -= view->leased;
-    if (!is_acked)
+    if (os_coarse_now() >= self->next_maintenance)
         counts_note(&self->s); /* or the time of the lease would count as a stall */
     if (!is_acked || Py_REFCNT(view) > 1) {
         fast_path_note_bypass(&self->s);

@@ -43,11 +43,17 @@ Counts counts_now(const Segment *s) {
     }
 }
 
+/* Elements that have left for good. A lease that keeps coming back is no progress. */
+static u64 total_finished(const Segment *s, Counts now) {
+    u64 leased = EXTENDED(s, leased);
+    return now.total_out - leased + (leased && fast_path_acked(s));
+}
+
 /* A call that comes long after the last note takes a note first. So whatever has changed since did so soon after it. */
 Activity counts_activity(const Segment *s, Counts now) {
     const Header *h = s->h;
     u64 noted_at = LOAD(h->noted_at);
-    bool was_read = now.total_out != LOAD(h->noted_out), was_written = now.total_in != LOAD(h->noted_in);
+    bool was_read = total_finished(s, now) != LOAD(h->noted_out), was_written = now.total_in != LOAD(h->noted_in);
     return (Activity){was_read ? noted_at : LOAD(h->read_at), was_read || was_written ? noted_at : LOAD(h->moved_at)};
 }
 
@@ -59,6 +65,6 @@ void counts_note(Segment *s) {
     STORE(h->read_at, counts.size && last.read_at ? last.read_at : now);
     STORE(h->moved_at, last.moved_at ? last.moved_at : now);
     STORE(h->noted_in, counts.total_in);
-    STORE(h->noted_out, counts.total_out);
+    STORE(h->noted_out, total_finished(s, counts));
     STORE(h->noted_at, now);
 }

@@ -336,7 +336,7 @@ typedef struct {
     _Atomic u64 peers_died;   /* active peers whose slots a sweep has freed */
     _Atomic u64 noted_at;     /* when a handle last noted the totals, in monotonic nanoseconds. These five are hints. */
     _Atomic u64 noted_in;     /* total_in */
-    _Atomic u64 noted_out;    /* total_out */
+    _Atomic u64 noted_out;    /* total_out, less what is leased */
     _Atomic u64 read_at;      /* when it was last read from, or empty */
     _Atomic u64 moved_at;     /* when it was last read from or written to */
     _Alignas(LINE) _Atomic u64 role_word; /* from the handle with the role to the others; the engine ignores it */

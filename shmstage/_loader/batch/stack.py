@@ -13,7 +13,7 @@ from shmstage._base.errors import InvalidArgumentError
 from shmstage._containers.pickling import tensor_of
 from shmstage._schema import tensors
 from shmstage._schema.tensors import tensor_bits
-from shmstage._schema.values import to_array
+from shmstage._schema.values import to_padding
 
 
 @functools.lru_cache
@@ -67,7 +67,7 @@ class Stack:
         try:
             if self._of_tensors and tensors.name_of(self._rows[0].dtype) != self.dtype.name:  # NumPy has only its bits
                 return tensor_bits(self._rows[0].new_full((), fill))
-            return to_array(fill.item() if isinstance(fill, np.generic) else fill, self.dtype).reshape(())
+            return to_padding(fill.item() if isinstance(fill, np.generic) else fill, self.dtype).reshape(())
         except ValueError as error:
             raise InvalidArgumentError(f"the padding of {where} {error}") from None
 
