@@ -7,6 +7,7 @@ import contextlib
 import glob
 import mmap
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -53,15 +54,17 @@ class Activity:
         self.numbers = numbers = self._row.cast("d")
         numbers[PID], numbers[WORKERS], numbers[BEGAN] = self._pid, workers, time.monotonic()
 
-    def close(self, getpid: Callable[[], int] = os.getpid) -> None:
+    def close(self) -> None:
         """Frees the row. Later updates go nowhere."""
         free, self._free = self._free, None
-        if free is not None and self._pid == getpid():
+        if free is not None and self._pid == os.getpid():
             self.numbers = memoryview(bytearray(ROW_BYTES)).cast("d")
             self._row[:8] = bytes(8)
             free.append(self._row)
 
-    __del__ = close
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # by then modules may be gone
+            self.close()
 
 
 class Job(NamedTuple):
