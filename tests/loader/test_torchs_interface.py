@@ -370,3 +370,15 @@ def test_a_copy_of_a_loader_does_not_move_the_original():
     list(copy.copy(loader))
     assert loader.state_dict() == reference.state_dict()
     assert_same(list(loader), list(reference))
+
+
+def test_exiting_in_an_epoch_of_persistent_workers_is_silent():
+    code = """
+        from shmstage.torch import DataLoader
+        class Numbers:
+            def __len__(self): return 100
+            def __getitem__(self, index): return index
+        loader = DataLoader(Numbers(), num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+        next(iter(loader))
+    """
+    assert run_script(code) == ""
