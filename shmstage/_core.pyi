@@ -236,6 +236,9 @@ class Handle:
     def add_to_counter(self, which: int, amount: int, /) -> int:
         """Adds to one of 16 numbers that all peers share, from format 2, and returns it."""
     def check(self) -> str | None: ...
+    def unlock_name(self) -> bool:
+        """Gives up BYTE_ATTACHED, which keeps a temporary name. It returns False if the handle is closed already."""
+
     def join_run(self) -> None:
         """Locks BYTE_IN_RUN until it detaches, and for its forked children too."""
     def detach(self, is_private: bool, /) -> None: ...

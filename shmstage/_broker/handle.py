@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import functools
 import os
 import sys
@@ -75,8 +74,7 @@ class _AtExit(weakref.WeakSet["Handle"]):
         _core.note_exit(True)
         # Only the lock is given up. A detach would make blocked daemon threads raise as the process exits.
         for handle in list(self):
-            if handle.address and handle.core.fd >= 0:
-                files.try_lock(handle.core.fd, _core.BYTE_ATTACHED, fcntl.F_UNLCK)
+            if handle.address and handle.core.unlock_name():
                 abandoned.remove_if_abandoned(handle.address)
 
     def _release_after(self, thread: threading.Thread) -> None:

@@ -308,3 +308,22 @@ def test_a_producer_that_exits_with_success_has_finished(code, lost):
     with pytest.raises(SystemExit), area.producing():
         sys.exit(code)
     assert (area.stats().producers_lost, area.is_closed()) == (lost, not lost)
+
+
+def test_a_thread_may_detach_at_any_line_of_the_exit_hook():
+    code = """
+        import itertools, sys
+        from shmstage._broker import handle
+        def trace(frame, event, _):
+            if next(lines) == fatal:
+                area.detach()
+            return trace
+        for fatal in range(60):
+            lines, area = itertools.count(), shmstage.StagingArea(shared_name="brief", temporary=True)
+            hook = handle._AtExit([area._handle])
+            sys.settrace(trace)
+            hook.release()
+            sys.settrace(None)
+    """
+    run_script(code)
+    assert not segments()

@@ -118,6 +118,11 @@ static METHOD(detach) {
     Py_RETURN_NONE;
 }
 
+/* It keeps the GIL, so no other thread can detach and close the descriptor meanwhile. */
+static METHOD(unlock_name) {
+    return PyBool_FromLong(self->s.fd >= 0 && !os_lock_byte(self->s.fd, BYTE_ATTACHED, F_UNLCK));
+}
+
 static METHOD(join_run) {
     self->is_in_run = !self->state && !os_lock_byte(self->s.fd, BYTE_IN_RUN, F_RDLCK);
     Py_RETURN_NONE;
@@ -223,6 +228,7 @@ PyTypeObject HandleType = {
             FAST(begin_consuming),
             FAST(add_to_counter),
             FAST(join_run),
+            FAST(unlock_name),
             FAST(reserve_unguarded),
             {0},
         },
