@@ -318,7 +318,7 @@ def test_a_thread_may_detach_at_any_line_of_the_exit_hook():
             if next(lines) == fatal:
                 area.detach()
             return trace
-        for fatal in range(60):
+        for fatal in range(200):
             lines, area = itertools.count(), shmstage.StagingArea(shared_name="brief", temporary=True)
             hook = handle._AtExit([area._handle])
             sys.settrace(trace)
