@@ -32,6 +32,11 @@ os.environ.pop("SHMSTAGE_CONTAINER", None)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with Ctrl-C ignored
 
 
+def pytest_xdist_auto_num_workers():
+    """Tests spend much of their time waiting for other processes, so there is one more worker than cores."""
+    return len(os.sched_getaffinity(0)) + 1
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _adopt_orphans():
     """A grandchild whose parent dies becomes our child, so that no test can lose track of one."""
