@@ -10,7 +10,9 @@ try:
     from prometheus_client import registry
     from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 except ImportError as error:
-    raise ImportError("metrics need prometheus_client. Run: pip install 'shmstage[metrics]'") from error
+    raise ImportError(
+        "metrics need the extra shmstage[metrics]. In the shmstage checkout, run: pip install '.[metrics]'"
+    ) from error
 
 __all__ = ["Collector"]
 
@@ -39,7 +41,7 @@ _COUNTERS: dict[str, tuple[str, _Reading]] = {
     "redelivered_elements": ("Elements that leases have given back.", attrgetter("redelivered")),
     "producer_blocked_seconds": ("Time that calls have waited for room.", attrgetter("producer_blocked_seconds")),
     "consumer_blocked_seconds": ("Time that calls have waited for elements.", attrgetter("consumer_blocked_seconds")),
-    "peers_died": ("Handles whose process was killed or crashed.", attrgetter("peers_died")),
+    "peers_died": ("Handles whose process ended without its exit handlers.", attrgetter("peers_died")),
 }
 
 

@@ -258,8 +258,9 @@ class ContainerInfo:
         oldest_lease_seconds: The age of the oldest lease that a live process holds, or 0.
         peers_died: How many handles that were in use have ever ended without their process's exit handlers:
             by a crash, by `os._exit`, or by a signal, as from `multiprocessing.Pool.terminate`.
-        stalled_seconds: For how long it has had elements and none was read, or if leased acknowledged. If it is empty
-            and a reader waits, for how long a `producing()` block has put nothing. It is right to about 0.1 s.
+        stalled_seconds: For how long it has had elements and none was read. A lease counts as a read once it is
+            acknowledged. If it is empty and a reader waits, this is for how long a `producing()` block has put
+            nothing. It is right to about 0.1 s.
     """
 
     container: str
@@ -374,9 +375,10 @@ def _lost_peers(seen: Snapshot, core: _core.Handle) -> tuple[LostPeer, ...]:
 def _stalled_ns(kind: kinds.Kind, seen: Snapshot) -> int:
     if kind.is_a_store:
         return 0
-    if seen.size or seen.leased > sum(lease.elements for lease in seen.of_kind(_core.TICKET_LEASE)):  # of the dead
+    has_lost_leases = seen.leased > sum(lease.elements for lease in seen.of_kind(_core.TICKET_LEASE))
+    if seen.size or has_lost_leases:
         return seen.unread_ns
-    if not seen.of_kind(_core.TICKET_READER, _core.TICKET_WATCHER):  # so a silent producer is only idle
+    if not seen.of_kind(_core.TICKET_READER, _core.TICKET_WATCHER):  # a silent producer delays nobody
         return 0
     return min(seen.unmoved_ns, _longest_ns(seen.of_kind(_core.TICKET_PRODUCER)))
 

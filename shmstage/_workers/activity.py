@@ -82,7 +82,7 @@ def _jobs_in(descriptor: Path) -> Iterator[Job]:
     if os.readlink(descriptor) != f"/memfd:{LABEL} (deleted)" or descriptor.stat().st_uid != os.geteuid():
         return
     process, table, now = descriptor.parents[1], descriptor.read_bytes()[: ROWS * ROW_BYTES], time.monotonic()
-    # The process's own name for itself differs from ours if it is in another PID namespace.
+    # In another PID namespace, the pid that a process knows as its own differs from the one that we see.
     own_pid = (process / "status").read_bytes().partition(b"\nNSpid:")[2].partition(b"\n")[0].split()[-1:]
     for start in range(0, len(table) - ROW_BYTES + 1, ROW_BYTES):
         row = table[start : start + ROW_BYTES]

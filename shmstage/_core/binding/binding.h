@@ -171,7 +171,8 @@ void let_go(Handle *self, Ticket *t);       /* releases a ticket now, or leaves 
 bool sweep(Handle *self, bool even_if_recent);
 void purge(Handle *self, u64 duration); /* gives back the pages of retired blocks */
 void maintain(Handle *self);
-PyObject *note_exit(PyObject *module, PyObject *exits); /* with False, in a forked child: it is yet to make a call */
+/* Says whether this process is exiting normally. Until its next call, no handle's end counts as a death. */
+PyObject *note_exit(PyObject *module, PyObject *exits);
 bool reclaim(Handle *self); /* gives back every page that is not in use. False if a busy lock cut that short. */
 /* Gives back what nobody can use, if no call will come to do so. `stays` is whether this handle keeps its mapping. */
 void reclaim_if_deserted(Handle *self, bool stays);

@@ -145,7 +145,7 @@ METHOD(snapshot) {
     PyObject *peers = live_peers(s, &seen, brief ? BRIEF_LIMIT : PEER_LIMIT, &unlisted_peers, &peers_died);
     Counts counts = counts_now(s);
     Activity last = counts_activity(s, counts);
-    u64 leased = EXTENDED(s, leased), now = os_now();
+    u64 now = os_now();
     /* clang-format off */
     PyObject *snapshot = Py_BuildValue("{sK sK sK sK sK sK sK sK sK sK sK sK sK sK "
                                        "sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sN sN}",
@@ -168,7 +168,7 @@ METHOD(snapshot) {
                                        "lock_holder", lock_holder(s),
                                        "fast_path_puts", fast_path_progress(s, SIDE_PUT).elements,
                                        "fast_path_gets", fast_path_progress(s, SIDE_GET).elements,
-                                       "leased", leased - (leased && fast_path_acked(s)),
+                                       "leased", counts_leased(s),
                                        "returned", EXTENDED(s, returned),
                                        "discards", EXTENDED(s, discards),
                                        "subscriptions_met", EXTENDED(s, subscriptions_met),

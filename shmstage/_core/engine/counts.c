@@ -43,11 +43,13 @@ Counts counts_now(const Segment *s) {
     }
 }
 
-/* Elements that have left for good. A lease that keeps coming back is no progress. */
-static u64 total_finished(const Segment *s, Counts now) {
+u64 counts_leased(const Segment *s) {
     u64 leased = EXTENDED(s, leased);
-    return now.total_out - leased + (leased && fast_path_acked(s));
+    return leased - (leased && fast_path_acked(s));
 }
+
+/* Elements that have left for good. A lease that keeps coming back is no progress. */
+static u64 total_finished(const Segment *s, Counts now) { return now.total_out - counts_leased(s); }
 
 /* A call that comes long after the last note takes a note first. So whatever has changed since did so soon after it. */
 Activity counts_activity(const Segment *s, Counts now) {

@@ -21,6 +21,7 @@ typedef struct {
 void counts_show(Segment *s);
 Counts counts_now(const Segment *s);
 u64 counts_total(const Segment *s, SideKind side); /* just total_in or total_out */
+u64 counts_leased(const Segment *s); /* elements in open leases, less one that the fast path has acknowledged */
 /* When elements were last read, and when they were last read or written. Each is 0 if that is not known. */
 typedef struct {
     u64 read_at, moved_at;
