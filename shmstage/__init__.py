@@ -1,6 +1,6 @@
 """Move tensors between processes through named shared memory.
 
-To load training data faster: Loader, shmstage.torch.DataLoader, CachedDataset, SharedList and LengthBatches.
+To load training data faster: Loader, shmstage.torch.DataLoader, CachedDataset, memoize, SharedList and LengthBatches.
 To pass data between programs: StagingArea, FIFOQueue, PaddingFIFOQueue, MapStagingArea, Broadcast and Queue.
 To work in parallel: ProcessPoolExecutor, Service and JoinableQueue.
 For TensorFlow's staging and infeed ops: shmstage.ops and DeviceEmulator.
@@ -83,6 +83,7 @@ __all__ = [
     "gc",
     "get_worker_info",
     "list_containers",
+    "memoize",
     "ops",
     "reset",
     "unlink",
@@ -94,8 +95,9 @@ if _typing.TYPE_CHECKING:  # a checker that saw __getattr__ would take any missp
     from shmstage import metrics as metrics
     from shmstage import ray as ray
     from shmstage import torch as torch
-    from shmstage._datasets.cached import CachedDataset
-    from shmstage._datasets.shared_list import SharedList
+    from shmstage._cache.dataset import CachedDataset
+    from shmstage._cache.memoize import memoize
+    from shmstage._containers.shared_list import SharedList
     from shmstage._loader.loader import Loader
     from shmstage._loader.order.length_batches import LengthBatches
     from shmstage._loader.stats import LoaderStats
@@ -104,13 +106,14 @@ if _typing.TYPE_CHECKING:  # a checker that saw __getattr__ would take any missp
 else:
     _LAZY_MODULES = ("metrics", "ray", "torch")
     _LAZY_NAMES = {
-        "CachedDataset": "_datasets.cached",
+        "CachedDataset": "_cache.dataset",
         "LengthBatches": "_loader.order.length_batches",
         "Loader": "_loader.loader",
         "LoaderStats": "_loader.stats",
         "ProcessPoolExecutor": "_service.executor",
-        "SharedList": "_datasets.shared_list",
+        "SharedList": "_containers.shared_list",
         "get_worker_info": "_loader.workers.worker",
+        "memoize": "_cache.memoize",
     }
 
     def __getattr__(name: str) -> object:

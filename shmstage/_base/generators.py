@@ -1,12 +1,10 @@
 """The states of random generators: reading them, noticing that some code has drawn a number, and undoing that."""
 
 import ctypes
-import gc
 import itertools
 import pickle
 import random
 import sys
-import tempfile
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -32,19 +30,6 @@ def has_state(value: Any) -> bool:
     """Whether this is a generator of `random`, NumPy or torch whose state can be saved."""
     kinds = (*_KINDS, getattr(sys.modules.get("torch"), "Generator", random.Random))
     return issubclass(type(value), kinds) and not issubclass(type(value), random.SystemRandom)
-
-
-def of_this_process() -> list[Any]:
-    """All the random generators in this process.
-
-    Call it before a fork, since it writes to every object's reference count.
-    """
-    names = getattr(vars(tempfile).get("_name_sequence"), "_rng", None)  # those of temporary files are no samples
-    objects, kinds = gc.get_objects(), list(_KINDS)
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    found = itertools.compress(objects, map(set(kinds).__contains__, map(type, objects)))  # a million, with torch
-    return [one for one in found if has_state(one) and one not in (names, *global_generators().values())]
 
 
 def held_by(holder: Any) -> list[Any]:

@@ -50,7 +50,7 @@ class Description(NamedTuple):
     producers: int
     schema: dict[str, Any]
     subscribers: int = 0  # whom the inserts of a broadcast wait for
-    contents: str = ""  # what a cache is of
+    contents: str = ""  # the length and version of the dataset, in a cache that release 0.3 has made
     until_finished: bool = False  # it was created with temporary=None
 
     @property

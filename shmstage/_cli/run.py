@@ -4,11 +4,14 @@ import os
 import shutil
 import sys
 import sysconfig
+from typing import Any
 
 import click
 
 from shmstage import _startup
-from shmstage._datasets.cached import checked_limit
+from shmstage._cache.disk import Disk
+from shmstage._cache.disk_space import DECODED
+from shmstage._cache.run import RunOptions
 
 
 def _command(arguments: tuple[str, ...]) -> list[str]:
@@ -23,9 +26,11 @@ def _command(arguments: tuple[str, ...]) -> list[str]:
 
 @click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
 @click.argument("arguments", nargs=-1, required=True, type=click.UNPROCESSED, metavar="SCRIPT | -m MODULE [ARGS]...")
-@click.option("--cache", metavar="SIZE", help="Keep decoded samples in this much memory, such as 8GiB.")
+@click.option("--cache", metavar="SIZE", help="Keep decoded files in this much memory, such as 8GiB.")
+@click.option("--cache-path", metavar="DIR", help="Keep them in this folder too, for later runs.")
+@click.option("--cache-disk-limit", metavar="SIZE", help="Bound that folder. By default, a fifth stays free.")
 @click.option("--report", is_flag=True, help="At exit, say where each loader's time went and what to change.")
-def run(arguments: tuple[str, ...], cache: str | None, report: bool) -> None:
+def run(arguments: tuple[str, ...], **given: Any) -> None:
     """Run a program as `python` would, with shmstage loading for every PyTorch DataLoader.
 
     That reaches each Python of this environment that the program starts. SCRIPT may be a command, such as torchrun.
@@ -34,9 +39,10 @@ def run(arguments: tuple[str, ...], cache: str | None, report: bool) -> None:
     path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
     command = _command(arguments)
     environment = os.environ | {"PYTHONPATH": path, "SHMSTAGE_RUN_PREFIX": os.path.realpath(sys.prefix)}
-    environment["SHMSTAGE_RUN_ID"] = os.urandom(8).hex()
-    environment["SHMSTAGE_RUN_CACHE"] = "" if cache is None else str(checked_limit("--cache", cache))
-    environment["SHMSTAGE_RUN_REPORT"] = "1" * report
+    options = RunOptions().updated(lambda name: f"--{name.replace('_', '-')}", **given)
+    if options.cache_path:  # so that a bad folder is refused now
+        Disk(options.cache_path, options.cache_disk_limit, DECODED, holds_pickles=False)
+    environment |= options.environment()
     try:
         os.execve(command[0], command, environment)
     except OSError as error:

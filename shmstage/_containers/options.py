@@ -70,7 +70,7 @@ class Request:
     mode: int = 0o600
     on_peer_lost: str = "raise"
     subscribers: int | None = None
-    contents: str = ""
+    id: str = ""  # by default a random one
 
     def limits(self) -> dict[str, int | None]:
         return {
@@ -82,7 +82,7 @@ class Request:
 
     def open(self) -> handle.Handle:
         schema = Schema.parse(self.dtypes, self.shapes, self.padding_values)
-        limits = {name: value or 0 for name, value in self.limits().items()}
+        limits: dict[str, Any] = {name: value or 0 for name, value in self.limits().items()}
         patient = is_patient(self.on_peer_lost)
         if self.if_exists not in (None, "attach", "error", "replace"):
             raise refuse("if_exists", self.if_exists, '"attach", "error", "replace" or None')
@@ -96,7 +96,7 @@ class Request:
             raise refuse("shapes", self.shapes, "fully known ones. For free dimensions use PaddingFIFOQueue.")
         name = names.checked_name("shared_name", self.shared_name)
         description = Description(
-            id=os.urandom(16).hex(),
+            id=self.id or os.urandom(16).hex(),
             kind=self.kind,
             container=names.resolve_container(self.container),
             shared_name=name,
@@ -104,7 +104,6 @@ class Request:
             until_finished=self.temporary is None and bool(name),
             ordered=flag("ordered", self.ordered),
             schema=schema.to_json(),
-            contents=self.contents,
             **limits,
         )
         address = names.Address.of(self.container, name) if name else None
@@ -139,9 +138,8 @@ class Request:
             )
 
     def _require_same_store(self, stored: Description) -> None:
-        has, asked = (f"a {each.kind.name}{each.contents}" for each in (stored, self))
-        if has != asked:
-            raise InvalidArgumentError(f"{stored.label} is {has}, and this is {asked}. Use another shared_name.")
+        if (has := stored.kind.name) != (asked := self.kind.name):
+            raise InvalidArgumentError(f"{stored.label} is a {has}, and this is a {asked}. Use another shared_name.")
 
 
 def _named_dtypes(schema: Schema) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from shmstage._base import caching, torch_internals
+from shmstage._base import torch_internals
 from shmstage._base.errors import CancelledError, warn_caller
 from shmstage._loader import integrations
 from shmstage._loader.integrations import datapipes
@@ -23,7 +23,7 @@ from shmstage._loader.order.sampling import rank_of_process
 from shmstage._loader.order.schedule import Schedule
 from shmstage._loader.plan import Plan
 from shmstage._loader.resume import state as states
-from shmstage._loader.stats import LoaderStats
+from shmstage._loader.stats import CacheWatch, LoaderStats
 from shmstage._loader.workers.pool import Pool
 from shmstage._loader.workers.worker import Job
 
@@ -41,7 +41,7 @@ class Core:
 
     def __init__(self, counter: EpochCounter, *, resumable: bool) -> None:
         self.position, self._resumable = Position(counter), resumable
-        self.stats = LoaderStats()
+        self.stats, self._cache_watch = LoaderStats(), CacheWatch()
         self._epoch_at_fork: int | None = None  # the dataset's own attribute, when the workers started
         self._running: Callable[[], PassIterator | None] = type(None)
         self._seed_group: Any = None
@@ -84,6 +84,7 @@ class Core:
         else:
             iterator = self._in_process(plan, current, schedule)
         self._running, self.stats = weakref.ref(iterator), iterator.stats
+        iterator.cache_watch = self._cache_watch if plan.uses_the_runs_cache else None
         self.stats.first_batch_seconds = time.monotonic() - called_at
         return iterator
 
@@ -100,7 +101,6 @@ class Core:
         return current
 
     def _in_process(self, plan: Plan, current: Pass, schedule: Schedule | None) -> PassIterator:
-        caching.reads.epochs += 1
         self._draw_seeds(plan, current, schedule)
         datapipes.apply_seed(plan.dataset, current.draws.pipe_seed)
         datapipes.apply_sharding(plan.dataset, datapipes.rank_and_world(plan.dataset), 0, 1)

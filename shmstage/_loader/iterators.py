@@ -19,7 +19,7 @@ from shmstage._loader.order.position import Event, Pass, Phase
 from shmstage._loader.order.sampling import rank_of_process
 from shmstage._loader.order.schedule import Schedule
 from shmstage._loader.plan import Plan
-from shmstage._loader.stats import Meter, add_batch
+from shmstage._loader.stats import CacheWatch, Meter, add_batch
 from shmstage._loader.workers.pool import Assignment, Pool
 from shmstage._loader.workers.receiver import Result
 from shmstage._loader.workers.recovery import Recovery, count_error
@@ -38,6 +38,7 @@ class PassIterator:
     """The iterator of one pass. `schedule` is None for an iterable dataset, and `pool` where there are no workers."""
 
     pool: Pool | None = None
+    cache_watch: CacheWatch | None = None
 
     def __init__(self, plan: Plan, current: Pass, schedule: Schedule | None) -> None:
         self._plan, self._pass, self.schedule = plan, current, schedule
@@ -81,8 +82,8 @@ class PassIterator:
         else:
             stats.first_batch_seconds += now - called_at
         stats.batches += 1
-        if self._plan.cache:
-            stats._cache_refusal = self._plan.cache.refusal
+        if self.cache_watch:
+            self.cache_watch.note(stats, self._plan.dataset, self._plan.batch_size or 1)
         self._returned_at = now
         return batch
 
@@ -236,8 +237,6 @@ class ParallelIterator(PassIterator):
                 raise
             if note.warning:
                 warn_caller(note.warning)
-            if note.cache_refusal and self._plan.cache:
-                self._plan.cache.refusal = note.cache_refusal
             if not note.exhausted:
                 break
             if not self.schedule:

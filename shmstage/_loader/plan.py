@@ -7,10 +7,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from shmstage._adapters.reading import Reading
 from shmstage._base import torch_internals
 from shmstage._base.arguments import refuse
 from shmstage._base.cached import cached_property
-from shmstage._base.caching import LoaderCache
+from shmstage._cache import run
+from shmstage._cache.dataset import CachedDataset
 from shmstage._loader.batch.collate import Collator
 from shmstage._loader.batch.fetch import Fetcher, TimedCollate
 from shmstage._loader.batch.threads import Threads, loads_whole_batches
@@ -61,7 +63,6 @@ class Plan:
     worker_init_fn: Callable[[int], object] | None
     multiprocessing_context: Any
     pinning: Pinning | None = None
-    cache: LoaderCache | None = None  # that `enable(cache=)` has put in front of the dataset
 
     @classmethod
     def read(cls, loader: Any, *, stream: bool, tensors: bool, options: Options, collate_fn: Any) -> Plan:
@@ -139,7 +140,7 @@ class Plan:
             self.drop_last,
             TimedCollate(collate),
             threads if options.num_threads > 1 and self.can_use_threads else None,
-            self.cache,
+            Reading(run.store()),
             # With max_errors, a sample that kills its worker must be met only in its own batch.
             collator if options.pad_to_multiple_of and not options.max_errors else None,
         )
@@ -148,13 +149,17 @@ class Plan:
     def can_use_threads(self) -> bool:
         return self.batches and not self.stream and not loads_whole_batches(self.dataset)
 
+    @property
+    def uses_the_runs_cache(self) -> bool:
+        return run.store() is not None and not isinstance(self.dataset, CachedDataset)
+
     def new_stats(self) -> LoaderStats:
         setup = Setup(
             num_workers=self.num_workers,
             persistent_workers=self.persistent_workers,
             has_memory_limit=bool(self.options.memory_limit),
             could_add_threads=self.options.num_threads == 1 and self.can_use_threads,
-            could_cache=not self.stream,
+            has_cache=self.uses_the_runs_cache or isinstance(self.dataset, CachedDataset),
         )
         return LoaderStats(_setup=setup)
 

@@ -6,7 +6,9 @@ import resource
 import time
 from typing import Any, NamedTuple
 
-from shmstage._base.caching import reads
+from shmstage._adapters.reading import READS_BEFORE_WARNING, counts, nothing_to_keep
+from shmstage._base.arguments import show_bytes
+from shmstage._base.errors import warn_caller
 from shmstage._loader.order.cursors import Task
 
 NOTICEABLE_SHARE = 0.1
@@ -22,13 +24,14 @@ class Costs(NamedTuple):
     waiting_for_storage: float = 0.0
     cache_hits: float = 0
     cache_misses: float = 0
+    cache_refused_bytes: float = 0
 
 
 class Meter:
     """Measures this thread's loading of one batch."""
 
     def __init__(self) -> None:
-        self._hits, self._misses = reads.hits, reads.misses
+        self._counts = counts.hits, counts.misses, counts.refused_bytes
         self._usage, self._start = resource.getrusage(resource.RUSAGE_THREAD), time.monotonic()
 
     def costs(self, collating: float) -> Costs:
@@ -37,7 +40,9 @@ class Meter:
         # A thread that only waits for a core is switched out against its will.
         is_blocked = now.ru_nvcsw - then.ru_nvcsw > now.ru_nivcsw - then.ru_nivcsw
         blocked = min(max(idle, 0.0), seconds - collating) * is_blocked
-        return Costs(seconds - collating, collating, 0.0, blocked, reads.hits - self._hits, reads.misses - self._misses)
+        hits, misses, refused = self._counts
+        of_caches = counts.hits - hits, counts.misses - misses, counts.refused_bytes - refused
+        return Costs(seconds - collating, collating, 0.0, blocked, *of_caches)
 
 
 class Setup(NamedTuple):
@@ -47,7 +52,7 @@ class Setup(NamedTuple):
     persistent_workers: bool = False
     has_memory_limit: bool = False
     could_add_threads: bool = False
-    could_cache: bool = False
+    has_cache: bool = False
 
 
 class SlowBatch(NamedTuple):
@@ -76,8 +81,9 @@ class LoaderStats:
         waiting_for_room_seconds: With a finished batch, because of `memory_limit`.
         slowest: The five slowest batches, slowest first, as (seconds, number in the epoch, sample indices).
         waiting_for_storage_seconds: The part of `loading_seconds` in which the dataset was blocked.
-        cache_hits: Samples that came from a cache.
-        cache_misses: Samples that a cache had to load.
+        cache_hits: Files, frozen samples and memoized results that came from a cache.
+        cache_misses: Those that had to be decoded, loaded or computed.
+        cache_refused_bytes: Of the misses for which a cache had no room.
     """
 
     batches: int = 0
@@ -93,8 +99,8 @@ class LoaderStats:
     waiting_for_storage_seconds: float = 0.0
     cache_hits: int = 0
     cache_misses: int = 0
+    cache_refused_bytes: int = 0
     _setup: Setup = dataclasses.field(default=Setup(), repr=False, compare=False)
-    _cache_refusal: str | None = dataclasses.field(default=None, repr=False, compare=False)  # that of enable(cache=)
 
     @property
     def waited_for_data(self) -> bool:
@@ -113,7 +119,7 @@ class LoaderStats:
             f"{self.waiting_for_storage_seconds:.2f} s blocked, and collating {self.collating_seconds:.2f} s.",
         ]
         if read := self.cache_hits + self.cache_misses:
-            lines.append(f"The cache had {self.cache_hits} of {read} samples ({self.cache_hits / read:.0%}).")
+            lines.append(f"The cache had {self.cache_hits} of {read} reads ({self.cache_hits / read:.0%}).")
         if self.restarts or self.errors:
             lines.append(f"Workers replaced: {self.restarts}. Samples left out: {self.errors}.")
         keeps_up = waited <= NOTICEABLE_SHARE * total
@@ -133,19 +139,37 @@ def _advice(stats: LoaderStats) -> str:
         return "Raise the loader's memory_limit: workers mostly waited for room."
     if stats.waiting_for_storage_seconds > work / 2 and setup.could_add_threads:
         return "Pass num_threads=16 to shmstage's loader: the dataset mostly waited for storage."
-    if stats.cache_misses > stats.cache_hits / 8 and stats.loading_seconds > work / 2 and not stats._cache_refusal:
-        return "The cache lacked samples. After its first epoch, it needs more memory or the dataset keeps changing."
+    if stats.cache_refused_bytes and stats.cache_misses > stats.cache_hits / 8 and stats.loading_seconds > work / 2:
+        return f"The cache needs more memory: it had no room for {show_bytes(stats.cache_refused_bytes)}."
     if stats.first_batch_seconds > 2 * stats.waited_seconds and setup.num_workers and not setup.persistent_workers:
         return "Pass persistent_workers=True: most of the wait was for the first batch."
     if setup.num_workers < cores:
         return f"Pass num_workers={cores}: that many cores are there to load."
     if stats.collating_seconds > stats.loading_seconds:
         return "Make batches cheaper to collate: use the default collate_fn, and convert uint8 to float in the loop."
-    if stats.cache_hits:
-        return "Shorten the random steps, which no cache can keep: resize before them, or run them on the GPU."
-    if setup.could_cache and not stats._cache_refusal:
-        return "Wrap the dataset in a CachedDataset, or use `shmstage run --cache SIZE`: all cores are loading."
-    return "Make samples cheaper to load, or add cores: all of them are loading."
+    if not setup.has_cache and not stats.cache_hits + stats.cache_misses:
+        return "All cores are loading. If the dataset decodes files, use `shmstage run --cache SIZE` or CachedDataset."
+    if stats.cache_misses > stats.cache_hits:
+        return "All cores are loading. Files that the cache has now kept need not be decoded again."
+    return "All cores are loading. Add cores, or keep a slow function's results with shmstage.memoize."
+
+
+class CacheWatch:
+    """Warns once if a loader's first reads give the run's cache nothing to keep."""
+
+    def __init__(self) -> None:
+        self._reads_left = READS_BEFORE_WARNING
+
+    def __bool__(self) -> bool:
+        return self._reads_left > 0
+
+    def note(self, stats: LoaderStats, dataset: Any, reads: int) -> None:
+        if stats.cache_hits or stats.cache_misses:
+            self._reads_left = 0
+            return
+        self._reads_left -= reads
+        if not self:
+            warn_caller(nothing_to_keep(dataset), UserWarning)
 
 
 def add_batch(stats: LoaderStats, task: Task | None, costs: Costs) -> None:
@@ -156,6 +180,7 @@ def add_batch(stats: LoaderStats, task: Task | None, costs: Costs) -> None:
     stats.waiting_for_storage_seconds += costs.waiting_for_storage
     stats.cache_hits += round(costs.cache_hits)
     stats.cache_misses += round(costs.cache_misses)
+    stats.cache_refused_bytes += round(costs.cache_refused_bytes)
     seconds = costs.loading + costs.collating
     if len(stats.slowest) < SLOWEST_KEPT or seconds > stats.slowest[-1].seconds:
         # A sampler may refill the list that it has yielded.

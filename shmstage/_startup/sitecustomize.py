@@ -29,9 +29,9 @@ class _EnableAfterTorch:
     def enable(self) -> None:
         if self in sys.meta_path:  # type: ignore[comparison-overlap]
             sys.meta_path.remove(self)  # type: ignore[arg-type]
-        from shmstage._torch.takeover import enable_for_run
+        from shmstage._torch.takeover import enable
 
-        enable_for_run()
+        enable()  # it takes its options from the environment
 
 
 def _start() -> None:

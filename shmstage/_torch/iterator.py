@@ -20,7 +20,7 @@ from shmstage._loader.options import Options
 from shmstage._loader.order.position import EpochCounter
 from shmstage._loader.plan import MOST_WORKERS, Plan
 from shmstage._loader.workers.receiver import Pinning
-from shmstage._torch import budget, report
+from shmstage._torch import report
 from shmstage._torch.rebuilding import CollateWithOptions
 from shmstage._workers.supervisor import can_start_workers
 
@@ -100,18 +100,18 @@ class DataLoaderIterator(torch_internals.iterator_class()):  # type: ignore[misc
         if integer("num_workers", loader.num_workers, most=MOST_WORKERS):
             loader.check_worker_number_rationality()
         plan = plan_of(loader)
-        self._plan = dataclasses.replace(plan, pinning=_pinning(loader), cache=budget.cache_for(loader, plan))
+        self._plan = dataclasses.replace(plan, pinning=_pinning(loader))
         self._shmstage = _core_of(loader, self._plan)
         self._inner = self._shmstage.begin(loader, self._plan, None)
         self._reported_length = torch_internals.reported_length(loader)
-        report.served(loader, self._plan, self._inner.stats)
+        report.served(loader, self._inner.stats)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         self._inner.end(StopIteration())
-        self._plan = dataclasses.replace(self._plan, cache=budget.cache_for(loader, self._plan))  # with new samplers
+        self._plan = dataclasses.replace(self._plan)  # with new samplers
         self._inner = self._shmstage.begin(loader, self._plan, self._inner.pool)
         self._reported_length = torch_internals.reported_length(loader)
-        report.served(loader, self._plan, self._inner.stats)
+        report.served(loader, self._inner.stats)
 
     def _shutdown_workers(self) -> None:
         self._inner.end(CancelledError("this iterator's workers have been shut down. Iterate the loader anew."))

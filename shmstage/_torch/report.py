@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import multiprocessing.util
 import os
+import re
 import sys
 import sysconfig
 import textwrap
@@ -11,14 +12,15 @@ import traceback
 import weakref
 from typing import Any
 
+import torch
+
 from shmstage._base import torch_internals
 from shmstage._base.arguments import printable
-from shmstage._loader.plan import Plan
+from shmstage._cache import run
 from shmstage._loader.stats import LoaderStats
-from shmstage._torch import budget
 
-is_on = False
-_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), os.path.dirname(os.path.dirname(__file__)))
+_LIBRARIES = (sysconfig.get_path("stdlib"), os.path.dirname(os.path.dirname(__file__)), *torch.__path__)
+_INSTALLED = re.compile("/(site|dist)-packages/")
 
 
 @dataclasses.dataclass
@@ -32,7 +34,6 @@ class _Entry:
     stats: LoaderStats | None = None  # of the latest pass; None if shmstage has not served it
     earlier_hits: int = 0
     earlier_misses: int = 0
-    refusal: str | None = None  # why it is not cached
 
     def lines(self) -> list[str]:
         if self.stats is None:
@@ -41,9 +42,7 @@ class _Entry:
         reads = hits + self.earlier_misses + self.stats.cache_misses
         lines = [f"Served by shmstage. Epochs: {self.passes}."]
         if reads:
-            lines.append(f"Cache hit rate: {hits / reads:.0%} of {reads} samples.")
-        if refusal := self.refusal or self.stats._cache_refusal:
-            lines.append(f"Not cached: {refusal}.")
+            lines.append(f"Cache hit rate: {hits / reads:.0%} of {reads} reads.")
         return [*lines, "The last epoch:", *textwrap.indent(str(self.stats), "  ").splitlines()]
 
 
@@ -61,7 +60,7 @@ def _entry_of(loader: Any) -> _Entry:
         multiprocessing.util.Finalize(None, _print, exitpriority=-1)  # unlike atexit, it runs in a forked Process too
     if (key := vars(loader).get("_shmstage_reported")) is None:
         frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
-        own = (f"{os.path.basename(file)}:{line}" for file, line in frames if not file.startswith(_LIBRARIES))
+        own = (f"{os.path.basename(file)}:{line}" for file, line in frames if not _is_a_librarys(file))
         place = next(own, "a library")
         dataset = loader.dataset
         length = len(dataset) if hasattr(dataset, "__len__") and not torch_internals.is_iterable(loader) else None
@@ -71,24 +70,27 @@ def _entry_of(loader: Any) -> _Entry:
     return _entries.setdefault(key, _Entry())
 
 
+def _is_a_librarys(file: str) -> bool:
+    return file.startswith(_LIBRARIES) or bool(_INSTALLED.search(file))
+
+
 def _name_of(dataset: Any) -> str:
     name = type(dataset).__name__
     return f"{name} of {_name_of(dataset.dataset)}" if name in ("Subset", "CachedDataset") else name
 
 
-def served(loader: Any, plan: Plan, stats: LoaderStats) -> None:
+def served(loader: Any, stats: LoaderStats) -> None:
     """Notes that a loader has begun a pass through shmstage."""
-    if is_on:
+    if run.options.report:
         entry = _entry_of(loader)
         if entry.stats:
             entry.earlier_hits += entry.stats.cache_hits
             entry.earlier_misses += entry.stats.cache_misses
         entry.passes, entry.stats = entry.passes + 1, stats
-        entry.refusal = "it is an iterable dataset" if plan.stream and budget.is_on() else None
 
 
 def left_alone(loader: Any) -> None:
-    if is_on:
+    if run.options.report:
         _entry_of(loader)
 
 

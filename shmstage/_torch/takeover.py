@@ -10,9 +10,9 @@ from torch.utils.data.dataloader import DataLoader
 
 from shmstage._base import torch_internals
 from shmstage._base.errors import warn_caller
-from shmstage._datasets.cached import checked_limit
+from shmstage._cache import run
 from shmstage._loader.base import BaseLoader
-from shmstage._torch import budget, report
+from shmstage._torch import report
 from shmstage._torch.iterator import DataLoaderIterator, iterator_for
 from shmstage._workers.supervisor import can_start_workers
 
@@ -60,17 +60,24 @@ def _warning_init(torchs_init: Callable[..., None]) -> Callable[..., None]:
     return initialize
 
 
-def enable(*, cache: int | str | None = None) -> None:
+def enable(
+    *,
+    cache: int | str | None = None,
+    cache_path: str | os.PathLike[str] | None = None,
+    cache_disk_limit: int | str | None = None,
+) -> None:
     """Make every torch DataLoader in this process iterate through shmstage, from now on.
 
     That includes subclasses and existing loaders. A subclass with an iterator of its own is left alone, with a warning.
+    An argument that is None stays as it is.
 
     Args:
-        cache: The most bytes, or text such as "8GiB", in which to keep the samples of all map-style datasets that can
-            be cached bit for bit. 0 is no limit. None leaves it as it is, which at first is off.
+        cache: The most bytes, or text such as "8GiB", in which to keep the files that datasets decode. That is for all
+            loaders and ranks of this run on this host. 0 is no limit. At first there is no cache.
+        cache_path: A folder in which to keep them too, for later runs and beyond that limit.
+        cache_disk_limit: The most bytes in that folder. 0 is no limit. By default it leaves a fifth of the disk free.
     """
-    if cache is not None:
-        budget.set_limit(checked_limit("cache", cache))
+    run.configure(run.options.updated(cache=cache, cache_path=cache_path, cache_disk_limit=cache_disk_limit))
     if _torchs_own:
         return
     base = torch_internals.iterator_class()
@@ -84,15 +91,9 @@ def enable(*, cache: int | str | None = None) -> None:
         setattr(owner, name, replacement)
 
 
-def enable_for_run() -> None:
-    """Calls `enable` with the options of `shmstage run`."""
-    report.is_on = bool(os.environ.get("SHMSTAGE_RUN_REPORT"))
-    enable(cache=os.environ.get("SHMSTAGE_RUN_CACHE") or None)
-
-
 def disable() -> None:
     """Undo `enable`. Epochs that are under way finish as they began."""
-    budget.set_limit(None)
+    run.configure(run.RunOptions(report=run.options.report))
     while _torchs_own:
         (owner, name), original = _torchs_own.popitem()
         setattr(owner, name, original)

@@ -54,7 +54,7 @@ def die_with_open_leases():
 
 
 def die_with_a_cache():
-    cache = shmstage.CachedDataset(items(), "1MiB", shared_name="cache", container="stored")
+    cache = shmstage.CachedDataset(items(), "1MiB", shared_name="cache", container="stored", freeze=True)
     for index in range(len(cache)):
         cache[index]
     kill_self()

@@ -206,7 +206,7 @@ def test_a_stored_cache_and_list_give_their_items_and_load_none():
     for name in ("cache", "list"):  # both are temporary, so they need a process
         kept.append(restore(DATA / "format-2", name).open("r+b"))
         files.try_lock(kept[-1].fileno(), _core.BYTE_ATTACHED, fcntl.F_RDLCK)
-    cache = shmstage.CachedDataset(items, "1MiB", shared_name="cache", container="stored")
+    cache = shmstage.CachedDataset(items, "1MiB", shared_name="cache", container="stored", freeze=True)
     assert_same([cache[index] for index in range(len(items))], items)
     assert (cache.stats().hits, cache.stats().samples) == (len(items), len(items))
     assert_same(list(shmstage.SharedList([], shared_name="list", container="stored")), items)

@@ -16,7 +16,7 @@ import pytest
 
 import shmstage
 from shmstage import _core
-from shmstage._containers.stores import ListStore
+from shmstage._containers.shared_list import ListStore
 from tests.conformance import samples
 from tests.crash.faults import faults
 from tests.crash.scenarios import LARGE, MAP, SCENARIOS
@@ -161,14 +161,14 @@ def datasets():
     samples, points = [element(0), element(1, LARGE)], 0
 
     def opened():
-        return shmstage.CachedDataset(samples, 0, shared_name="cache")
+        return shmstage.CachedDataset(samples, 0, shared_name="cache", freeze=True)
 
     for read in (lambda: list(opened()), lambda: list(shmstage.SharedList(samples, shared_name="list"))):
         for step in itertools.count(1, 2):  # the engine's steps are those of any put, so every other one will do
             kept = opened(), ListStore("list", "")
             killed = is_killed_at(step, read)
             assert list(map(number_of, read())) == [0, 1] and kept[1].size() + kept[0].stats().samples in (1, 2)
-            assert_sound(kept[0]._store), assert_sound(kept[1])
+            assert_sound(kept[0]._store.memory), assert_sound(kept[1])
             shmstage.reset("")
             if not killed:
                 break

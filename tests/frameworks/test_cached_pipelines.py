@@ -6,14 +6,16 @@ import random
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or its import asks the internet for a newer release
 
 import albumentations
+import cv2
 import monai
 import numpy as np
 import pytest
+import soundfile
 import timm.data
 import torch
 from albumentations.pytorch import ToTensorV2
 from torch.utils import data
-from torchvision import datasets, transforms, tv_tensors
+from torchvision import datasets, io, transforms, tv_tensors
 from torchvision.transforms import v2
 
 import shmstage
@@ -58,14 +60,27 @@ class TwoViews:
         return {"views": [self.transform(image=image)["image"] for _ in range(2)], "label": label}
 
 
-STEPS = monai.transforms.Compose([monai.transforms.RandFlip(0.3, 0), monai.transforms.RandGaussianNoise(0.5)])
+STEPS = monai.transforms.Compose(
+    [monai.transforms.LoadImage(), monai.transforms.RandGaussianNoise(0.5), lambda x: x.as_tensor()]
+)
 
 
 def medical(root):
-    """Samples record the ids of their steps, so every dataset has the same ones."""
-    return monai.data.Dataset(
-        [torch.arange(16.0).view(1, 4, 4) + index for index in range(9)], STEPS.set_random_state(0)
-    )
+    return monai.data.Dataset(sorted(map(str, root.glob("*/*.jpg"))), STEPS.set_random_state(0))
+
+
+class Clips:
+    def __init__(self, root):
+        self.paths = [root / f"{number}.flac" for number in range(6)]
+        for number, path in enumerate(self.paths):
+            soundfile.write(path, np.random.default_rng(number).normal(0, 0.1, 8000), 16_000)
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        start = int(torch.randint(7000, ()))
+        return torch.from_numpy(soundfile.read(self.paths[index], dtype="float32")[0][start : start + 1000])
 
 
 class Albumented(datasets.ImageFolder):
@@ -75,7 +90,7 @@ class Albumented(datasets.ImageFolder):
 
     def __getitem__(self, index):
         path, label = self.samples[index]
-        return self.transform(image=np.array(self.loader(path)))["image"], label
+        return self.transform(image=cv2.imread(path))["image"], label
 
 
 DATASETS = {
@@ -87,7 +102,9 @@ DATASETS = {
     "detection": detection,
     "two views": TwoViews,
     "MONAI": medical,
-    "subset of several": lambda root: data.Subset(resized_first(root) + detection(root), range(10, 30)),
+    "soundfile": Clips,
+    "decode_image": lambda root: datasets.ImageFolder(root, v2.RandomResizedCrop(32), loader=io.decode_image),
+    "subset of several": lambda root: data.Subset(resized_first(root) + detection(root), range(10, 28)),
 }
 
 
@@ -104,11 +121,9 @@ def test_three_epochs_equal_the_unwrapped_datasets(folder, name, kind, workers):
     assert (cached.stats().misses, cached.stats().hits) == (len(cached), 2 * len(cached))
 
 
-def test_it_is_a_torch_dataset_that_keeps_the_resized_image(folder):  # noqa: F811
+def test_it_is_a_torch_dataset(folder):  # noqa: F811
     cached = CachedDataset(resized_first(folder), 0)
     assert isinstance(cached, data.Dataset) and cached.classes == ["0", "1", "2"] and len(cached + cached) == 36
-    cached[0]
-    assert 70 * 70 * 3 < cached.stats().nbytes < 90 * 130 * 3
 
 
 @pytest.mark.parametrize("workers", [0, 2])

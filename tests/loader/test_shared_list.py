@@ -121,3 +121,11 @@ def test_a_dataset_is_read_to_its_length():
             return index
 
     assert list(SharedList(Endless())) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("other", [["a", "c"], ["a"]])
+def test_a_named_list_refuses_other_items(other):
+    first = shmstage.SharedList(["a", "b"], shared_name="a")
+    with pytest.raises(shmstage.InvalidArgumentError, match="its own shared_name"):
+        shmstage.SharedList(other, shared_name="a")
+    assert list(shmstage.SharedList(("a", "b"), shared_name="a")) == list(first)

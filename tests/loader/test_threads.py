@@ -63,10 +63,10 @@ def test_with_a_seed_a_dataset_that_draws_is_refused(workers, errors):
 
 
 @WORKERS
-def test_a_cache_loads_in_the_threads_and_draws_in_order(workers):
+def test_a_frozen_cache_loads_in_the_threads_and_draws_in_order(workers):
     loaded = CachedDataset(Meets(thread_name), 0, freeze=True)
     assert epoch(loaded, num_workers=workers, num_threads=4) == [1] * 32
-    cached, options = CachedDataset(Meets(noisy), 0), {"num_workers": workers, "seed": 0}
+    cached, options = CachedDataset(Meets(), 0, transform=noisy, freeze=True), {"num_workers": workers, "seed": 0}
     for _ in range(2):
         assert epoch(cached, num_threads=4, **options) == epoch(Meets(noisy), **options)
     assert (cached.stats().misses, cached.stats().hits) == (32, 32)
@@ -83,15 +83,10 @@ class Seldom:
         self.transform = transform
 
 
-def test_a_draw_that_a_cache_first_meets_in_a_thread_is_not_frozen():
-    cached = CachedDataset(Seldom(), 0)
-    for seed in (0, 1):
-        assert epoch(cached, num_threads=4, seed=seed) == epoch(Seldom(), seed=seed)
-
-
-def test_a_cache_inside_a_dataset_of_ones_own_is_refused():
-    with pytest.raises(InvalidArgumentError, match="Wrap the outer dataset"):
-        epoch(Seldom(CachedDataset(range(32), 0).__getitem__), num_threads=4)
+@pytest.mark.parametrize("freeze", [False, True])
+def test_with_a_seed_a_cache_does_not_hide_a_draw_in_a_thread(freeze):
+    with pytest.raises(InvalidArgumentError, match="seed= could not hold"):
+        epoch(CachedDataset(Seldom(), 0, freeze=freeze), num_threads=4, seed=0)
 
 
 @WORKERS
@@ -130,11 +125,11 @@ def test_stats_count_the_reads_of_a_cache_and_the_time_that_the_dataset_is_block
         threading.Event().wait(0.002)
         return index
 
-    loader = Loader(CachedDataset(Seldom(slow), 0), 8, num_workers=workers)
+    loader = Loader(CachedDataset(Seldom(slow), 0, freeze=True), 8, num_workers=workers)
     assert str(loader.stats()) == "No batch has been loaded in this epoch."
     first, second = (list(loader) and loader.stats() for _ in range(2))
     assert (first.cache_misses, first.cache_hits, second.cache_misses, second.cache_hits) == (32, 0, 0, 32)
-    assert "The cache had 32 of 32 samples (100%)" in str(second)
+    assert "The cache had 32 of 32 reads (100%)" in str(second)
     assert 0 <= first.waiting_for_storage_seconds <= first.loading_seconds
 
 
@@ -146,11 +141,16 @@ def test_stats_count_the_reads_of_a_cache_and_the_time_that_the_dataset_is_block
         ({"waiting_for_room_seconds": 20}, {"has_memory_limit": True}, "memory_limit"),
         ({"waiting_for_storage_seconds": 8}, {"could_add_threads": True}, "num_threads"),
         ({}, {"num_workers": 0}, "Pass num_workers="),
-        ({"cache_misses": 5, "cache_hits": 5}, {}, "more memory"),
+        (
+            {"cache_misses": 5, "cache_hits": 5, "cache_refused_bytes": 2000},
+            {},
+            "more memory: it had no room for 2.0 KB",
+        ),
+        ({"cache_misses": 5}, {}, "need not be decoded again"),
         ({"collating_seconds": 20}, {}, "cheaper to collate"),
-        ({"cache_hits": 5}, {}, "random steps"),
-        ({}, {"could_cache": True}, "CachedDataset"),
-        ({}, {}, "cheaper to load"),
+        ({"cache_hits": 5}, {}, "memoize"),
+        ({}, {}, "CachedDataset"),
+        ({}, {"has_cache": True}, "memoize"),
     ],
 )
 def test_the_summary_ends_with_the_change_that_would_help_most(fields, setup, advice):

@@ -25,7 +25,7 @@ def through_a_queue(value):
 
 
 def through_a_cache(value):
-    cache = shmstage.CachedDataset([value], "64MiB")
+    cache = shmstage.CachedDataset([value], "64MiB", freeze=True)
     return [cache[0], cache[0]][1]
 
 

@@ -9,8 +9,8 @@ import pytest
 
 import shmstage
 from shmstage._broker.info import LostPeer, WaitInfo
+from shmstage._cache.store import CacheStats
 from shmstage._containers.options import Options
-from shmstage._datasets.cached import CacheStats
 from shmstage._loader.options import OptionKeywords
 from tests.helpers import ROOT, start
 

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from shmstage._base.caching import LoaderCache, UnsuitableDataset
+from shmstage._adapters.reading import Reading
 from shmstage._base.errors import add_note
 from shmstage._loader.batch.collate import Collator
-from shmstage._loader.batch.threads import Threads
+from shmstage._loader.batch.threads import Threads, UnsuitableDataset
 from shmstage._loader.order import randomness
 
 NO_SAMPLE = -1
@@ -62,21 +62,20 @@ class Fetcher:
     batch_size: int
     drop_last: bool
     collate: TimedCollate
-    threads: Threads | None = None
-    cache: LoaderCache | None = None
+    threads: Threads | None
+    reading: Reading
     rounder: Collator | None = None  # the collator, if it is to look at some samples before its first batch
 
     def fetch(self, indices: Any, tolerance: Tolerance | None = None) -> Any:
         """A batch of a map-style dataset. An error gets a note of the samples that it came from."""
+        return self.reading.call(self._fetch, indices, tolerance)
+
+    def _fetch(self, indices: Any, tolerance: Tolerance | None) -> Any:
         dataset, index, samples = self.dataset, indices, []
         one_sample = not self.batches
         try:
             if self.rounder:
                 self.rounder.prepare(dataset)
-            if self.cache and not (tolerance and tolerance.one_by_one):
-                in_threads = self.threads.map if self.threads else None
-                if cached := self.cache.samples(indices if self.batches else [indices], in_threads):
-                    return self.collate(cached if self.batches else cached[0])
             if not self.batches:
                 return self.collate(dataset[index])
             if tolerance:

@@ -37,7 +37,6 @@ class Note(NamedTuple):
     stream_state: StreamState | None = None  # in that dataset, unless it is just one batch further on
     is_empty: bool = False  # every sample has been left out
     warning: str | None = None
-    cache_refusal: str | None = None  # why the cache of `enable(cache=)` has turned itself off
     left_out: tuple[tuple[Any, Failure, str], ...] = ()  # for each sample that has raised: its index, error and summary
 
     @property

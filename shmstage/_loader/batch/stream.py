@@ -77,6 +77,9 @@ class Stream:
         self.warning: str | None = None
 
     def begin(self, state: StreamState | None) -> None:
+        self._fetcher.reading.call(self._begin, state)
+
+    def _begin(self, state: StreamState | None) -> None:
         if state:
             self._resume(state)
             if not state.in_last_epoch:
@@ -140,6 +143,9 @@ class Stream:
 
     def fetch(self) -> Any:
         """The next batch. One that fails counts too, since a resume must pass over it."""
+        return self._fetcher.reading.call(self._fetch)
+
+    def _fetch(self) -> Any:
         before = self.state
         self.has_new_state = not before.skip and not before.saved  # the first batch after a fresh start
         self.state = before.advanced()

@@ -2,21 +2,23 @@
 
 import bisect
 import contextlib
+import contextvars
 import io
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from shmstage._base import caching, torch_internals
-from shmstage._base.errors import add_note
+from shmstage._base import torch_internals
+from shmstage._base.errors import InvalidArgumentError, add_note
 from shmstage._base.generators import Generators, held_by
+from shmstage._cache.dataset import CachedDataset, in_two_steps, unwrapped
+
+
+class UnsuitableDataset(InvalidArgumentError):
+    """Threads would change the dataset's samples. That is no sample's fault, so `max_errors` does not excuse it."""
 
 
 def _is_torchs(dataset: Any, name: str) -> bool:
     return torch_internals.is_instance(dataset, name) and type(dataset).__module__.startswith("torch.")
-
-
-def _is_cache(dataset: Any) -> bool:
-    return hasattr(type(dataset), "_preload")
 
 
 def _located(dataset: Any, index: Any) -> tuple[Any, Any]:
@@ -31,9 +33,9 @@ def _located(dataset: Any, index: Any) -> tuple[Any, Any]:
 
 def loads_whole_batches(dataset: Any) -> bool:
     """Whether a dataset has a `__getitems__` of its own, which threads cannot share out."""
-    if _is_torchs(dataset, "Subset"):
+    if _is_torchs(dataset, "Subset") or unwrapped(dataset) is not dataset:
         return loads_whole_batches(dataset.dataset)
-    return hasattr(dataset, "__getitems__") and not _is_cache(dataset)
+    return hasattr(dataset, "__getitems__") and not isinstance(dataset, CachedDataset)
 
 
 def _offsets(dataset: Any) -> dict[tuple[str, int], int]:
@@ -42,7 +44,7 @@ def _offsets(dataset: Any) -> dict[tuple[str, int], int]:
     A dataset that has a lock is taken to use it.
     """
     attributes = dict(getattr(dataset, "__dict__", {}))
-    if _is_cache(dataset) or _is_torchs(dataset, "Subset"):
+    if isinstance(dataset, CachedDataset) or _is_torchs(dataset, "Subset"):
         return _offsets(dataset.dataset)
     if _is_torchs(dataset, "ConcatDataset"):
         return {key: offset for part in dataset.datasets for key, offset in _offsets(part).items()}
@@ -62,7 +64,7 @@ class Threads:
         self._dataset, self._count, self._seeded = dataset, count, seeded
         self._executor: Any = None
 
-    def map(self, function: Callable[[Any], Any], items: Iterable[Any], dataset: Any) -> list[Any]:
+    def _map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
         """Calls a function on each item in the threads.
 
         Every call has ended before it returns, or raises the first one's error.
@@ -70,45 +72,44 @@ class Threads:
         from concurrent import futures
 
         if self._executor is None:
-            self._executor = futures.ThreadPoolExecutor(self._count, "shmstage-load", caching.mark_loading_thread)
-        before = _offsets(dataset)
-        calls = [self._executor.submit(function, item) for item in items]
+            self._executor = futures.ThreadPoolExecutor(self._count, "shmstage-load")
+        before = _offsets(self._dataset)
+        calls = [self._executor.submit(contextvars.copy_context().run, function, item) for item in items]
         try:
             futures.wait(calls)
         finally:
             for call in calls:  # after Ctrl-C
                 call.cancel()
-        if moved := [key[0] for key, offset in _offsets(dataset).items() if offset != before.get(key, 0)]:
-            raise caching.UnsuitableDataset(
+        if moved := [key[0] for key, offset in _offsets(self._dataset).items() if offset != before.get(key, 0)]:
+            raise UnsuitableDataset(
                 f"the dataset reads from one open file, its attribute {moved[0]!r}, so threads could get each other's "
                 "bytes. Open the file for each sample, read it with os.pread or under a lock, or leave out num_threads."
             )
         return [call.result() for call in calls]
 
     def samples(self, indices: Any) -> list[Any]:
-        """The samples at these indices.
-
-        A cache loads what it lacks in the threads, and then makes its draws in this one, in order.
-        """
+        """The samples at these indices. A frozen cache's transform runs in this thread, so that it draws in order."""
         indices = list(indices)
         places = [_located(self._dataset, index) for index in indices]
-        for cache in {id(holder): holder for holder, _ in places if _is_cache(holder)}.values():
-            cache._preload([index for holder, index in places if holder is cache], self.map)
+        steps = [in_two_steps(holder) for holder, _ in places]
 
-        def load(position: int) -> Any:
-            holder, index = places[position]
+        def run(position: int, step: Callable[[Any], Any], argument: Any) -> Any:
             try:
-                return holder[index]
+                return step(argument)
             except Exception as error:
                 add_note(error, f"The loader was loading sample {indices[position]!r}.")
                 raise
 
+        def load(position: int) -> Any:
+            (holder, index), both = places[position], steps[position]
+            return run(position, both[0] if both else holder.__getitem__, index)
+
         before = Generators(held_by(self._dataset)).snapshot() if self._seeded else None
-        direct = [position for position, (holder, _) in enumerate(places) if not _is_cache(holder)]
-        loaded = dict(zip(direct, self.map(load, direct, self._dataset), strict=True))
+        loaded = self._map(load, range(len(places)))
         if before and before.has_moved():
-            raise caching.UnsuitableDataset(
-                "the dataset draws from a random generator, which threads would do in any order, so seed= "
-                "could not hold. Leave out seed= or num_threads, or wrap the dataset in a CachedDataset."
+            raise UnsuitableDataset(
+                "the dataset draws from a random generator, which threads would do in any order, so seed= could not "
+                "hold. Leave out seed= or num_threads, or move the draws into the transform= of a CachedDataset with "
+                "freeze=True."
             )
-        return [loaded[position] if position in loaded else load(position) for position in range(len(places))]
+        return [run(at, both[1], loaded[at]) if both else loaded[at] for at, both in enumerate(steps)]

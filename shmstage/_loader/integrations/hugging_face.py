@@ -3,13 +3,14 @@
 import sys
 from typing import Any
 
+from shmstage._cache.dataset import unwrapped, with_dataset
 from shmstage._loader.integrations.call_stack import Framework
 
 DATASETS = Framework("datasets", ("datasets",))
 
 
 def _is_stream(dataset: Any) -> bool:
-    return isinstance(dataset, getattr(sys.modules.get("datasets.iterable_dataset"), "IterableDataset", ()))
+    return isinstance(unwrapped(dataset), getattr(sys.modules.get("datasets.iterable_dataset"), "IterableDataset", ()))
 
 
 def share_of_worker(dataset: Any, number: int, num_workers: int) -> Any:
@@ -18,12 +19,12 @@ def share_of_worker(dataset: Any, number: int, num_workers: int) -> Any:
         return dataset
     from datasets.distributed import split_dataset_by_node
 
-    return split_dataset_by_node(dataset, number, num_workers)
+    return with_dataset(dataset, split_dataset_by_node(unwrapped(dataset), number, num_workers))
 
 
 def has_shuffle_buffer(dataset: Any) -> bool:
     """Whether a dataset is, or wraps, a stream whose state leaves out the samples that wait to be shuffled."""
-    streams = list(filter(_is_stream, [dataset, *getattr(dataset, "__dict__", {}).values()]))
+    streams = list(filter(_is_stream, map(unwrapped, [dataset, *getattr(dataset, "__dict__", {}).values()])))
     if not streams:
         return False
     module = sys.modules["datasets.iterable_dataset"]

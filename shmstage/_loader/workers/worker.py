@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from shmstage._base import caching, torch_internals
+from shmstage._base import torch_internals
 from shmstage._base.errors import (
     DeadlineExceededError,
     DuplicateKeyError,
@@ -104,7 +104,6 @@ class _Work:
     def __init__(self, job: Job, number: int) -> None:
         global _info
         self.max_errors, self.collate = job.max_errors, job.fetcher.collate
-        self._cache_refusal = job.fetcher.cache.refusal if job.fetcher.cache else None  # as the loader knows it
         self._round, self._dataset_epoch = -1, job.dataset_epoch
         self._resumed_state = job.stream_states[number] if job.stream_states else None
         # A resumed stream must be as it was, so only its global generators may change.
@@ -129,6 +128,7 @@ class _Work:
         if job.salt is not None:
             randomness.branch_off(randomness.mixed(job.salt, number))
         self._fetcher = dataclasses.replace(job.fetcher, dataset=dataset)
+        self._fetcher.reading.keep_hooks()
         self._stream = Stream(self._fetcher, resumable=job.resumable, in_worker=True) if job.stream else None
 
     def load(self, of_round: Round, indices: Any, seed: int | None, tolerance: Tolerance | None) -> Any:
@@ -143,7 +143,6 @@ class _Work:
 
     def _begin(self, of_round: Round) -> None:
         self._round, dataset_epoch, pipe_seed = of_round
-        caching.reads.epochs += 1
         if dataset_epoch != self._dataset_epoch:
             self._dataset_epoch = dataset_epoch
             self._fetcher.dataset.set_epoch(dataset_epoch)
@@ -154,10 +153,7 @@ class _Work:
 
     def note(self) -> Note:
         """What the loader is to be told along with the latest batch."""
-        stream, cache = self._stream, self._fetcher.cache
-        if cache and cache.refusal != self._cache_refusal:
-            self._cache_refusal = cache.refusal
-            return Note(cache_refusal=cache.refusal)
+        stream = self._stream
         if not stream or not (stream.has_new_state or stream.warning):
             return NOTHING_TO_NOTE
         warning, stream.warning = stream.warning, None

@@ -1,1 +1,0 @@
-"""Datasets that keep their data once, in shared memory, for all the processes that read them."""
