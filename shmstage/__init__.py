@@ -42,7 +42,7 @@ from shmstage._device.emulator import DeviceEmulator
 from shmstage._device.meter import DeviceStats
 from shmstage._service.service import Service
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "AlreadyExistsError",
     "Broadcast",

@@ -38,7 +38,7 @@ def random_image(mode, size, seed):
 
 
 @st.composite
-def files(draw, formats=tuple(MODES)):
+def files(draw, formats=tuple(MODES), harms=("cut", "damaged")):
     """A file's bytes. It may be rotated, animated, cut short or damaged."""
     format, size = draw(st.sampled_from(formats)), draw(st.sampled_from([(64, 48), (33, 70), (200, 150), (5, 4)]))
     mode, options = draw(st.sampled_from(MODES[format])), dict(draw(st.sampled_from(OPTIONS.get(format, [{}]))))
@@ -48,7 +48,7 @@ def files(draw, formats=tuple(MODES)):
     if format not in ("JPEG", "BMP") and mode in ("RGB", "RGBA") and draw(st.booleans()):
         options |= {"save_all": True, "append_images": [random_image(mode, size, 99)]}
     random_image(mode, size, draw(st.integers(0, 3))).save(file := io.BytesIO(), format, **options)
-    data, fate = bytearray(file.getvalue()), draw(st.sampled_from(["whole"] * 4 + ["cut", "damaged"]))
+    data, fate = bytearray(file.getvalue()), draw(st.sampled_from(["whole"] * 4 + [*harms]))
     if fate == "damaged":
         data[len(data) // 2] ^= 0xFF
     return bytes(data[: len(data) * 2 // 3] if fate == "cut" else data)

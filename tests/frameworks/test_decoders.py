@@ -67,7 +67,7 @@ def with_torchvision(data, path):
 
 
 @given(
-    files(("JPEG", "PNG", "WEBP", "GIF")),
+    files(("JPEG", "WEBP")) | files(("PNG", "GIF"), harms=()),  # torchvision itself crashes on some damaged PNGs
     st.lists(
         st.tuples(st.sampled_from(["path", "buffer"]), st.sampled_from(["UNCHANGED", "GRAY", "RGB"]), st.booleans()),
         min_size=1,

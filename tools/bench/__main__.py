@@ -11,6 +11,7 @@ import cliffs
 import costs
 import devices
 import history
+import images
 import inputs
 import loaders
 import nodes
@@ -35,6 +36,7 @@ CASES = (
     | history.CASES
     | devices.CASES
     | loaders.CASES
+    | images.CASES
     | training.CASES
     | services.CASES
     | nodes.CASES

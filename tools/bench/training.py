@@ -14,11 +14,11 @@ import loaders
 import numpy as np
 from harness import FORK, Case, Figures, Worker
 from loaders import BATCH, WORKERS, Samples
+from photographs import folder_of
 
 import shmstage
 
-PHOTOGRAPHS, STORED, CROPPED = 768, 256, 224
-IN_A_FIRST_EPOCH = 4096  # so that a few tenths of a second of starting are not most of it
+PHOTOGRAPHS, STORED, CROPPED = 1024, 256, 224
 LATENCY = 0.02
 RECORDS, READERS = 2_000_000, 4
 TOKENIZER, MAX_TOKENS = "sentence-transformers/all-MiniLM-L6-v2", 4096
@@ -31,17 +31,13 @@ def crop_and_flip(sample: tuple[Any, int]) -> tuple[Any, int]:
     return np.ascontiguousarray(crop[:, :: random.choice((1, -1))]), label
 
 
-def image_folder(root: Path, resizes_first: bool, count: int = PHOTOGRAPHS) -> Any:
-    from matplotlib import get_data_path
+def image_folder(size: tuple[int, int] = (500, 375)) -> Any:
+    from images import usual_steps
     from torchvision import datasets, transforms
 
-    (root / "class").mkdir()
-    for index in range(count):
-        (root / "class" / f"{index}.jpg").symlink_to(Path(get_data_path(), "sample_data", "grace_hopper.jpg"))
-    steps = [transforms.Resize(STORED), transforms.RandomCrop(CROPPED)]
-    steps = steps if resizes_first else [transforms.RandomResizedCrop(CROPPED)]
-    steps += [transforms.RandomHorizontalFlip(), transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.25] * 3)]
-    return datasets.ImageFolder(root, transforms.Compose(steps))
+    return datasets.ImageFolder(
+        folder_of(PHOTOGRAPHS, size), usual_steps(transforms.RandomResizedCrop(min(CROPPED, *size)))
+    )
 
 
 def loader_of(ours: bool, dataset: Any, **options: Any) -> Any:
@@ -64,18 +60,17 @@ def rate_of(loader: Any, at_least_seconds: float) -> float:
     return count / (time.monotonic() - start)
 
 
-def epochs(ours: bool, resizes_first: bool, later: bool, limit: int) -> Figures:
-    with tempfile.TemporaryDirectory() as root:
-        dataset = image_folder(Path(root), resizes_first, PHOTOGRAPHS if later else IN_A_FIRST_EPOCH)
-        loader = loader_of(ours, shmstage.CachedDataset(dataset, limit) if ours else dataset)
-        first = rate_of(loader, 0)
-        return {"samples/s": rate_of(loader, 2) if later else first}
+def room_for_half(ours: bool) -> Figures:
+    dataset = image_folder()
+    loader = loader_of(ours, shmstage.CachedDataset(dataset, PHOTOGRAPHS // 2 * 500 * 375 * 3) if ours else dataset)
+    rate_of(loader, 0)
+    return {"samples/s": rate_of(loader, 2)}
 
 
 def second_job(ours: bool) -> Figures:
     """Its first epoch, from the making of its dataset's cache on. On both sides the files are in the page cache."""
-    with tempfile.TemporaryDirectory() as root, tempfile.TemporaryDirectory() as path:
-        dataset = image_folder(Path(root), True, IN_A_FIRST_EPOCH)
+    with tempfile.TemporaryDirectory() as path:
+        dataset = image_folder()
 
         def job() -> float:
             start = time.monotonic()
@@ -89,19 +84,15 @@ def second_job(ours: bool) -> Figures:
 
 def slow_storage(ours: bool) -> Figures:
     """Each read waits for 20 ms. The JPEGs are small, so that two cores can decode them as fast as they come."""
-    from torchvision import datasets, transforms
+    from torchvision import datasets
 
     def read(path: str) -> Any:
         time.sleep(LATENCY)
         return datasets.folder.default_loader(path)
 
-    with tempfile.TemporaryDirectory() as root:
-        dataset = image_folder(Path(root), resizes_first=True)
-        dataset.loader(dataset.samples[0][0]).resize((64, 75)).save(small := Path(root, "small.jpg"))
-        dataset.samples, dataset.loader = [(small, 0)] * len(dataset), read
-        dataset.transform = transforms.Compose([transforms.RandomCrop(56), *dataset.transform.transforms[2:]])
-        rate_of(loader := loader_of(ours, dataset, **{"num_threads": 16} if ours else {}), 0)
-        return {"samples/s": rate_of(loader, 2)}
+    (dataset := image_folder((75, 56))).loader = read
+    rate_of(loader := loader_of(ours, dataset, **{"num_threads": 16} if ours else {}), 0)
+    return {"samples/s": rate_of(loader, 2)}
 
 
 def cache_memory(samples: int) -> Figures:
@@ -120,7 +111,7 @@ def cache_memory(samples: int) -> Figures:
 
     dataset = Samples(samples, lambda index: np.full(20_000, index % 251, np.uint8))
     without = growth(dataset)
-    return {"MB more than without it": (growth(shmstage.CachedDataset(dataset, "100MB")) - without) / 1e6}
+    return {"MB more than without it": (growth(shmstage.CachedDataset(dataset, "100MB", freeze=True)) - without) / 1e6}
 
 
 def two_jobs() -> Figures:
@@ -134,7 +125,8 @@ def two_jobs() -> Figures:
 
     def job() -> Callable[[Any], float]:
         samples = Samples(len(photographs), decode)
-        loader = loader_of(True, shmstage.CachedDataset(samples, 0, transform=crop_and_flip, shared_name=name))
+        cache = shmstage.CachedDataset(samples, 0, transform=crop_and_flip, shared_name=name, freeze=True)
+        loader = loader_of(True, cache)
         return lambda _: rate_of(loader, 0)
 
     jobs = [Worker(job) for _ in range(2)]
@@ -208,16 +200,11 @@ def padding(by_length: bool) -> Figures:
     return {"% of padding, to the tokens": 100 * (slots / lengths.sum() - 1)} | counts
 
 
-def _beside_torch(title: str, *, resizes_first: bool = True, later: bool = True, limit: int = 0) -> Case:
-    sides = {"shmstage, cached": True, "torch": False}
-    return Case(title, {name: partial(epochs, ours, resizes_first, later, limit) for name, ours in sides.items()})
-
-
 CASES = {
-    "cache-later": _beside_torch("JPEGs, later epochs"),
-    "cache-resized-crop": _beside_torch("JPEGs, later epochs, RandomResizedCrop", resizes_first=False),
-    "cache-first": _beside_torch("JPEGs, first epoch", later=False),
-    "cache-half": _beside_torch("JPEGs, later epochs, room for half", limit=PHOTOGRAPHS // 2 * 256 * 300 * 3),
+    "cache-half": Case(
+        "JPEGs, later epochs, room for half",
+        {"shmstage, cached": partial(room_for_half, True), "torch": partial(room_for_half, False)},
+    ),
     "cache-disk": Case(
         "JPEGs, a second job's first epoch",
         {"shmstage, from path=": partial(second_job, True), "torch": partial(second_job, False)},
