@@ -166,12 +166,12 @@ def _load(store: Store, image: Any, load: Callable[[Any], Any]) -> Any:
     recording = Recording(image, file[0])
 
     def pack(_: Any) -> Any:
-        return recording.is_to_be_kept() and [np.array(recording.record), *pixels.read(recording.core).packed()]
+        return recording.is_to_be_kept() and [np.array(recording.record), *pixels.read_packed(recording.core)]
 
     def unpack(arrays: Arrays) -> Any:
         return Replay(image, arrays[0], Pixels.unpacked(arrays[1:])).run(load)
 
-    return served(store, file[1], lambda: recording.run(load), pack, unpack)
+    return served(store, file[1], lambda: recording.run(load), pack, unpack, copy=False)
 
 
 def _wrap_load(original: Any) -> Any:

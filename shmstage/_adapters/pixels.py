@@ -14,6 +14,8 @@ import numpy as np
 from shmstage import _pixels
 from shmstage._containers.internals import Arrays
 
+STRIP_BYTES = 120 << 10  # a buffer that stays in the processor's cache, and that malloc does not take from the kernel
+
 
 class Pixels(NamedTuple):
     """An image's bytes.
@@ -29,11 +31,12 @@ class Pixels(NamedTuple):
 
     def packed(self) -> list[Any]:
         """The arrays of a cache's entry. RGB takes three bytes for a pixel, unless its padding varies."""
-        array, padding = self.array, self.padding
+        array = self.array
         if self.mode == "RGB" and array.shape[2] == 4:
             three, padding = np.empty((*array.shape[:2], 3), np.uint8), int(array[0, 0, 3])
-            array = three if _pixels.copy(three, array, padding) else array
-        return [array, np.frombuffer(bytes([padding]) + self.mode.encode(), np.uint8)]
+            if _pixels.copy(three, array, padding):
+                return Pixels(self.mode, three, padding).packed()
+        return [array, np.frombuffer(bytes([self.padding]) + self.mode.encode(), np.uint8)]
 
     @classmethod
     def unpacked(cls, arrays: Arrays) -> Pixels:
@@ -52,18 +55,44 @@ def core_over(mode: str, array: Any) -> Any:
     return sys.modules["PIL.Image"].core.map_buffer(array, (width, height), "raw", 0, (mode, width * depth, 1))
 
 
-def read(core: Any) -> Pixels:
-    """A copy of a core's pixels."""
-    width, height = core.size
-    array = np.empty((height, width, _bytes_for_a_pixel(core.mode)), np.uint8)
-    core_over(core.mode, array).paste(core, (0, 0, width, height))
-    return Pixels(core.mode, array)
+def _strips(mode: str, size: tuple[int, int]) -> tuple[Any, Any, list[int]]:
+    """A buffer for some rows of an image, a core over it, and the tops of the strips that cover the image."""
+    (width, height), depth = size, _bytes_for_a_pixel(mode)
+    rows = min(max(STRIP_BYTES // (width * depth), 1), height)
+    strip = np.empty((rows, width, depth), np.uint8)
+    return strip, core_over(mode, strip), [*range(0, height - rows, rows), height - rows]
+
+
+def read(core: Any, box: tuple[int, int, int, int] | None = None) -> Pixels:
+    """A copy of a core's pixels, or of those in a box within it."""
+    (width, height), mode = core.size, core.mode
+    left, top, right, bottom = box or (0, 0, width, height)
+    array = np.empty((bottom - top, right - left, _bytes_for_a_pixel(mode)), np.uint8)
+    core_over(mode, array).paste(core, (-left, -top, width - left, height - top))
+    return Pixels(mode, array)
+
+
+def read_packed(core: Any) -> list[Any]:
+    """What `read(core).packed()` gives, with no whole copy on the way."""
+    if core.mode == "RGB":
+        (width, height), padding = core.size, int(read(core, (0, 0, 1, 1)).array[0, 0, 3])
+        array, (strip, over_strip, tops) = np.empty((height, width, 3), np.uint8), _strips("RGB", core.size)
+        for top in tops:
+            over_strip.paste(core, (0, -top, width, height - top))
+            if not _pixels.copy(array[top : top + len(strip)], strip, padding):
+                break
+        else:
+            return Pixels("RGB", array, padding).packed()
+    return read(core).packed()
 
 
 def write(core: Any, pixels: Pixels) -> None:
     """Copies pixels into a core of their mode and size."""
     array, (height, width, depth) = pixels.array, pixels.array.shape
-    if depth == 3 or not array.flags.c_contiguous:
-        array = np.empty((height, width, 4 if depth == 3 else depth), np.uint8)
-        _pixels.copy(array, pixels.array, pixels.padding)
-    core.paste(core_over(pixels.mode, array), (0, 0, width, height))
+    if depth != 3 and array.flags.c_contiguous:
+        core.paste(core_over(pixels.mode, array), (0, 0, width, height))
+        return
+    strip, over_strip, tops = _strips(pixels.mode, (width, height))
+    for top in tops:
+        _pixels.copy(strip, array[top : top + len(strip)], pixels.padding)
+        core.paste(over_strip, (0, top, width, top + len(strip)))

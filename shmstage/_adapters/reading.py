@@ -31,7 +31,7 @@ class Entry(Protocol):
 
 
 class Store(Protocol):
-    def entry(self, digest: bytes) -> Entry: ...
+    def entry(self, digest: bytes, *, copy: bool = True) -> Entry: ...
     def count(self, hits: int, misses: int) -> None: ...
 
 
@@ -94,9 +94,14 @@ def served(
     decode: Callable[[], T],
     pack: Callable[[T], Sequence[Any] | None],
     unpack: Callable[[Arrays], T],
+    *,
+    copy: bool = True,
 ) -> T:
-    """What `decode` returns, from the cache if that has it. `pack` gives None for a result that is not to be kept."""
-    with store.entry(key) as entry:
+    """What `decode` returns, from the cache if that has it.
+
+    `pack` gives None for a result that is not to be kept. Without `copy`, `unpack` is given views.
+    """
+    with store.entry(key, copy=copy) as entry:
         if entry.arrays:
             store.count(1, 0)
             return unpack(entry.arrays)

@@ -69,10 +69,10 @@ def read(disk: Disk, stem: str, index: int) -> Arrays | None:
 
 
 def _first_slot(memory: Memory, numbers: list[int]) -> int | None:
-    if not (label := memory.copy_of(LABEL_SLOT)):
+    if not (label := memory.read(LABEL_SLOT)):
         return 0
     labelled, first = label[0].tolist()
-    return int(first) if labelled in numbers else next(filter(memory.copy_of, numbers), numbers[0])
+    return int(first) if labelled in numbers else next(filter(memory.read, numbers), numbers[0])
 
 
 class FormerSamples:
@@ -92,7 +92,7 @@ class FormerSamples:
 
     def get(self, store: Store, index: int) -> Arrays | None:
         is_in_memory = self._first_slot is not None and not store.memory.count(CLEARS)
-        arrays = store.memory.copy_of((self._first_slot or 0) + index) if is_in_memory else None
+        arrays = store.memory.read((self._first_slot or 0) + index) if is_in_memory else None
         return arrays or (read(store.disk, self._stem, index) if store.disk and self._stem else None)
 
 

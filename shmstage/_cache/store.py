@@ -94,9 +94,9 @@ class Store:
         """Pickles the store. Its handle is pickled apart, so that the rest loads even if the container has gone."""
         return _unpickle, (self.settings, pickle.dumps(self.memory), self.group, self.disk and self.disk.start)
 
-    def entry(self, digest: bytes, patience: float = PATIENCE) -> Entry:
+    def entry(self, digest: bytes, patience: float = PATIENCE, *, copy: bool = True) -> Entry:
         """Looks for an entry. If it is missing, others wait for this thread to compute it, within a `with` block."""
-        entry, start = Entry(self, self._prefix + digest), time.monotonic()
+        entry, start = Entry(self, self._prefix + digest, copy), time.monotonic()
         while not entry.look() and not entry.claim() and (waited := time.monotonic() - start) < patience:
             time.sleep(0.0005 + waited / 8)
         return entry
@@ -148,18 +148,20 @@ class Entry:
     """One key's place in a store.
 
     Attributes:
-        arrays: A private copy of what is kept there, or None.
+        arrays: What is kept there, or None. Without `copy` they may be views, which hold the entry's memory.
     """
 
-    def __init__(self, store: Store, key: bytes) -> None:
-        self._store, self._key = store, key
+    def __init__(self, store: Store, key: bytes, copy: bool) -> None:
+        self._store, self._key, self._copy = store, key, copy
         self.arrays: Arrays | None = None
         self._release: Callable[[], None] | None = None
         self._has_begun = False
 
     def look(self) -> bool:
         store = self._store
-        self.arrays = store.memory.get(self._key) or (store.disk.get(self._key) if store.disk else None)
+        self.arrays = store.memory.get(self._key, copy=self._copy)
+        if not self.arrays and store.disk:
+            self.arrays = store.disk.get(self._key)
         return self.arrays is not None
 
     def claim(self) -> bool:

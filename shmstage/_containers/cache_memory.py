@@ -89,12 +89,12 @@ class Memory(Container, kind=kinds.CACHE):
     def has(self, key: bytes) -> bool:
         return self._has(_slot(key))
 
-    def copy_of(self, slot: int) -> Arrays | None:
-        return self._unless_stuck(self._core.peek_key, slot, None, True) if self._has(slot) else None
+    def read(self, slot: int, *, copy: bool = True) -> Arrays | None:
+        return self._unless_stuck(self._core.peek_key, slot, None, copy) if self._has(slot) else None
 
-    def get(self, key: bytes) -> Arrays | None:
-        """A private copy of an entry, or None."""
-        if not (arrays := self.copy_of(slot := _slot(key))):
+    def get(self, key: bytes, *, copy: bool) -> Arrays | None:
+        """An entry's arrays, or None. Without `copy` they are views, whose writes are private too."""
+        if not (arrays := self.read(slot := _slot(key), copy=copy)):
             return None
         if (head := arrays[-1].tobytes()) != self.head(key):
             if head.startswith(key):  # its computing began before a `clear`

@@ -9,8 +9,8 @@
 AVX2 static ptrdiff_t pad_avx2(uint8_t *to, const uint8_t *from, ptrdiff_t width, bool is_mirrored, uint8_t padding) {
     const __m256i fill = _mm256_set1_epi32((int)((uint32_t)padding << 24));
     /* Eight pixels are 24 bytes. One half of the vector is loaded from their first 16, and one from their last. */
-    const __m256i forwards = _mm256_setr_epi8(0, 1, 2, -1, 3, 4, 5, -1, 6, 7, 8, -1, 9, 10, 11, -1, 4, 5, 6, -1, 7, 8, 9,
-                                              -1, 10, 11, 12, -1, 13, 14, 15, -1);
+    const __m256i forwards = _mm256_setr_epi8(0, 1, 2, -1, 3, 4, 5, -1, 6, 7, 8, -1, 9, 10, 11, -1, 4, 5, 6, -1, 7, 8,
+                                              9, -1, 10, 11, 12, -1, 13, 14, 15, -1);
     const __m256i backwards = _mm256_setr_epi32(7, 6, 5, 4, 3, 2, 1, 0);
     ptrdiff_t x = 0;
     for (; x + 8 <= width; x += 8) {
@@ -25,7 +25,8 @@ AVX2 static ptrdiff_t pad_avx2(uint8_t *to, const uint8_t *from, ptrdiff_t width
 
 AVX2 static ptrdiff_t unpad_avx2(uint8_t *to, const uint8_t *from, ptrdiff_t width, uint8_t padding, bool *is_even) {
     const __m256i fill = _mm256_set1_epi8((char)padding);
-    const __m256i colours = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0));
+    const __m256i colours =
+        _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0));
     const __m256i joined = _mm256_setr_epi32(0, 1, 2, 4, 5, 6, 0, 0);
     __m256i differences = _mm256_setzero_si256();
     ptrdiff_t x = 0;
@@ -53,6 +54,7 @@ AVX2 static ptrdiff_t mirror_avx2(uint8_t *to, const uint8_t *from, ptrdiff_t wi
 bool copy_row(uint8_t *to, ptrdiff_t depth, const Image *source, ptrdiff_t y, uint8_t padding) {
     const uint8_t *from = row_of(source, y);
     const ptrdiff_t width = source->width, stride = source->pixel_stride, given = source->depth;
+    prefetch_row(source, y + 4);
     if (stride == depth) {
         memcpy(to, from, width * depth);
         return true;

@@ -95,7 +95,7 @@ def cifar(root: Path, _: Path) -> Pipeline:
 
     dataset = object.__new__(datasets.CIFAR10)  # its constructor would check the real archive
     datasets.VisionDataset.__init__(dataset, root, transform=usual_steps(transforms.RandomCrop(32, padding=4)))
-    small = [np.moveaxis(Image.open(path).resize((32, 32)), 2, 0) for path, _ in files_in(root)[:100]]
+    small = [np.array(Image.open(path).resize((32, 32))).transpose(2, 0, 1) for path, _ in files_in(root)[:100]]
     dataset.data, dataset.targets = np.moveaxis(np.array(small * 500), 1, 3), [0] * 50_000
     return torch.utils.data.Subset(dataset, range(4096)), {"shuffle": True, "batch_size": 128}
 
@@ -106,8 +106,7 @@ def albumented(root: Path, _: Path) -> Pipeline:
     import cv2
 
     def load(index: int) -> Any:
-        path, label = files[index]
-        return compose(image=cv2.cvtColor(cv2.imread(path), cv2.COLOR_BGR2RGB))["image"], label
+        return compose(image=cv2.cvtColor(cv2.imread(files[index][0]), cv2.COLOR_BGR2RGB))["image"]
 
     cv2.setNumThreads(0)
     steps = [a.SmallestMaxSize(256), a.Affine(scale=(0.95, 1.05), rotate=(-15, 15), p=0.5), a.RandomCrop(224, 224)]
@@ -166,7 +165,7 @@ def one_file(is_cached: bool) -> Figures:
 
     files = [path for path, _ in files_in(_root())]
     dataset: Any = shmstage.CachedDataset(Samples(COUNT, load), 0) if is_cached else Samples(COUNT, load)
-    *_, seconds = (sum(map(sum, shmstage.Loader(dataset, BATCH))) for _ in range(3))
+    *_, seconds = (sum(times.sum() for times, _ in shmstage.Loader(dataset, BATCH)) for _ in range(3))
     return {"µs": 1e6 * seconds / COUNT}
 
 
