@@ -4,8 +4,10 @@ Meanwhile other threads meet the replacements too, which then only call the libr
 """
 
 import dataclasses
+import functools
 import importlib
 import os
+import pkgutil
 import sys
 import threading
 from collections.abc import Callable
@@ -44,10 +46,8 @@ class Hooks:
         self.waiting = adapters  # those whose modules have not been imported
         self._hooks: list[Hook] = []
         self._users, self._lock = 0, threading.RLock()
-        os.register_at_fork(after_in_child=self._after_fork)
-
-    def _after_fork(self) -> None:
-        self._lock = threading.RLock()
+        lock = self._lock  # a forked child finds the hooks all in place, or none
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
     def __enter__(self) -> None:
         if not sys.modules.keys().isdisjoint(self.waiting):
@@ -85,17 +85,37 @@ class Hooks:
                     hook.install()
 
 
-DECODERS = Hooks(
+IMAGES = Hooks(  # for the cache and the image path
     {
+        "PIL.Image": "pillow_images.hooks",
         "PIL.ImageFile": "pillow.hooks",
         "PIL.TiffImagePlugin": "pillow.tiff_hooks",
+        "torchvision.transforms.transforms": "torchvision_steps.hooks",
+        "torchvision.transforms.v2": "torchvision_steps.v2_hooks",
+    }
+)
+DECODERS = Hooks(  # for the cache alone
+    {
         "PIL._webp": "pillow.webp_hooks",
         "cv2": "opencv.hooks",
         "soundfile": "soundfile.hooks",
         "torchvision.io.image": "torchvision.hooks",
     }
 )
-_ALL = (DECODERS,)
+
+
+class Function:
+    """A replacement for a module's function. A dataset that has stored it pickles it as the library's own."""
+
+    def __init__(self, module: Any, original: Any, replacement: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, original)
+        self._name, self._replacement = f"{module.__name__}:{original.__name__}", replacement
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._replacement(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self._name,)
 
 
 class _ImportWatcher:
@@ -113,7 +133,7 @@ class _ImportWatcher:
     @classmethod
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
         # OpenCV imports another module under its own name as it loads.
-        if name in cls._importing or not any(hooks.is_waiting_for(name) for hooks in _ALL):
+        if name in cls._importing or not (IMAGES.is_waiting_for(name) or DECODERS.is_waiting_for(name)):
             return None
         others = [finder for finder in sys.meta_path if finder is not cls and hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
@@ -139,5 +159,5 @@ class _AdoptingLoader:
             self._loader.exec_module(module)
         finally:
             _ImportWatcher._importing.discard(name)
-        for hooks in _ALL:
-            hooks.adopt(name)
+        IMAGES.adopt(name)
+        DECODERS.adopt(name)

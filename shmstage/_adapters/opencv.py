@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from shmstage._adapters import files
-from shmstage._adapters.hooks import Hook
+from shmstage._adapters.hooks import Function, Hook
 from shmstage._adapters.reading import FEWEST_PIXELS, current, digest_of, key_of_file, served
 
 
 def _bytes_of_buffer(buffer: Any) -> Any:
     is_plain = isinstance(buffer, np.ndarray) and buffer.dtype == np.uint8 and buffer.flags.c_contiguous
-    return buffer.reshape(-1).data if is_plain else None
+    return buffer.reshape(-1).data if is_plain and buffer.shape in ((buffer.size,), (buffer.size, 1)) else None
 
 
 def _bytes_of_file(name: Any) -> Any:
@@ -33,7 +33,6 @@ def hooks(cv2: Any) -> list[Hook]:
         if type(original) is not types.BuiltinFunctionType:  # the program has put its own code there
             return None
 
-        @functools.wraps(original)
         def decode(*args: Any, **kwargs: Any) -> Any:
             if not (store := current.get().store):
                 return original(*args, **kwargs)
@@ -53,9 +52,16 @@ def hooks(cv2: Any) -> list[Hook]:
                 return [image] if is_unchanged and image.flags.c_contiguous else None
 
             key = key_of(data)
-            return served(store, key, lambda: original(*args, **kwargs), pack, lambda arrays: arrays[0])
+            return served(
+                store,
+                f"cv2.{original.__name__}",
+                key,
+                lambda: original(*args, **kwargs),
+                pack,
+                lambda arrays: arrays[0],
+            )
 
-        return decode
+        return Function(cv2, original, decode)
 
     return [
         Hook(cv2, "imread", functools.partial(wrap, "filename", _bytes_of_file)),

@@ -15,21 +15,21 @@ from typing import Any
 
 import numpy as np
 
-from shmstage._adapters import files, pixels
+from shmstage._adapters import files, pixels, work
 from shmstage._adapters import hooks as all_hooks
 from shmstage._adapters.hooks import Hook
 from shmstage._adapters.pixels import Pixels
 from shmstage._adapters.reading import FEWEST_PIXELS, Store, current, digest_of, key_of_file, served
 from shmstage._containers.internals import Arrays
 
-KNOWN_MAJOR_RELEASES = ("11", "12", "13")
+KNOWN_MAJOR_RELEASES = (11, 12, 13)
 _CLASSES = ("JpegImageFile", "MpoImageFile", "PngImageFile", "TiffImageFile")
 _CODECS = {"jpeg", "zip", "raw", "libtiff"}
 _loading: contextvars.ContextVar[Decoders | None] = contextvars.ContextVar("loading", default=None)
 
 
 def _is_known_release() -> bool:
-    return sys.modules["PIL"].__version__.partition(".")[0] in KNOWN_MAJOR_RELEASES
+    return pixels.release()[0] in KNOWN_MAJOR_RELEASES
 
 
 @functools.cache
@@ -55,10 +55,11 @@ class Decoders:
     def run(self, load: Callable[[Any], Any]) -> Any:
         token = _loading.set(self)
         try:
-            with all_hooks.DECODERS:
+            with all_hooks.IMAGES:
                 return load(self.image)
         finally:
             _loading.reset(token)
+            self.image = None  # which may come to hold this object
 
 
 class Recording(Decoders):
@@ -118,22 +119,34 @@ class Replay(Decoders):
     def __init__(self, image: Any, record: Any, kept: Pixels | None) -> None:
         super().__init__(image)
         self._record, self._kept = iter(record.tolist()), kept
+        self._given: list[bytes] = []
 
     def next(self, make_real: Callable[[], Any]) -> Any:
-        self._left, self._status = next(self._record)
+        (self._left, self._status), self._make_real = next(self._record), make_real
         return self
 
     def setimage(self, core: Any, extents: Any) -> None:
+        self._extents = extents
         if self._kept:
             pixels.write(core, self._kept)
             self._kept = None
 
     def decode(self, data: bytes) -> tuple[int, int]:
         self._left -= len(data)
+        self._given.append(data)
         return (len(data), 0) if self._left > 0 else (-1, self._status)
 
     def cleanup(self) -> None:
         pass
+
+    def decode_into(self, core: Any) -> None:
+        """Decodes an image of one tile after all, from the bytes that `load` gave. It has been decoded well before."""
+        decoder = self._make_real()
+        try:
+            decoder.setimage(core, self._extents)
+            decoder.decode(b"".join(self._given))
+        finally:
+            decoder.cleanup()
 
 
 def _is_mapped(image: Any) -> bool:
@@ -159,6 +172,11 @@ def file_of(image: Any) -> tuple[bytes, bytes] | None:
     return data, key_of_file(data, _build(), state, settings)
 
 
+def is_resized(arrays: Arrays) -> bool:
+    """Whether an entry has a resize of its file. Its last array then has the size and the filter."""
+    return len(arrays) > 3
+
+
 def _load(store: Store, image: Any, load: Callable[[Any], Any]) -> Any:
     if not (file := file_of(image)):
         store.count(0, 1)
@@ -171,17 +189,36 @@ def _load(store: Store, image: Any, load: Callable[[Any], Any]) -> Any:
     def unpack(arrays: Arrays) -> Any:
         return Replay(image, arrays[0], Pixels.unpacked(arrays[1:])).run(load)
 
-    return served(store, file[1], lambda: recording.run(load), pack, unpack, copy=False)
+    return served(
+        store,
+        "Image.load",
+        file[1],
+        lambda: recording.run(load),
+        pack,
+        unpack,
+        copy=False,
+        is_usable=lambda arrays: not is_resized(arrays),
+    )
 
 
 def _wrap_load(original: Any) -> Any:
     @functools.wraps(original)
     def load(image: Any) -> Any:
-        if not image.tile or not (store := current.get().store) or image.format == "WEBP":
+        reading = current.get()
+        if not image.tile or not (reading.store or reading.fast_images):
             return original(image)
         if (outer := _loading.get()) and outer.image is image:
             return original(image)
-        return _load(store, image, original)
+        start = work.clock()
+        try:
+            if not reading.store or image.format == "WEBP":  # which has been decoded by now
+                return original(image)
+            if not _is_known_release():
+                work.leave_alone(f"Pillow {sys.modules['PIL'].__version__}, which is not a tested release")
+                return original(image)
+            return _load(reading.store, image, original)
+        finally:
+            work.charge(work.DECODING, start)
 
     return load
 
@@ -218,6 +255,7 @@ class _WebPDecoder:
             return self._decoder.get_next()
         return served(
             store,
+            "Image.load",
             key_of_file(self._data, "WebP", self._versions),
             self._decoder.get_next,
             lambda frame: frame and [np.frombuffer(frame[0], np.uint8), np.array(frame[1])],
@@ -226,12 +264,11 @@ class _WebPDecoder:
 
 
 def hooks(module: Any) -> list[Hook]:
-    found = [Hook(module.ImageFile, "load", _wrap_load), Hook(module.Image, "_getdecoder", _wrap_getdecoder)]
-    return found if _is_known_release() else []
+    return [Hook(module.ImageFile, "load", _wrap_load), Hook(module.Image, "_getdecoder", _wrap_getdecoder)]
 
 
 def tiff_hooks(module: Any) -> list[Hook]:
-    return [Hook(module.TiffImageFile, "_load_libtiff", _wrap_load)] if _is_known_release() else []
+    return [Hook(module.TiffImageFile, "_load_libtiff", _wrap_load)]
 
 
 def webp_hooks(module: Any) -> list[Hook]:

@@ -6,6 +6,7 @@ calls show, so it is reproduced too.
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any, NamedTuple
 
@@ -38,10 +39,24 @@ class Pixels(NamedTuple):
                 return Pixels(self.mode, three, padding).packed()
         return [array, np.frombuffer(bytes([self.padding]) + self.mode.encode(), np.uint8)]
 
+    def padded(self) -> Any:
+        """The bytes as a core has them, in a contiguous array."""
+        height, width, depth = self.array.shape
+        if depth != 3 and self.array.flags.c_contiguous:
+            return self.array
+        _pixels.copy(array := np.empty((height, width, 4 if depth == 3 else depth), np.uint8), self.array, self.padding)
+        return array
+
     @classmethod
     def unpacked(cls, arrays: Arrays) -> Pixels:
         description = arrays[1].tobytes()
         return cls(description[1:].decode(), arrays[0], description[0])
+
+
+@functools.cache
+def release() -> tuple[int, ...]:
+    """The first two numbers of Pillow's version."""
+    return tuple(int(part) if part.isdigit() else -1 for part in sys.modules["PIL"].__version__.split(".")[:2])
 
 
 def _bytes_for_a_pixel(mode: str) -> int:
@@ -53,6 +68,10 @@ def core_over(mode: str, array: Any) -> Any:
     height, width, depth = array.shape
     mode = "L" if mode == "1" else mode  # which Pillow cannot map, and which has the same bytes
     return sys.modules["PIL.Image"].core.map_buffer(array, (width, height), "raw", 0, (mode, width * depth, 1))
+
+
+def blank(mode: str, size: tuple[int, int]) -> Pixels:
+    return Pixels(mode, np.zeros((size[1], size[0], _bytes_for_a_pixel(mode)), np.uint8))
 
 
 def _strips(mode: str, size: tuple[int, int]) -> tuple[Any, Any, list[int]]:
@@ -96,3 +115,14 @@ def write(core: Any, pixels: Pixels) -> None:
     for top in tops:
         _pixels.copy(strip, array[top : top + len(strip)], pixels.padding)
         core.paste(over_strip, (0, top, width, top + len(strip)))
+
+
+def core_of(pixels: Pixels) -> Any:
+    """A new core with a copy of these pixels."""
+    write(core := sys.modules["PIL.Image"].core.new(pixels.mode, pixels.array.shape[1::-1]), pixels)
+    return core
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    """Whether two cores have the same bytes."""
+    return first.mode == second.mode and np.array_equal(read(first).array, read(second).array)

@@ -8,9 +8,10 @@ import platform
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import xxhash
 
-from shmstage._adapters import hooks
+from shmstage._adapters import hooks, work
 from shmstage._base.arguments import printable
 from shmstage._containers.internals import Arrays
 
@@ -49,20 +50,31 @@ class Reading(NamedTuple):
     """How a dataset is being read."""
 
     store: Store | None = None  # for decoded files
+    fast_images: bool = False
+    verify: bool = False
+    collated: Any = None  # the dataset, if its samples go straight to the default collation in a worker
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Calls a function that reads a dataset. A thread that copies the context meanwhile reads in the same way."""
         token = current.set(self)
         try:
-            if not self.store:
-                return function(*arguments)
-            with hooks.DECODERS:
-                return function(*arguments)
+            if self.store:
+                with hooks.IMAGES, hooks.DECODERS:
+                    return function(*arguments)
+            if self.fast_images:
+                with hooks.IMAGES:
+                    return function(*arguments)
+            return function(*arguments)
         finally:
             current.reset(token)
+            if self.verify and not current.get().verify and (difference := work.done.difference):
+                work.done.difference = None
+                raise difference
 
     def keep_hooks(self) -> None:
         """Leaves the replacements in place between reads, which saves time in a process that does nothing else."""
+        if self.store or self.fast_images:
+            hooks.IMAGES.__enter__()
         if self.store:
             hooks.DECODERS.__enter__()
 
@@ -71,7 +83,7 @@ current = contextvars.ContextVar("reading", default=Reading())  # noqa: B039
 
 
 def with_cache(store: Store | None) -> Reading:
-    return current.get()._replace(store=store)
+    return current.get()._replace(store=store, collated=None)
 
 
 def without_cache() -> Reading:
@@ -90,31 +102,47 @@ def key_of_file(data: Any, *settings: Any) -> bytes:
 
 def served(
     store: Store,
+    call: str,
     key: bytes,
     decode: Callable[[], T],
     pack: Callable[[T], Sequence[Any] | None],
     unpack: Callable[[Arrays], T],
     *,
     copy: bool = True,
+    is_usable: Callable[[Arrays], bool] = bool,
 ) -> T:
     """What `decode` returns, from the cache if that has it.
 
     `pack` gives None for a result that is not to be kept. Without `copy`, `unpack` is given views.
     """
-    with store.entry(key, copy=copy) as entry:
-        if entry.arrays:
-            store.count(1, 0)
-            return unpack(entry.arrays)
-        store.count(0, 1)
-        if arrays := pack(result := decode()):
-            entry.keep(arrays)
-        return result
+    start = work.clock()
+    try:
+        with store.entry(key, copy=copy) as entry:
+            if entry.arrays and is_usable(entry.arrays):
+                store.count(1, 0)
+                work.count(call)
+                if not current.get().verify:
+                    return unpack(entry.arrays)
+                expected = pack(result := decode()) or ()
+                work.verify(list(map(_described, entry.arrays)) == list(map(_described, expected)), call)
+                return result
+            store.count(0, 1)
+            if arrays := pack(result := decode()):
+                entry.keep(arrays)
+            return result
+    finally:
+        work.charge(work.DECODING, start)
+
+
+def _described(array: Any) -> Any:
+    return array.dtype, array.shape, np.ascontiguousarray(array).tobytes()
 
 
 def nothing_to_keep(dataset: Any) -> str:
     name = printable(type(dataset).__name__)
     return (
         f"the cache has nothing to keep: the first {READS_BEFORE_WARNING} reads of this {name} have "
-        "called no decoder of Pillow, OpenCV, soundfile or torchvision. To skip code of your own, wrap its slow "
-        "function in shmstage.memoize, or the dataset in CachedDataset(..., freeze=True)."
+        "called no decoder that it serves: Pillow's, torchvision's, and cv2.imread, cv2.imdecode and soundfile.read "
+        "when called through their modules. To skip code of your own, wrap its slow function in shmstage.memoize, or "
+        "the dataset in CachedDataset(..., freeze=True)."
     )

@@ -1,6 +1,5 @@
 """`soundfile.read` of a whole recording from the cache."""
 
-import functools
 import inspect
 import os
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shmstage._adapters import files
-from shmstage._adapters.hooks import Hook
+from shmstage._adapters.hooks import Function, Hook
 from shmstage._adapters.reading import FEWEST_PIXELS, current, key_of_file, served
 
 _IN_KEY = ("file", "dtype", "always_2d")  # any other argument must have its default
@@ -32,7 +31,6 @@ def hooks(soundfile: Any) -> list[Hook]:
                 return name == "file" or type(value) in (str, bool)
             return name in defaults and type(value) is type(defaults[name]) and value == defaults[name]
 
-        @functools.wraps(original)
         def read(*args: Any, **kwargs: Any) -> Any:
             if not (store := current.get().store):
                 return original(*args, **kwargs)
@@ -58,8 +56,8 @@ def hooks(soundfile: Any) -> list[Hook]:
 
             options = [given.get(name, defaults[name]) for name in _IN_KEY[1:]]
             key = key_of_file(data, "soundfile", versions, options, suffix, file.tell() if is_open else None)
-            return served(store, key, lambda: original(*args, **kwargs), pack, unpack)
+            return served(store, "soundfile.read", key, lambda: original(*args, **kwargs), pack, unpack)
 
-        return read
+        return Function(soundfile, original, read)
 
     return [Hook(soundfile, "read", wrap)]

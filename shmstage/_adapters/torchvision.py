@@ -39,7 +39,8 @@ class _Operator:
             return self._original(*args, **kwargs)
         data = np.from_dlpack(args[0]).data  # unlike .numpy(), this leaves the tensor resizable
         key = key_of_file(data, "torchvision", sys.modules["torchvision"].version.__version__, self._name, args[1:])
-        return served(store, key, lambda: self._original(*args), functools.partial(self._pack, data), self._unpack)
+        pack = functools.partial(self._pack, data)
+        return served(store, self._name, key, lambda: self._original(*args), pack, self._unpack)
 
     def _pack(self, data: Any, image: Any) -> Any:
         """An image's whole storage, and how it lies there."""

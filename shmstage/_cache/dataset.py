@@ -67,9 +67,10 @@ class _Wrapper:
             super().__setattr__(name, value)
 
     def _assign(self, name: str, value: Any) -> None:
-        setattr(self._dataset, name, value)
         if self._frozen:
-            self._frozen.start_afresh(self._dataset, (name, value))
+            self._frozen.assign(self._dataset, name, value)
+        else:
+            setattr(self._dataset, name, value)
 
     @property
     def transform(self) -> Any:
@@ -90,7 +91,10 @@ class _Wrapper:
 
     def clear(self) -> None:
         """Start afresh. That removes all that is under its name and that this user has in its folder."""
-        self._store.clear(all_groups=True)
+        if self._frozen:
+            self._frozen.clear(self._dataset)
+        else:
+            self._store.clear(all_groups=True)
 
     def stats(self) -> CacheStats:
         """Return the cache's hits, misses and size, over all processes. It never waits."""
@@ -145,7 +149,7 @@ class _Wrapper:
 
 class _Sized(_Wrapper):
     def __len__(self) -> int:
-        return len(self._dataset)
+        return self._frozen.check_length(self._dataset) if self._frozen else len(self._dataset)
 
 
 class _Indexed(_Wrapper):

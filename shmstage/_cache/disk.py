@@ -180,14 +180,24 @@ class Destination:
     def put(self, key: bytes, arrays: Sequence[Any]) -> bool:
         """Writes an entry if there is room, and returns whether it has."""
         draft = f"{key.hex()}.{os.urandom(8).hex()}"
+        about = sum(array.nbytes for array in arrays) + 128 + 64 * len(arrays)
+
+        def open_draft(flags: int) -> Any:
+            return open(os.open(draft, os.O_WRONLY | flags, self._mode, dir_fd=self._fd), "wb")
+
+        def create() -> None:
+            with open_draft(os.O_CREAT | os.O_EXCL) as file:
+                file.truncate(about)
+
         try:
-            if not self._space.take(sum(array.nbytes for array in arrays) + 128 + 64 * len(arrays)):
+            if not self._space.take(about, create):
                 return False
             arrays = [np.asarray(array, order="C") for array in arrays]
             layout = [(array.dtype.str, array.shape) for array in arrays]
             line = f"{json.dumps([_checksum(arrays), layout])}\n".encode()
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, self._mode, dir_fd=self._fd), "wb") as file:
+            with open_draft(0) as file:
                 file.writelines([xxhash.xxh3_128_digest(key + line), line, *map(_bytes_of, arrays)])
+                file.truncate()
             os.rename(draft, key.hex(), src_dir_fd=self._fd, dst_dir_fd=self._fd)
         except OSError as error:
             with contextlib.suppress(OSError):

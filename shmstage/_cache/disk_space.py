@@ -13,7 +13,7 @@ import struct
 import time
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from shmstage._base.arguments import show_bytes
@@ -144,8 +144,8 @@ class Space:
                 usage.nbytes -= file.nbytes
 
     @contextlib.contextmanager
-    def _usage(self) -> Iterator[Usage]:
-        """Locks this user's Usage for the block, and then stores it. It raises OSError if it cannot."""
+    def _usage(self, then: Callable[[], object] = object) -> Iterator[Usage]:
+        """Locks this user's Usage for the block, stores it, and calls `then`. It raises OSError if it cannot."""
         if time.monotonic() < self._shunned_until:
             raise TimeoutError
         fd = os.open(f"{self._own}/usage", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)
@@ -157,6 +157,7 @@ class Space:
                 self._evict(usage, 0)
             yield usage
             usage.write(fd)
+            then()
         finally:
             with contextlib.suppress(OSError):
                 fcntl.flock(fd, fcntl.LOCK_UN)  # a child that was forked meanwhile has the descriptor too
@@ -173,17 +174,19 @@ class Space:
                     used += max(Usage.read(file.fileno()).nbytes, 0)
         return used + nbytes - self._limit if self._limit else 0
 
-    def take(self, nbytes: int) -> bool:
-        """Makes room for a file and counts it, or returns False."""
+    def take(self, nbytes: int, create: Callable[[], object]) -> bool:
+        """Makes room for a file and counts it, or returns False. `create` gives it its size, for any recount to see."""
         if 0 < (self._limit or 0) < (nbytes := _blocks(nbytes)):
             return False
-        with self._usage() as usage:
+        has_room = False
+        with self._usage(lambda: has_room and create()) as usage:
             if usage.refused_at >= self.opened_at:
                 return False
             if (excess := self._excess(usage.nbytes, nbytes)) > 0:
                 if usage.full_at >= max(self.opened_at, time.time() - RETRY_SECONDS):
                     return False
-                self._evict(usage, excess + EVICTED_SHARE * usage.nbytes)
+                is_in_vain = self._limit is None and excess > usage.nbytes  # other data has filled the disk
+                self._evict(usage, 0 if is_in_vain else excess + EVICTED_SHARE * usage.nbytes)
             if has_room := excess <= 0 or self._excess(usage.nbytes, nbytes) <= 0:
                 usage.nbytes += nbytes
             else:
@@ -207,6 +210,7 @@ class Space:
                 )
 
     def recount(self) -> None:
-        with contextlib.suppress(OSError), self._usage() as usage:
-            self._evict(usage, 0)
-            usage.full_at = usage.refused_at = 0.0
+        """Has the next writer count the files, and forget that room has run out. It waits for no lock."""
+        self._shunned_until = 0.0
+        with contextlib.suppress(OSError):
+            os.unlink(f"{self._own}/usage")

@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import dataclasses
 import operator
 import os
+from collections.abc import Callable
 from typing import Any
 
 from shmstage._adapters.reading import digest_of
@@ -34,32 +36,64 @@ class Frozen:
     """A dataset's frozen samples. They are one group of its store, and each change of the dataset begins another."""
 
     def __init__(self, dataset: Any, settings: Settings, memory: Memory) -> None:
-        fingerprint = Fingerprint(dataset) if settings.is_shared else None
-        group = digest_of(fingerprint.digest(), settings.version) if fingerprint else os.urandom(16)
-        self.store, self._length = Store(settings, memory, group), len(dataset)
+        self._settings, self._memory, self._group, self._fingerprint = settings, memory, b"", b""
+        self._begin(dataset, None if settings.is_shared else os.urandom(16))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_memory": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _memory=state["store"].memory)
+
+    def _begin(self, dataset: Any, group: bytes | None, *, is_fresh: bool = False) -> None:
+        """Takes this group, or else that of the dataset's fingerprint. A fresh one differs from the present one."""
+        fingerprint = None
+        if group is None:
+            fingerprint = Fingerprint(dataset)
+            group = digest_of(fingerprint.digest(), self._settings.version)
+            is_same, self._fingerprint = is_fresh and group == self._fingerprint, group
+            if is_same:  # so what has changed is something that no fingerprint has
+                fingerprint, group = None, digest_of(self._group, "again")
+        self.store, self._group, self._length = Store(self._settings, self._memory, group), group, len(dataset)
         self._former = fingerprint and FormerSamples(self.store, fingerprint, self._length)
+        self._open_store: Store | None = self.store  # into which a load may still go
 
     def for_a_copy(self) -> "Frozen":
-        """The samples of a copy of the dataset. It shares these only under a name, where nobody drops them."""
-        clone, store = copy.copy(self), self.store
-        if not store.settings.shared_name:
-            group = digest_of(store.group, "copy") if store.settings.path else os.urandom(16)
-            clone.store = Store(store.settings, store.memory, group)
+        """The samples of a copy of the dataset. They are its own and not on disk, until something is assigned to it."""
+        clone, settings = copy.copy(self), dataclasses.replace(self._settings, path=None)
+        clone._group, clone._fingerprint, clone._former = os.urandom(16), b"", None
+        clone.store = clone._open_store = Store(settings, self._memory, clone._group)
         return clone
 
-    def start_afresh(self, dataset: Any, change: Any) -> None:
-        """Begins a new group. Processes that make the same change to the same group share the new one."""
-        former, settings = self.store, self.store.settings
-        digest = Digester()
-        state = Fingerprint(dataset).digest() if settings.is_shared else digest(change) + digest.whole_large_arrays()
-        group = digest_of(state, former.group)
-        self.store, self._length, self._former = Store(settings, former.memory, group), len(dataset), None
-        if former.group and not settings.shared_name:  # under a name, other jobs may still read them
-            former.memory.drop_group(former.group)
+    def clear(self, dataset: Any) -> None:
+        self._open_store = None
+        self.store.clear(all_groups=True)
+        self._begin(dataset, None if self._settings.is_shared else self._group)
+
+    def assign(self, dataset: Any, name: str, value: Any) -> None:
+        """Sets an attribute, and begins a new group. Processes that make the same assignment share that."""
+        self._open_store = None
+        try:
+            setattr(dataset, name, value)
+        finally:
+            digest = Digester()
+            self._start_afresh(
+                dataset, lambda: digest_of(digest(value), digest.whole_large_arrays(), name, self._group)
+            )
+
+    def check_length(self, dataset: Any) -> int:
+        if (length := len(dataset)) != self._length:
+            self._start_afresh(dataset, lambda: os.urandom(16))
+        return length
+
+    def _start_afresh(self, dataset: Any, private_group: Callable[[], bytes]) -> None:
+        former = self._group
+        self._begin(dataset, None if self._settings.is_shared else private_group(), is_fresh=True)
+        if not self._settings.shared_name:  # under a name, other jobs may still read them
+            self._memory.drop_group(former)
 
     def sample(self, dataset: Any, index: Any) -> Any:
-        if (length := len(dataset)) != self._length:
-            self.start_afresh(dataset, length)
+        length = self.check_length(dataset)
         if not -length <= (position := operator.index(index)) < length:
             raise IndexError(f"index {position} is out of range for a dataset of {length} samples")
         position, store = position % length, self.store
@@ -67,8 +101,14 @@ class Frozen:
             if self._former and (arrays := self._former.get(store, position)):
                 store.count(1, 0)
                 return codec.unpack(arrays)
-            digest = digest_of(store.group, position)
-            sample = results.result_of(store, digest, lambda: _sample_of(dataset, position), f"sample {position}")
+            sample = results.result_of(
+                store,
+                digest_of(store.group, position),
+                lambda: _sample_of(dataset, position),
+                f"sample {position}",
+                may_keep=lambda: self._open_store is store,
+                may_evict=bool(self._settings.shared_name),  # otherwise all that is kept is this dataset's
+            )
         except Exception as error:
             add_note(error, f"The cache was loading sample {position}.")
             raise

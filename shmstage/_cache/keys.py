@@ -61,8 +61,9 @@ def _add(hashed: Any, value: Any, name: str) -> None:
         for item in value.items() if kind is dict else value:
             _add(hashed, item, name)
     else:
+        what = "an array of objects" if kind is np.ndarray else f"a {kind.__qualname__}"
         raise TypeError(
-            f"the argument {name!r} is or holds a {kind.__qualname__}, which memoize cannot compare. Memoize a "
+            f"the argument {name!r} is or holds {what}, which memoize cannot compare. Memoize a "
             "function that takes only numbers, text, bytes, paths, arrays, tensors, and tuples, lists or dicts of them."
         )
 

@@ -7,6 +7,8 @@ import functools
 import inspect
 import multiprocessing
 import os
+import pathlib
+import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
@@ -19,7 +21,7 @@ from shmstage._cache.disk import Disk
 from shmstage._cache.disk_space import DECODED
 from shmstage._cache.store import CacheStats, Settings, Store, stats_of
 from shmstage._containers.cache_memory import Memory
-from shmstage._containers.digest import Digester
+from shmstage._containers.digest import Digester, is_filled
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
@@ -47,6 +49,20 @@ def _name_of(function: Any) -> str:
     return f"{module}.{getattr(function, '__qualname__', type(function).__qualname__)}"
 
 
+def _cells(function: Any) -> list[Any]:
+    """What a function has taken from the call that defined it."""
+    cells = [cell.cell_contents if is_filled(cell) else cell for cell in function.__closure__ or ()]
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    return cells + defaults if "<locals>" in function.__qualname__ else cells
+
+
+def _is_plain(value: Any, depth: int = 0) -> bool:
+    """Whether a function closes over nothing that can change in place, so that an equal one elsewhere is the same."""
+    if type(value) in (types.FunctionType, tuple) and depth < 8:
+        return all(_is_plain(part, depth + 1) for part in (value if type(value) is tuple else _cells(value)))
+    return depth > 0 and isinstance(value, int | float | str | bytes | pathlib.PurePath | type | None)
+
+
 def _is_spawned() -> bool:
     """Whether multiprocessing has started this process without its parent's functions, so that it defines them anew."""
     if parent := multiprocessing.parent_process():
@@ -58,33 +74,36 @@ class _Cache:
     """One function's cache.
 
     A spawned child defines the function anew. It finds its ancestor's memory by the secret that multiprocessing hands
-    down, and by the function's name, code, closure and place among equal ones.
+    down, and by the function's name, code, closure and place among equal ones. A function that closes over an object
+    that can change is found only if it is pickled.
     """
 
     def __init__(self, function: Callable[..., Any], settings: Settings) -> None:
         self._function, self._settings, self._name = function, settings, _name_of(function)
-        code = digest_of(Digester()(function), self._name, settings)
-        _defined[code] += 1
-        self._id = digest_of(code, _defined[code])
+        self._is_plain, self._id = _is_plain(function), os.urandom(16)
+        if self._is_plain:
+            code = digest_of(Digester()(function), self._name, settings)
+            _defined[code] += 1
+            self._id = digest_of(code, _defined[code])
         self._store: Store | None = None
         if settings.path:  # so that a bad folder is refused now
             Disk(settings.path, settings.disk_limit, DECODED, holds_pickles=True)
-        self._open_memory(may_be_inherited=_is_spawned())
+        self._open_memory(may_be_inherited=self._is_plain and _is_spawned())
 
     def _open_memory(self, *, may_be_inherited: bool) -> None:
-        self._secret, self._store = bytes(multiprocessing.current_process().authkey), None
-        settings, id = self._settings, digest_of(self._secret, self._id).hex()
+        secret, settings = bytes(multiprocessing.current_process().authkey), self._settings
+        id, pids = digest_of(secret, self._id).hex(), []
         if settings.shared_name:
             self._memory = settings.open_memory()
-            return
-        ancestors = [psutil.Process(), *psutil.Process().parents()] if may_be_inherited else []
-        found = relatives.find(id, [process.pid for process in ancestors])
-        self._memory = found or Memory(settings.memory_limit, id=id)
+        else:
+            if may_be_inherited:
+                pids = [os.getpid(), *(process.pid for process in psutil.Process().parents())]
+            self._memory = relatives.find(id, pids) or Memory(settings.memory_limit, id=id)
+        self._store, self._secret = None, secret
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles the cache, as cloudpickle does with a function that has no importable name."""
-        state = {"_function": self._function, "_settings": self._settings, "_name": self._name, "_id": self._id}
-        return object.__new__, (_Cache,), state | {"_secret": None}
+        return object.__new__, (_Cache,), vars(self) | {"_secret": None, "_memory": None, "_store": None}
 
     def _digested(self) -> Any:
         """What stands for this cache in the fingerprint of whatever calls its function."""
@@ -97,10 +116,18 @@ class _Cache:
 
     def store(self) -> Store:
         memory, settings = self.memory(), self._settings
-        if not self._store:
-            code = fingerprint.of_function(self._function) if settings.is_shared else self._id
-            self._store = Store(settings, memory, digest_of(code, self._name, settings.version))
-        return self._store
+        if not (store := self._store):
+            if settings.is_shared:
+                code = fingerprint.of_function(self._function)
+            else:  # a cell may have been given another value since the definition
+                code = self._id + (Digester()(_cells(self._function)) if self._is_plain else b"")
+            store = self._store = Store(settings, memory, digest_of(code, self._name, settings.version))
+        return store
+
+    def clear(self) -> None:
+        """Forgets all results. The next call counts as the first, since the function's globals may have changed."""
+        self.store().clear(all_groups=False)
+        self._store = None
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], named: Any) -> Any:
         store = self.store()
@@ -154,14 +181,14 @@ def memoize(
         if not callable(function):
             raise refuse("what memoize is given", function, "a function")
         cache, signature = _Cache(function, settings), _signature_of(function)
+        defaults = {name: each.default for name, each in signature.parameters.items()}
+        paths = {name: each for name, each in defaults.items() if isinstance(each, str | pathlib.PurePath)}
 
         @functools.wraps(function)
         def memoized(*args: Any, **kwargs: Any) -> Any:
-            return cache.call(args, kwargs, signature.bind(*args, **kwargs).arguments.items())
+            return cache.call(args, kwargs, (paths | signature.bind(*args, **kwargs).arguments).items())
 
-        vars(memoized).update(
-            stats=lambda: stats_of(cache.memory()), clear=lambda: cache.store().clear(all_groups=False)
-        )
+        vars(memoized).update(stats=lambda: stats_of(cache.memory()), clear=cache.clear)
         return cast("Memoized[P, R]", memoized)
 
     return decorate

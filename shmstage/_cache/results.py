@@ -78,7 +78,16 @@ def _packed(value: Any, what: str) -> Arrays:
         ) from error
 
 
-def result_of(store: Store, digest: bytes, compute: Callable[[], Any], what: str, patience: float = PATIENCE) -> Any:
+def result_of(
+    store: Store,
+    digest: bytes,
+    compute: Callable[[], Any],
+    what: str,
+    patience: float = PATIENCE,
+    *,
+    may_keep: Callable[[], bool] = lambda: True,
+    may_evict: bool = True,
+) -> Any:
     """A private copy of what `compute` has returned under this digest, in any process. `what` names it in errors."""
     with store.entry(digest, patience) as entry:
         if arrays := entry.arrays:
@@ -87,6 +96,7 @@ def result_of(store: Store, digest: bytes, compute: Callable[[], Any], what: str
             # The files that it decodes are not kept too.
             arrays = reading.without_cache().call(lambda: _packed(compute(), what))
             store.count(0, 1)
-            if not entry.keep(arrays) and entry.look():  # another process has been quicker, and its result holds
+            # If another process has been quicker, its result holds.
+            if may_keep() and not entry.keep(arrays, may_evict=may_evict) and entry.look():
                 arrays = entry.arrays or arrays
     return codec.unpack(arrays)

@@ -8,8 +8,8 @@ import multiprocessing
 import os
 from typing import Any
 
-from shmstage._adapters.reading import digest_of
-from shmstage._base.arguments import byte_count, flag
+from shmstage._adapters.reading import FEWEST_PIXELS, digest_of
+from shmstage._base.arguments import byte_count, flag, refuse
 from shmstage._base.errors import InvalidArgumentError
 from shmstage._cache import relatives
 from shmstage._cache.disk import checked_path
@@ -29,6 +29,8 @@ class RunOptions:
     cache: int | None = None
     cache_path: str | None = None
     cache_disk_limit: int | None = None
+    fast_images: bool = True
+    verify: bool = False
     report: bool = False
 
     def updated(self, spelling: Any = str, **given: Any) -> RunOptions:
@@ -39,6 +41,8 @@ class RunOptions:
         options = dataclasses.replace(self, **checked)
         if options.cache_disk_limit is not None and not options.cache_path:
             raise InvalidArgumentError(f"{spelling('cache_disk_limit')} needs {spelling('cache_path')}.")
+        if options.cache and options.cache < FEWEST_PIXELS:
+            raise refuse(spelling("cache"), options.cache, 'enough bytes for a file, or text such as "8GiB"')
         return options
 
     def settings(self) -> Settings | None:

@@ -11,7 +11,7 @@ from typing import Any
 from shmstage._adapters.reading import counts
 from shmstage._base.arguments import MEMORY_BYTES, byte_count, refuse, show_bytes
 from shmstage._base.errors import Error, InvalidArgumentError, warn_caller
-from shmstage._cache.disk import Disk, checked_path
+from shmstage._cache.disk import Destination, Disk, checked_path
 from shmstage._cache.disk_space import DECODED
 from shmstage._containers.cache_memory import HITS, MISSES, OVERSIZED, Memory
 from shmstage._containers.internals import Arrays, Internals
@@ -155,7 +155,8 @@ class Entry:
         self._store, self._key, self._copy = store, key, copy
         self.arrays: Arrays | None = None
         self._release: Callable[[], None] | None = None
-        self._has_begun = False
+        self._has_begun = self._has_kept = False
+        self._destination: Destination | None = None
 
     def look(self) -> bool:
         store = self._store
@@ -176,24 +177,25 @@ class Entry:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._has_begun, self._destination = False, None
         if self._release:
             self._release()
 
     def _begin(self) -> None:
         """Notes the cache's state before the computing, so that a `clear` meanwhile keeps the result out."""
         store, self._has_begun = self._store, True
-        self._head, self._destination = store.memory.head(self._key), store.disk and store.disk.begin()
+        self._head, self._destination = store.memory.head(self._key), store.disk.begin() if store.disk else None
 
-    def keep(self, arrays: Sequence[Any]) -> bool:
+    def keep(self, arrays: Sequence[Any], *, may_evict: bool = True) -> bool:
         """Stores these arrays in place of any that were found, and returns whether there was room."""
         if not self._has_begun:
             self._begin()
-        if self.arrays is not None:
+        if self.arrays is not None or self._has_kept:
             self._store.memory.discard(self._key)
-        is_kept = self._store.memory.put(self._head, arrays)
+        is_kept = self._store.memory.put(self._head, arrays, may_evict=may_evict)
         if not is_kept and self._store.memory.has(self._key):  # another process has been quicker
             return False
         is_kept |= bool(self._destination and self._destination.put(self._key, arrays))
-        self._has_begun, self._destination = False, None
+        self._has_begun, self._has_kept, self._destination = False, True, None
         counts.refused_bytes += 0 if is_kept else sum(array.nbytes for array in arrays)
         return is_kept

@@ -26,9 +26,11 @@ def _command(arguments: tuple[str, ...]) -> list[str]:
 
 @click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
 @click.argument("arguments", nargs=-1, required=True, type=click.UNPROCESSED, metavar="SCRIPT | -m MODULE [ARGS]...")
-@click.option("--cache", metavar="SIZE", help="Keep decoded files in this much memory, such as 8GiB.")
+@click.option("--cache", metavar="SIZE", help="Keep decoded files in this much memory, such as 8GiB. 0 is no limit.")
 @click.option("--cache-path", metavar="DIR", help="Keep them in this folder too, for later runs.")
 @click.option("--cache-disk-limit", metavar="SIZE", help="Bound that folder. By default, a fifth stays free.")
+@click.option("--fast-images/--no-fast-images", default=True, help="Resize and normalize sooner, to the same bytes.")
+@click.option("--verify", is_flag=True, help="Compare each replaced or cached call with the library's own code.")
 @click.option("--report", is_flag=True, help="At exit, say where each loader's time went and what to change.")
 def run(arguments: tuple[str, ...], **given: Any) -> None:
     """Run a program as `python` would, with shmstage loading for every PyTorch DataLoader.

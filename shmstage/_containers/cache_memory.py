@@ -25,7 +25,7 @@ from shmstage._containers.options import Request
 T = TypeVar("T")
 
 # The counters that all processes share. Release 0.3 has the first two in the same places.
-HITS, MISSES, READS, OVERSIZED, CLEARS, MARKS, PROBE, PROBE_AGE, PROBE_LIFETIME, PROBE_RETURNS = range(10)
+HITS, MISSES, READS, OVERSIZED, CLEARS, MARKS, PROBE, PROBE_AGE, PROBE_LIFETIME, PROBE_RETURNS, PROBE_SEEN = range(11)
 PASSES = 3
 PATIENCE = 2.0  # seconds for the lock, in calls that must not be skipped
 RECORD_BYTES, ARRAY_BYTES = 600, 100  # what an entry with its mark, and each array, take beyond their own bytes
@@ -103,7 +103,7 @@ class Memory(Container, kind=kinds.CACHE):
         self._mark(slot)
         return arrays[:-1]
 
-    def put(self, head: bytes, arrays: Sequence[Any]) -> bool:
+    def put(self, head: bytes, arrays: Sequence[Any], *, may_evict: bool = True) -> bool:
         """Stores an entry, and returns whether it has. One that is there already stays."""
         slot, nbytes = _slot(head), sum(array.nbytes for array in arrays) + len(head)
         if 0 < self._handle.description.memory_limit < nbytes:
@@ -111,7 +111,7 @@ class Memory(Container, kind=kinds.CACHE):
             return False
         with contextlib.suppress(InvalidArgumentError, *_NOT_NOW):  # the first if another process has put it meanwhile
             size = nbytes, len(arrays)
-            if self._has_room(*size) or (self._note_refusal(slot) and self._has_room(*size)):
+            if self._has_room(*size) or (may_evict and self._note_refusal(slot) and self._has_room(*size)):
                 self._unless_stuck(self._core.put_key, slot, [*arrays, np.frombuffer(head, np.uint8)], None)
                 self._mark(slot)
                 return self._has(slot)
@@ -145,8 +145,12 @@ class Memory(Container, kind=kinds.CACHE):
 
     def _note_refusal(self, slot: int) -> bool:
         """Notes that an entry has found no room, and returns whether unread entries have now been dropped."""
+        reads = self.count(HITS) + self.count(MISSES)
         if (probe := self.count(PROBE)) == slot:
+            if reads - self.count(PROBE_SEEN) < self.usage()[0]:  # too soon for a pass: the sample reads it twice
+                return False
             self._set(PROBE_AGE, 0)
+            self._set(PROBE_SEEN, reads)
             if self.count(PROBE_RETURNS, 1) % PASSES == 0:
                 self._drop_unread()
                 return True
@@ -154,6 +158,7 @@ class Memory(Container, kind=kinds.CACHE):
             # The probe may never come back, so take another and wait longer, as in Brent's search for a cycle.
             self._set(PROBE_LIFETIME, min(4 * self.count(PROBE_AGE), 1 << 40))
             self._set(PROBE_AGE, 0)
+            self._set(PROBE_SEEN, reads)
             self._set(PROBE, slot)
         return False
 

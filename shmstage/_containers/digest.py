@@ -1,5 +1,6 @@
 """A digest of any object's value, which is the same in every process. Pickles of equal objects often differ."""
 
+import contextlib
 import functools
 import hashlib
 import io
@@ -23,6 +24,7 @@ PIECES = 1024
 DEEPEST = 100
 _SCALARS = (type(None), bool, int, float, complex, str)
 _FOUNDATIONS = {*sys.stdlib_module_names, "torch", "numpy"}
+_CACHED_FUNCTION = type(functools.cache(len))
 _MANY = 256  # items, which are worth handing to marshal at once
 
 
@@ -60,6 +62,10 @@ class Digester:
         """A digest of all bytes of the large arrays that it has met."""
         hashed = xxhash.xxh3_128()
         for array in self._large:
+            if isinstance(array, str):  # a mapped file counts by its size and time
+                with contextlib.suppress(OSError):
+                    hashed.update(b"%d %d;" % (os.path.getsize(array), os.stat(array).st_mtime_ns))
+                continue
             for piece in np.nditer(array, ["external_loop", "buffered"], order="C", buffersize=1 << 16):
                 hashed.update(np.asarray(piece).tobytes())
         return hashed.digest()
@@ -107,6 +113,8 @@ class Digester:
         elif not issubclass(kind, Container):
             if kind.__module__ == "pyarrow.lib" and kind.__name__.endswith("StringArray"):  # as in a DataFrame
                 self.texts += filter(None, value.to_pylist())
+            if kind is _CACHED_FUNCTION and type(value.__wrapped__) is types.FunctionType:
+                self.code.append(value.__wrapped__)
             yield self(_recipe(value))
 
     def _items(self, items: Any) -> Iterator[bytes]:
@@ -132,7 +140,7 @@ class Digester:
         elif array.nbytes <= MOST_BYTES:
             yield array.tobytes()
         else:
-            self._large += [] if name else [array]  # a file counts by its size and times
+            self._large.append(os.fspath(name) if name else array)
             length = max(4096 // array.itemsize, 1)
             starts = np.linspace(0, max(array.size - length, 0), PIECES).astype(int)
             yield from (array.flat[start : start + length].tobytes() for start in starts)

@@ -119,7 +119,7 @@ class BaseLoader(Generic[T_co]):
 
     def stats(self) -> LoaderStats:
         """Return where the latest epoch's time went, its slowest batches, and what went wrong."""
-        return dataclasses.replace(self._shmstage.stats)
+        return self._shmstage.stats._copy()
 
     def __getstate__(self) -> dict[str, Any]:
         """The state for a pickle or a deep copy, which has no workers."""

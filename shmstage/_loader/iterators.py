@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from shmstage._adapters import work
 from shmstage._base.errors import CancelledError, ResourceExhaustedError, warn_caller
 from shmstage._loader import integrations
 from shmstage._loader.batch.fetch import EmptyBatch, Exhausted, Tolerance
@@ -82,6 +83,8 @@ class PassIterator:
         else:
             stats.first_batch_seconds += now - called_at
         stats.batches += 1
+        if stats.cache_hits or stats.cache_misses:
+            stats.cache_bytes = self._plan.cache_bytes()
         if self.cache_watch:
             self.cache_watch.note(stats, self._plan.dataset, self._plan.batch_size or 1)
         self._returned_at = now
@@ -121,7 +124,7 @@ class _InProcessIterator(PassIterator):
             batch = self._load()
         except StopIteration as error:  # it would end the caller's loop without a word
             raise RuntimeError("the dataset or collate_fn raised StopIteration for a sample") from error
-        add_batch(self.stats, self._task, meter.costs(collate.seconds))
+        add_batch(self.stats, self._task, meter.costs(collate.seconds), work.take())
         return self._plan.pinning.pin(batch) if self._plan.pinning else batch
 
     def _load(self) -> Any:
@@ -243,7 +246,7 @@ class ParallelIterator(PassIterator):
                 current.cursor = current.cursor.after_end(inbox, note.stream_state)
         self._submit(inbox)
         current.deliver(current.cursor.after(task) if self.schedule else current.cursor.after(inbox, note.stream_state))
-        add_batch(self.stats, task if self.schedule else None, costs)
+        add_batch(self.stats, task if self.schedule else None, costs, note.work)
         for index, failure, summary in note.left_out:
             count_error(self.stats, self._plan.options, index, failure.error(), summary)
         if note.failure or note.is_empty:

@@ -68,6 +68,7 @@ class Loader(BaseLoader[T_co]):
             that kills or hangs its worker twice. A batch with none left is skipped, unless there are several ranks.
         worker_timeout: A worker that spends more seconds than this on loading one batch is replaced.
         num_threads: Threads in each worker, or in the caller, that load a batch's samples at once from slow storage.
+        fast_images: Run some steps of Pillow and torchvision through faster code, which gives the same bytes.
 
     Raises:
         InvalidArgumentError: An argument is wrong, or excludes another.

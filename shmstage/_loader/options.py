@@ -33,6 +33,7 @@ class OptionKeywords(TypedDict, total=False):
     max_errors: int
     worker_timeout: float | None
     num_threads: int
+    fast_images: bool
 
 
 def _option(default: Any, check: Callable[[str, Any], Any] = lambda name, value: value) -> Any:
@@ -59,6 +60,7 @@ class Options:
     max_errors: int = _option(0, integer)
     worker_timeout: float | None = _option(None, _positive_seconds)
     num_threads: int = _option(1, functools.partial(integer, least=1, most=MOST_THREADS))
+    fast_images: bool = _option(True, flag)
 
     @classmethod
     def checked(cls, keywords: Mapping[str, Any]) -> Options:

@@ -140,10 +140,19 @@ class Plan:
             self.drop_last,
             TimedCollate(collate),
             threads if options.num_threads > 1 and self.can_use_threads else None,
-            Reading(run.store()),
+            self._reading(is_collated=collate is collator and collator.deferred),
             # With max_errors, a sample that kills its worker must be met only in its own batch.
             collator if options.pad_to_multiple_of and not options.max_errors else None,
         )
+
+    def _reading(self, *, is_collated: bool) -> Reading:
+        """`is_collated` says that a worker hands the samples to the default collation."""
+        options, dataset = self.options, self.dataset
+        while type(dataset).__name__ == "Subset" and type(dataset).__module__ == "torch.utils.data.dataset":
+            dataset = dataset.dataset
+        is_collated = is_collated and self.tensors and not (options.pad or options.return_shapes)
+        fast_images = options.fast_images and run.options.fast_images
+        return Reading(run.store(), fast_images, run.options.verify, dataset if is_collated else None)
 
     @property
     def can_use_threads(self) -> bool:
@@ -152,6 +161,11 @@ class Plan:
     @property
     def uses_the_runs_cache(self) -> bool:
         return run.store() is not None and not isinstance(self.dataset, CachedDataset)
+
+    def cache_bytes(self) -> int:
+        if isinstance(self.dataset, CachedDataset):
+            return self.dataset.stats().nbytes
+        return store.memory.usage()[1] if (store := run.store()) else 0
 
     def new_stats(self) -> LoaderStats:
         setup = Setup(

@@ -1,5 +1,7 @@
 """Where an epoch's time went, and what would save the most of it."""
 
+import collections
+import copy
 import dataclasses
 import os
 import resource
@@ -7,6 +9,7 @@ import time
 from typing import Any, NamedTuple
 
 from shmstage._adapters.reading import READS_BEFORE_WARNING, counts, nothing_to_keep
+from shmstage._adapters.work import Work
 from shmstage._base.arguments import show_bytes
 from shmstage._base.errors import warn_caller
 from shmstage._loader.order.cursors import Task
@@ -84,6 +87,10 @@ class LoaderStats:
         cache_hits: Files, frozen samples and memoized results that came from a cache.
         cache_misses: Those that had to be decoded, loaded or computed.
         cache_refused_bytes: Of the misses for which a cache had no room.
+        cache_bytes: What the run's cache, or the CachedDataset, held in memory at the last batch.
+        replaced: How often each library call was replaced, or served from a cache.
+        left_alone: Which calls went to the library's own code for a reason that could be removed, and why.
+        step_seconds: The parts of `loading_seconds` in decoding, and in each step of a torchvision Compose.
     """
 
     batches: int = 0
@@ -100,7 +107,14 @@ class LoaderStats:
     cache_hits: int = 0
     cache_misses: int = 0
     cache_refused_bytes: int = 0
+    cache_bytes: int = 0
+    replaced: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    left_alone: set[str] = dataclasses.field(default_factory=set)
+    step_seconds: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     _setup: Setup = dataclasses.field(default=Setup(), repr=False, compare=False)
+
+    def _copy(self) -> "LoaderStats":
+        return LoaderStats(**{name: copy.copy(value) for name, value in vars(self).items()})
 
     @property
     def waited_for_data(self) -> bool:
@@ -120,10 +134,26 @@ class LoaderStats:
         ]
         if read := self.cache_hits + self.cache_misses:
             lines.append(f"The cache had {self.cache_hits} of {read} reads ({self.cache_hits / read:.0%}).")
+        if self.cache_bytes or self.cache_refused_bytes:
+            needed = show_bytes(self.cache_bytes + self.cache_refused_bytes)
+            lines.append(f"It uses {show_bytes(self.cache_bytes)} of memory, and needs {needed} for all of them.")
+        lines += _lines_on_images(self)
         if self.restarts or self.errors:
             lines.append(f"Workers replaced: {self.restarts}. Samples left out: {self.errors}.")
         keeps_up = waited <= NOTICEABLE_SHARE * total
         return "\n".join([*lines, "Loading keeps up, so there is nothing to change." if keeps_up else _advice(self)])
+
+
+def _lines_on_images(stats: LoaderStats) -> list[str]:
+    calls = ", ".join(f"{call} ({count})" for call, count in stats.replaced.most_common())
+    lines = [f"Replaced or served: {calls}."] if calls else []
+    lines += [f"Left to the library: {reason}." for reason in sorted(stats.left_alone)]
+    if steps := dict[str, float](stats.step_seconds):
+        rest = max(stats.loading_seconds - sum(steps.values()), 0)
+        steps |= {"the rest of the dataset": rest, "collating": stats.collating_seconds}
+        costliest, total = sorted(steps, key=steps.__getitem__, reverse=True)[:3], sum(steps.values()) or 1
+        lines.append(f"Costliest: {', '.join(f'{step} ({steps[step] / total:.0%})' for step in costliest)}.")
+    return lines
 
 
 def _advice(stats: LoaderStats) -> str:
@@ -172,7 +202,7 @@ class CacheWatch:
             warn_caller(nothing_to_keep(dataset), UserWarning)
 
 
-def add_batch(stats: LoaderStats, task: Task | None, costs: Costs) -> None:
+def add_batch(stats: LoaderStats, task: Task | None, costs: Costs, work: Work | None) -> None:
     """Adds one batch's costs to the stats. `task` is None for an iterable dataset."""
     stats.loading_seconds += costs.loading
     stats.collating_seconds += costs.collating
@@ -181,6 +211,10 @@ def add_batch(stats: LoaderStats, task: Task | None, costs: Costs) -> None:
     stats.cache_hits += round(costs.cache_hits)
     stats.cache_misses += round(costs.cache_misses)
     stats.cache_refused_bytes += round(costs.cache_refused_bytes)
+    if work:
+        stats.replaced.update(work.calls)
+        stats.step_seconds.update(work.seconds)
+        stats.left_alone |= work.left_alone
     seconds = costs.loading + costs.collating
     if len(stats.slowest) < SLOWEST_KEPT or seconds > stats.slowest[-1].seconds:
         # A sampler may refill the list that it has yielded.

@@ -48,7 +48,99 @@ static PyObject *copy(PyObject *module, PyObject *args) {
     return PyBool_FromLong(is_even);
 }
 
-static PyMethodDef methods[] = {{"copy", copy, METH_VARARGS, NULL}, {0}};
+static bool hold_floats(Held *held, PyObject *array, Py_ssize_t count, int flags) {
+    if (PyObject_GetBuffer(array, &held->buffer, PyBUF_C_CONTIGUOUS | flags) < 0)
+        return false;
+    return (held->buffer.itemsize == sizeof(float) && held->buffer.len / held->buffer.itemsize == count) ||
+           refuse("an array of floats has the wrong size");
+}
+
+static PyObject *look_up(PyObject *module, PyObject *args) {
+    PyObject *to, *from, *values;
+    int is_planar;
+    HELD(target);
+    HELD(source);
+    HELD(table);
+    if (!PyArg_ParseTuple(args, "OOOp", &to, &from, &values, &is_planar) || !hold_image(&source, from, false))
+        return NULL;
+    const Image *s = &source.image;
+    const ptrdiff_t channels = s->depth == 1 ? 1 : 3;
+    if (s->depth == 2)
+        return refuse("the image is neither grey nor RGB");
+    if (!hold_floats(&target, to, channels * s->height * s->width, PyBUF_WRITABLE) ||
+        !hold_floats(&table, values, channels * 256, 0))
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    look_up_image(target.buffer.buf, s, table.buffer.buf, is_planar);
+    PyEval_RestoreThread(thread);
+    Py_RETURN_NONE;
+}
+
+static PyObject *to_planes(PyObject *module, PyObject *args) {
+    PyObject *to, *from;
+    HELD(target);
+    HELD(source);
+    if (!PyArg_ParseTuple(args, "OO", &to, &from) || PyObject_GetBuffer(from, &source.buffer, PyBUF_C_CONTIGUOUS) < 0)
+        return NULL;
+    const ptrdiff_t pixels = source.buffer.len / (3 * sizeof(float));
+    if (!hold_floats(&target, to, 3 * pixels, PyBUF_WRITABLE))
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    split_planes(target.buffer.buf, source.buffer.buf, pixels);
+    PyEval_RestoreThread(thread);
+    Py_RETURN_NONE;
+}
+
+static PyObject *has_kernels(PyObject *module, PyObject *unused) { return PyBool_FromLong(has_avx2()); }
+
+#ifdef __x86_64__
+static PyObject *resize(PyObject *module, PyObject *args) {
+    PyObject *to, *from;
+    int filter, is_vertical_first;
+    HELD(target);
+    HELD(source);
+    if (!PyArg_ParseTuple(args, "OOip", &to, &from, &filter, &is_vertical_first) || !hold_image(&target, to, true) ||
+        !hold_image(&source, from, false))
+        return NULL;
+    const Image *t = &target.image, *s = &source.image;
+    if (!has_avx2() || filter < LANCZOS || filter > BICUBIC || s->depth == 2 || t->depth != (s->depth == 1 ? 1 : 4))
+        return refuse("there is no kernel for this resize");
+    PyThreadState *thread = PyEval_SaveThread();
+    bool has_memory = resize_image(t, s, filter, is_vertical_first);
+    PyEval_RestoreThread(thread);
+    return has_memory ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+static PyObject *transform(PyObject *module, PyObject *args) {
+    PyObject *to, *from;
+    double m[6];
+    int filter, clears;
+    HELD(target);
+    HELD(source);
+    if (!PyArg_ParseTuple(args, "OO(dddddd)ip", &to, &from, m, m + 1, m + 2, m + 3, m + 4, m + 5, &filter, &clears) ||
+        !hold_image(&target, to, true) || !hold_image(&source, from, false))
+        return NULL;
+    const Image *t = &target.image, *s = &source.image;
+    if (!has_avx2() || (filter != BILINEAR && filter != BICUBIC) || t->depth != 4 || s->pixel_stride != 4)
+        return refuse("there is no kernel for this transform");
+    PyThreadState *thread = PyEval_SaveThread();
+    transform_image(t, s, m, filter, clears);
+    PyEval_RestoreThread(thread);
+    Py_RETURN_NONE;
+}
+#endif
+
+static PyMethodDef methods[] = {
+    {"copy", copy, METH_VARARGS, NULL},
+    {"look_up", look_up, METH_VARARGS, NULL},
+    {"to_planes", to_planes, METH_VARARGS, NULL},
+    {"has_kernels", has_kernels, METH_NOARGS, NULL},
+#ifdef __x86_64__
+    {"resize", resize, METH_VARARGS, NULL},
+    {"transform", transform, METH_VARARGS, NULL},
+#endif
+    {0},
+};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "shmstage._pixels", .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__pixels(void) { return PyModuleDef_Init(&definition); }

@@ -65,6 +65,8 @@ def enable(
     cache: int | str | None = None,
     cache_path: str | os.PathLike[str] | None = None,
     cache_disk_limit: int | str | None = None,
+    fast_images: bool | None = None,
+    verify: bool | None = None,
 ) -> None:
     """Make every torch DataLoader in this process iterate through shmstage, from now on.
 
@@ -76,8 +78,12 @@ def enable(
             loaders and ranks of this run on this host. 0 is no limit. At first there is no cache.
         cache_path: A folder in which to keep them too, for later runs and beyond that limit.
         cache_disk_limit: The most bytes in that folder. 0 is no limit. By default it leaves a fifth of the disk free.
+        fast_images: False leaves Pillow's and torchvision's steps to their own code, in every loader.
+        verify: Also run the library's own code for each call that is replaced or cached, and raise DataLossError at the
+            first difference.
     """
-    run.configure(run.options.updated(cache=cache, cache_path=cache_path, cache_disk_limit=cache_disk_limit))
+    sizes = {"cache": cache, "cache_path": cache_path, "cache_disk_limit": cache_disk_limit}
+    run.configure(run.options.updated(**sizes, fast_images=fast_images, verify=verify))
     if _torchs_own:
         return
     base = torch_internals.iterator_class()

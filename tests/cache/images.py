@@ -38,10 +38,13 @@ def random_image(mode, size, seed):
 
 
 @st.composite
-def files(draw, formats=tuple(MODES), harms=("cut", "damaged")):
+def files(draw, formats=tuple(MODES), harms=("cut", "damaged"), modes=None):
     """A file's bytes. It may be rotated, animated, cut short or damaged."""
     format, size = draw(st.sampled_from(formats)), draw(st.sampled_from([(64, 48), (33, 70), (200, 150), (5, 4)]))
-    mode, options = draw(st.sampled_from(MODES[format])), dict(draw(st.sampled_from(OPTIONS.get(format, [{}]))))
+    mode, options = (
+        draw(st.sampled_from(modes or MODES[format])),
+        dict(draw(st.sampled_from(OPTIONS.get(format, [{}])))),
+    )
     if format not in ("GIF", "BMP") and (orientation := draw(st.sampled_from([None, 3, 6]))):
         (exif := Image.Exif())[ORIENTATION] = orientation
         options["exif"] = exif

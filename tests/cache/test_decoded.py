@@ -161,6 +161,11 @@ def test_a_full_cache_keeps_what_it_has_until_that_goes_unread_for_some_passes()
     assert cache.stats().samples == 20 and cache.stats().nbytes <= 20.5 * NBYTES
 
 
+def test_a_file_that_is_read_again_at_once_is_not_taken_for_a_pass():
+    cache = CachedDataset(Calls(lambda index: [decoded(index) for _ in range(4)], 60), 20.5 * NBYTES)
+    assert hits_in_each(cache, range(60), 8)[1:] == [80] * 7
+
+
 def test_any_datasets_share_a_name():
     first, second = (CachedDataset(Photographs(length), 0, shared_name="a") for length in (4, 6))
     list(first), list(second)

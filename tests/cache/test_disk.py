@@ -142,6 +142,18 @@ def test_jobs_fill_it_at_the_same_time_within_its_limit(tmp_path):
     assert all(job.result() for job in jobs) and misses(kept) >= 150 and 40 <= len(entries(tmp_path)) <= 50
 
 
+def test_a_file_that_is_being_written_counts_for_another_jobs_eviction(tmp_path):
+    def checksum(arrays, real=disk._checksum):
+        monkeypatch.undo()
+        misses(second)
+        return real(arrays)
+
+    first, second = (large(tmp_path, 1, number, disk_limit=ENTRY) for number in (0, 1))
+    monkeypatch = pytest.MonkeyPatch()
+    monkeypatch.setattr(disk, "_checksum", checksum)
+    assert misses(first) == 1 == len(entries(tmp_path))
+
+
 def test_the_longest_unused_entries_go_but_none_of_a_running_job(tmp_path):
     running = large(tmp_path, 5, 0)
     misses(running), misses(large(tmp_path, 5, 10)), misses(large(tmp_path, 5, 20))

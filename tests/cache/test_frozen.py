@@ -194,6 +194,35 @@ def test_samples_stay_until_clear_an_assignment_or_a_change_of_length(name):
     assert list(cache) == [3, 3, 3] and cache.stats().samples == (7 if name else 3)
 
 
+def test_after_clear_a_changed_dataset_is_not_taken_for_the_former(tmp_path):
+    options = {"path": tmp_path, "disk_limit": 0}
+    cache = frozen(table := Table([1]), 0, **options)
+    table.scale = 2
+    cache.clear()
+    assert (cache[0], frozen(Table([1]), 0, **options)[0]) == (2, 1)
+
+
+@pytest.mark.parametrize("sampler", [None, [0, 1]])
+def test_a_length_that_comes_back_does_not_bring_its_samples_back_in_workers(sampler):
+    cache = frozen(table := Table([0, 0]), 0)
+    for table.rows in ([1] * 3, [2] * 4, [3] * 3):
+        assert set(shmstage.Loader(cache, None, sampler=sampler, num_workers=1)) == set(table.rows)
+
+
+def test_a_load_that_an_assignment_overtakes_is_not_kept(tmp_path):
+    class Overtaken(Table):
+        def __getitem__(self, index):
+            for cache in iter(overtaking.pop, None):
+                cache.scale = 2
+            overtaking.append(None)
+            return self.scale
+
+    overtaking = [None]
+    first, second = (frozen(Overtaken([1]), 1, path=tmp_path, disk_limit=0) for _ in range(2))
+    overtaking.append(first)
+    assert (first[0], second[0]) == (2, 1)
+
+
 def test_an_assignment_to_a_copy_leaves_the_originals_samples():
     list(cache := frozen(table := Table([1, 2]), 0))
     (other := copy.copy(cache)).scale = 2

@@ -186,6 +186,40 @@ def test_with_a_path_the_code_and_the_globals_count(tmp_path):
     ]
 
 
+SOURCES = {
+    "a base's method": "S = %d\nclass A:\n def get(self): return S\n"
+    "class B(A):\n def get(self): return super().get()\nf = lambda: B().get()",
+    "a keyword's default": "def helper(*, scale=%d): return scale\nf = lambda: helper()",
+    "a cached helper": "import functools\n@functools.cache\ndef helper(): return %d\nf = lambda: helper()",
+    "a module in a package": "open('pkg/config.py', 'w').write('S = %d')\nimport pkg.config\nf = lambda: pkg.config.S",
+    "a late import": "open('late.py', 'w').write('S = %d')\ndef f():\n from late import S\n return S",
+    "a default file": "open('data', 'w').write('%d')\nf = lambda path='data': open(path).read()",
+}
+
+
+@pytest.mark.parametrize("where", SOURCES)
+def test_with_a_path_an_edit_counts_wherever_the_function_reads_it(tmp_path, where):
+    (tmp_path / "pkg").mkdir()
+    for value in (1, 22):
+        code = f"import shmstage\n{SOURCES[where] % value}\nprint(shmstage.memoize(0, path='c', disk_limit=0)(f)())"
+        assert finish(start(sys.executable, "-B", "-c", code, cwd=tmp_path)) == f"{value}\n"
+
+
+class Scaler:
+    def __init__(self, factor):
+        self.load = memoize(0)(lambda number: number * self.factor)
+        self.factor = factor
+
+
+def scaled_by(factor):
+    return Scaler(factor).load(1)
+
+
+def test_a_spawned_childs_closure_over_another_object_is_another_function():
+    scaler = Scaler(2)
+    assert scaler.load(1) == 2 and Child(scaled_by, 3, method="spawn").result() == 3
+
+
 def test_a_digest_tells_values_apart_and_is_the_same_in_every_process():
     many = [(f"{index}.jpg", index) for index in range(1000)]
     values = [1, 1.0, True, "1", b"1", [1], (1,), {1}, {1: 1}, np.ones(2), np.ones(2, "f4"), np.ones((2, 1)), many]

@@ -165,6 +165,7 @@ def test_ranks_that_each_have_their_own_run_share_one_cache_and_leave_nothing(po
     ("options", "text"),
     [
         (["--cache", "train.py"], "--cache is 'train.py', expected a number of bytes"),
+        (["--cache", "8"], "--cache is 8, expected enough bytes"),
         (["--cache-disk-limit", "1GB"], "--cache-disk-limit needs --cache-path"),
         (["--cache-path", "/dev/null/a"], "a folder that can be read or made"),
     ],

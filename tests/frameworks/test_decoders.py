@@ -1,6 +1,7 @@
 """A hit cannot be told from a decode by OpenCV, soundfile or torchvision."""
 
 import io
+import pickle
 
 import cv2
 import numpy as np
@@ -11,8 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.io import decode_image, decode_jpeg
 
+from shmstage import CachedDataset
 from tests.cache.images import assert_served_alike, files, given_as
 from tests.cache.photographs import encoded
+from tests.loader.test_inherited import Calls
 
 FLAGS = [None, cv2.IMREAD_UNCHANGED, cv2.IMREAD_GRAYSCALE, cv2.IMREAD_REDUCED_COLOR_2, cv2.IMREAD_COLOR_RGB]
 FLAGS += [cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION, cv2.IMREAD_ANYDEPTH]
@@ -52,6 +55,11 @@ def test_opencv_is_served_but_not_a_cut_file_nor_the_programs_own_imread(tmp_pat
     assert assert_served_alike(cv2.imread, [str(tmp_path / "missing"), str(tmp_path), 3]) == 0
     monkeypatch.setattr(cv2, "imread", lambda path, imread=cv2.imread: imread(path)[::2])
     assert assert_served_alike(with_opencv(encoded(0), tmp_path / "a"), chosen[:1]) == 0
+
+
+def test_a_decoder_that_a_dataset_has_stored_pickles_as_the_librarys():
+    stored = CachedDataset(Calls(lambda _: (cv2.imread, soundfile.read), 1), 0)[0]
+    assert pickle.loads(pickle.dumps(stored)) == (cv2.imread, soundfile.read) != stored
 
 
 def with_torchvision(data, path):

@@ -27,7 +27,8 @@ def _with_variables(dataset: Any) -> Iterator[tuple[Path, Any, bool]]:
 
 def _rest(digest: Digester) -> bytes:
     """A digest of the variables that any code reads which this digester has met, and of its large arrays in full."""
-    variables = [digest(list(scope.variables_of(code))) for code in digest.code]  # which grows meanwhile
+    # `digest.code` grows meanwhile.
+    variables = [digest([code, *scope.variables_of(code), *scope.more_of(code)]) for code in digest.code]
     return Digester()([sorted(variables), digest.whole_large_arrays()])
 
 

@@ -2,7 +2,9 @@
 
 import dis
 import functools
+import importlib.machinery
 import itertools
+import pathlib
 import sys
 import sysconfig
 import types
@@ -88,3 +90,47 @@ def variables_of(root: Any) -> Iterator[Variable]:
                     yield variable._replace(name=name, value=(value.__code__, value.__defaults__))
             elif not issubclass(type(value), types.ModuleType):
                 yield variable._replace(name=name)
+
+
+def _all_names(code: types.CodeType) -> set[str]:
+    return set(code.co_names).union(*(_all_names(inner) for inner in code.co_consts if type(inner) is types.CodeType))
+
+
+def _imported_sources(code: types.CodeType) -> Iterator[bytes]:
+    """The text of the program's own modules that this code imports as it runs. None is imported for this."""
+    for name in (step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"):
+        path: Any = None
+        for part in name.split("."):
+            if not (spec := importlib.machinery.PathFinder.find_spec(part, path)):
+                break
+            if spec.origin and spec.origin.endswith(".py") and not spec.origin.startswith(_INSTALLED):
+                yield pathlib.Path(spec.origin).read_bytes()
+            path = spec.submodule_search_locations or []
+
+
+def _attributes_among(names: set[str], module: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """The attributes with these names, of one of the program's modules and of those within it."""
+    if type(module) is types.ModuleType and id(module) not in seen:
+        seen.add(id(module))
+        if _is_in_program(module.__name__) or getattr(module, "__file__", 0) is None:  # or a folder with no __init__
+            for name in sorted(names & vars(module).keys()):
+                yield name, vars(module)[name]
+                yield from _attributes_among(names, vars(module)[name], seen)
+
+
+def more_of(code: Any) -> list[Any]:
+    """What a class or function may read that `variables_of` leaves out. Format 1 fixes what that one has."""
+    if not _is_the_programs(code):
+        return []
+    if type(code) is not types.FunctionType:
+        members = (member for base in filter(_is_the_programs, code.__mro__) for member in vars(base).values())
+        functions = (getattr(each, "fget", getattr(each, "func", getattr(each, "__func__", each))) for each in members)
+        return [each for each in functions if callable(each) and getattr(each, "__name__", "") != "__init__"]
+    names, seen = _all_names(code.__code__), set[int]()
+    used = [code.__globals__[name] for name in sorted(names & code.__globals__.keys())]
+    attributes = [pair for module in used for pair in _attributes_among(names, module, seen)]
+    return [
+        *(each for each in used if type(each) is types.FunctionType),
+        *attributes,
+        *_imported_sources(code.__code__),
+    ]

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from shmstage._adapters.rows import Row
 from shmstage._base import torch_internals
 from shmstage._base.errors import InvalidArgumentError
 from shmstage._loader.batch.rounding import Rounding
-from shmstage._loader.batch.stack import AsTensor, Stack, UnequalSamples, name_of
+from shmstage._loader.batch.stack import AsTensor, RowStack, Stack, UnequalSamples, name_of
 from shmstage._loader.options import Options
 from shmstage._schema.tensors import is_plain_tensor
 from shmstage._schema.values import to_array
@@ -107,6 +108,10 @@ class Collator:
         return _as_arrays([sample], "the sample")[0] if _is_tensor(sample) else sample
 
     def _collate(self, column: Sequence[Any], where: str, fills: Any) -> tuple[Any, Any]:
+        if self.deferred and self.tensors and Row in map(type, column):
+            if len({each.shape if type(each) is Row else None for each in column}) == 1:
+                return AsTensor(RowStack(column), "float32"), None
+            column = [each.tensor() if type(each) is Row else each for each in column]
         first = column[0]
         if self.tensors and self._is_left_to_torch(first):
             return self._other(column, where), None

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shmstage._adapters.work import Work
 from shmstage._containers import codec
 from shmstage._containers.internals import Arrays
 from shmstage._containers.reservation import Reservation
@@ -37,6 +38,7 @@ class Note(NamedTuple):
     stream_state: StreamState | None = None  # in that dataset, unless it is just one batch further on
     is_empty: bool = False  # every sample has been left out
     warning: str | None = None
+    work: Work | None = None
     left_out: tuple[tuple[Any, Failure, str], ...] = ()  # for each sample that has raised: its index, error and summary
 
     @property
@@ -51,7 +53,7 @@ class _Pickler(codec.Pickler):
     most_arrays = codec.Pickler.most_arrays - 1  # the trailer is one too
 
     def reducer_override(self, value: Any) -> Any:
-        return self.set_aside(value) if type(value) is Stack else super().reducer_override(value)
+        return self.set_aside(value) if isinstance(value, Stack) else super().reducer_override(value)
 
     def copy_of(self, array: Any) -> Any:
         _fill(copy := np.empty(array.shape, array.dtype), array)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmstage import _core
+from shmstage._adapters.rows import Row, stack_interleaved
 from shmstage._base.errors import InvalidArgumentError
 from shmstage._containers.pickling import tensor_of
 from shmstage._schema import tensors
@@ -76,7 +77,8 @@ class Stack:
             rows = map(tensor_bits, self._rows) if self._of_tensors else self._rows
             _core.pad_rows_into(out, tuple(rows), self._fill.astype(self.dtype).tobytes())
         elif self._of_tensors:
-            sys.modules["torch"].stack(self._rows, out=tensor_of(out, tensors.name_of(self._rows[0].dtype), False))
+            if not stack_interleaved(self._rows, out):
+                sys.modules["torch"].stack(self._rows, out=tensor_of(out, tensors.name_of(self._rows[0].dtype), False))
         elif self.ndim > 1:
             np.concatenate(self._rows, out=out.reshape(self.shape[0] * self.shape[1], *self.shape[2:]))
         else:
@@ -88,6 +90,17 @@ class Stack:
         out = np.empty(self.shape, self.dtype)
         self.write(out)
         return tensor_of(out, self.tensor_dtype, False) if self.tensor_dtype else out
+
+
+class RowStack(Stack):
+    """Images of one size, whose floats are made only as they are written into the batch."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self._rows, self.dtype, self.shape, self.ndim = rows, np.dtype(np.float32), (len(rows), *rows[0].shape), 4
+
+    def write(self, out: NDArray[Any]) -> None:
+        for target, row in zip(out, self._rows, strict=True):
+            row.write(target)
 
 
 class UnequalSamples(InvalidArgumentError, RuntimeError):

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from shmstage._adapters import work
 from shmstage._base import torch_internals
 from shmstage._base.errors import (
     DeadlineExceededError,
@@ -129,6 +130,7 @@ class _Work:
             randomness.branch_off(randomness.mixed(job.salt, number))
         self._fetcher = dataclasses.replace(job.fetcher, dataset=dataset)
         self._fetcher.reading.keep_hooks()
+        work.take()  # what the parent had done
         self._stream = Stream(self._fetcher, resumable=job.resumable, in_worker=True) if job.stream else None
 
     def load(self, of_round: Round, indices: Any, seed: int | None, tolerance: Tolerance | None) -> Any:
@@ -153,11 +155,11 @@ class _Work:
 
     def note(self) -> Note:
         """What the loader is to be told along with the latest batch."""
-        stream = self._stream
+        stream, done = self._stream, work.take()
         if not stream or not (stream.has_new_state or stream.warning):
-            return NOTHING_TO_NOTE
+            return Note(work=done) if done else NOTHING_TO_NOTE
         warning, stream.warning = stream.warning, None
-        return Note(stream_state=stream.state if stream.has_new_state else None, warning=warning)
+        return Note(stream_state=stream.state if stream.has_new_state else None, warning=warning, work=done)
 
 
 class _Worker:

@@ -1,0 +1,234 @@
+"""torchvision's steps from an image to a normalized tensor, as one look-up in a table.
+
+Each of these steps works on one value at a time. So the program's own steps are run once on an image that has all 256
+values, and what they give is the table. Only torchvision's exact classes count, with nothing added to them.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmstage import _pixels
+from shmstage._adapters import pillow_images, work
+from shmstage._adapters.hooks import Hook
+from shmstage._adapters.reading import current
+from shmstage._adapters.rows import Row
+from shmstage._base import torch_internals
+from shmstage._schema.tensors import tensor_bits
+
+KNOWN_RELEASES = ("0.29",)
+MOST_TABLES = 64
+RAMP_SIZE = 256, 2
+_FIRST = ("ToTensor", "PILToTensor", "ToImage")
+_LATER = ("ConvertImageDtype", "ToDtype", "Normalize", "ToPureTensor")
+_SETTINGS = ("dtype", "scale", "mean", "std", "inplace")
+_FUNCTIONS = ("to_tensor", "pil_to_tensor", "to_image", "convert_image_dtype", "to_dtype", "normalize")
+_DATASETS = ("ImageFolder", "DatasetFolder", "CIFAR10", "CIFAR100")  # which only return what their transform gives
+_PLAIN = {float, int, np.float32, np.float64}
+
+_first: set[type] = set()
+_later: set[type] = set()
+_functions: list[tuple[Any, str]] = []  # where those classes and their functions are looked up
+
+
+class Table(NamedTuple):
+    values: Any  # float32, for each channel and byte
+    kind: type  # of the tensor
+    is_planar: bool  # if not, the channel changes fastest in memory
+
+
+_tables: dict[Any, Table | None] = {}
+
+
+def _is_torchvisions(function: Any) -> bool:
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith(("torchvision.", "torch."))
+
+
+def _value_of(setting: Any) -> Any:
+    """A setting in a form that can be a key. It raises TypeError unless that has at most a number for each channel."""
+    kind, torch = type(setting), sys.modules["torch"]
+    if kind is np.ndarray or (kind is torch.Tensor and setting.is_cpu and not setting.requires_grad):
+        return setting.dtype, _value_of(setting.tolist())
+    if kind in (list, tuple) and _PLAIN.issuperset(map(type, setting)):
+        return tuple(setting)
+    if kind in _PLAIN or setting is None or kind in (bool, torch.dtype):
+        return setting
+    raise TypeError
+
+
+def _key_of(step: Any) -> Any:
+    """All that decides what a step does. It raises TypeError if the program has added code to it."""
+    attributes = vars(step)
+    if (
+        attributes.get("_forward_hooks")
+        or attributes.get("_forward_pre_hooks")
+        or any(map(callable, attributes.values()))
+    ):
+        raise TypeError
+    return type(step), *[_value_of(attributes[name]) for name in _SETTINGS if name in attributes]
+
+
+def _new_table(steps: list[Any], mode: str, code: tuple[Any, ...]) -> Table | None:
+    torch, (width, height) = sys.modules["torch"], RAMP_SIZE
+    if not all(map(_is_torchvisions, code)):
+        return None
+    result = sys.modules["PIL.Image"].frombytes("L", RAMP_SIZE, bytes(range(width)) * height).convert(mode)
+    try:
+        for step in steps:
+            result = step(result)
+    except Exception:  # the image's own steps raise it again
+        return None
+    channels = len(mode)
+    layouts = {(1, width * channels, channels): False, (width * height, width, 1): True}
+    if result.dtype is not torch.float32 or result.shape != (channels, height, width) or result.stride() not in layouts:
+        return None
+    return Table(tensor_bits(result.as_subclass(torch.Tensor))[:, 0].copy(), type(result), layouts[result.stride()])
+
+
+def _table_of(steps: list[Any], mode: str) -> Table | None:
+    torch = sys.modules["torch"]
+    modules = torch.nn.modules.module
+    try:
+        if modules._global_forward_hooks or modules._global_forward_pre_hooks or torch._C._len_torch_function_stack():
+            raise TypeError
+        code = tuple([getattr(owner, name) for owner, name in _functions])
+        key = mode, torch.get_default_dtype(), code, *map(_key_of, steps)
+    except TypeError:
+        work.leave_alone(f"{_name_of(steps)}, where a step has a hook or an unusual setting")
+        return None
+    if key not in _tables:
+        if len(_tables) >= MOST_TABLES:
+            _tables.clear()
+        _tables[key] = _new_table(steps, mode, code)
+    if not (table := _tables.get(key)):
+        work.leave_alone(f"{_name_of(steps)}, which has been patched or does not give float32")
+    return table
+
+
+def _name_of(steps: list[Any]) -> str:
+    return " to ".join(type(step).__name__ for step in steps[:: max(len(steps) - 1, 1)])
+
+
+def _tensor(source: Any, table: Table) -> Any:
+    torch, (height, width, _), channels = sys.modules["torch"], source.shape, len(table.values)
+    strides = (height * width, width, 1) if table.is_planar else (1, width * channels, channels)
+    tensor = torch.empty_strided((channels, height, width), strides, dtype=torch.float32)
+    memory = tensor_bits(tensor)
+    _pixels.look_up(memory if table.is_planar else memory.transpose(1, 2, 0), source, table.values, table.is_planar)
+    return tensor if table.kind is torch.Tensor else tensor.as_subclass(table.kind)
+
+
+def _in_turn(steps: list[Any], value: Any) -> Any:
+    for step in steps:
+        value = step(value)
+    return value
+
+
+def _looked_up(steps: list[Any], may_wait: bool, image: Any) -> Any:
+    """What these steps make of an image. With `may_wait`, that may be a row which is written once its batch is."""
+    is_image = isinstance(image, sys.modules["PIL.Image"].Image)
+    if not is_image or image.mode not in ("RGB", "L") or min(image.size) < 2 or not pillow_images.is_known_release():
+        return _in_turn(steps, image)
+    if not (table := _table_of(steps, image.mode)) or not (view := pillow_images.view_of(image)):
+        return _in_turn(steps, image)
+    work.count(_name_of(steps))
+    source, torch = view.pixels().array, sys.modules["torch"]
+    if may_wait and table.kind is torch.Tensor and not current.get().verify:
+        return Row(source, table.values, functools.partial(_tensor, source, table))
+    found = _tensor(source, table)
+    if current.get().verify:
+        seen = [
+            (type(each), each.stride(), each.detach().clone().numpy().tobytes())
+            for each in (found, _in_turn(steps, image))
+        ]
+        work.verify(seen[0] == seen[1], _name_of(steps))
+    return found
+
+
+def _steps(steps: Any, may_wait: bool, is_one_input: bool) -> Iterator[Any]:
+    """A Compose's steps, with one in place of each run that a table can do. It charges each for its time."""
+    at = 0
+    while at < len(steps):
+        step, end = steps[at], at + 1
+        name = type(step).__name__
+        if type(step) in _first and is_one_input:
+            while end < len(steps) and type(steps[end]) in _later:
+                end += 1
+            if end > at + 1 or name == "ToTensor":  # the others alone give bytes
+                name = _name_of(run := list(steps[at:end]))
+                step = functools.partial(_looked_up, run, may_wait and end == len(steps))
+        elif type(step) not in _first and type(step) not in _later and isinstance(step, (*_first, *_later)):
+            work.leave_alone(f"{name}, which is a subclass of torchvision's step")
+        start, at = work.clock(), end
+        yield step
+        work.charge(getattr(step, "__name__", name) if type(step) is types.FunctionType else name, start)
+
+
+def last_compose_of(dataset: Any) -> Any:
+    """The Compose whose result a dataset of torchvision's own returns untouched, as its sample's first part; or None."""
+    kind = type(dataset)
+    is_known = kind.__name__ in _DATASETS and kind.__module__.startswith("torchvision.datasets.")
+    return vars(dataset).get("transform") if is_known and _is_torchvisions(kind.__getitem__) else None
+
+
+def _is_returned_as_a_sample(compose: Any) -> bool:
+    """Whether this call of a Compose comes from the dataset whose samples go straight into a batch."""
+    if (dataset := current.get().collated) is None or compose is not last_compose_of(dataset):
+        return False
+    frame: Any = sys._getframe(2)
+    while frame.f_code.co_name in ("_call_impl", "_wrapped_call_impl"):  # a module with hooks calls from `inner`
+        frame = frame.f_back
+    if frame.f_code is not type(dataset).__getitem__.__code__:
+        return False
+    while (caller := (frame := frame.f_back).f_globals.get("__name__")) == "torch.utils.data.dataset":  # Subset's
+        pass
+    is_default = not any(map(torch_internals.has_custom_collation, (tuple, sys.modules["torch"].Tensor)))
+    return caller == "shmstage._loader.batch.fetch" and is_default
+
+
+def _wrap(original: Any) -> Any:
+    if not _is_torchvisions(original):
+        return None
+    release = sys.modules["torchvision"].version.__version__
+
+    @functools.wraps(original)
+    def call(compose: Any, *inputs: Any, **named: Any) -> Any:
+        if not current.get().fast_images or named or type(steps := compose.transforms) not in (list, tuple):
+            return original(compose, *inputs, **named)
+        if ".".join(release.split(".")[:2]) not in KNOWN_RELEASES:
+            work.leave_alone(f"torchvision {release}, which is not a tested release")
+            return original(compose, *inputs)
+        steps = _steps(steps, _is_returned_as_a_sample(compose), len(inputs) == 1)
+        return original(types.SimpleNamespace(transforms=steps), *inputs)
+
+    return call
+
+
+def _learn(classes: Any, functional: Any) -> None:
+    for known, names in ((_first, _FIRST), (_later, _LATER)):
+        kinds = [kind for name in names if (kind := getattr(classes, name, None)) and _is_a_class_of(kind)]
+        known.update(kinds)
+        _functions.extend(
+            (kind, name) for kind in kinds for name in ("__call__", "forward", "transform") if hasattr(kind, name)
+        )
+    _functions.extend((functional, name) for name in _FUNCTIONS if hasattr(functional, name))
+
+
+def _is_a_class_of(kind: Any) -> bool:
+    return isinstance(kind, type) and kind.__module__.startswith("torchvision.")
+
+
+def hooks(module: Any) -> list[Hook]:
+    _learn(module, module.F)
+    return [Hook(module.Compose, "__call__", _wrap)]
+
+
+def v2_hooks(module: Any) -> list[Hook]:
+    _learn(module, module.functional)
+    return [Hook(module.Compose, "forward", _wrap)]
