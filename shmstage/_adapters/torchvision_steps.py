@@ -171,7 +171,7 @@ def _steps(steps: Any, may_wait: bool, is_one_input: bool) -> Iterator[Any]:
 
 
 def last_compose_of(dataset: Any) -> Any:
-    """The Compose whose result a dataset of torchvision's own returns untouched, as its sample's first part; or None."""
+    """The Compose whose result one of torchvision's own datasets returns untouched in its sample; or None."""
     kind = type(dataset)
     is_known = kind.__name__ in _DATASETS and kind.__module__.startswith("torchvision.datasets.")
     return vars(dataset).get("transform") if is_known and _is_torchvisions(kind.__getitem__) else None

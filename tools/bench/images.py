@@ -6,6 +6,7 @@ import statistics
 import tarfile
 import tempfile
 import time
+import timeit
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -183,19 +184,55 @@ def wrapping(count: int) -> Figures:
         return {"ms": 1e3 * (time.monotonic() - start), "ms of it to wrap": 1e3 * (wrapped - start)}
 
 
-SIDES = {"shmstage, cached": {"cache": "2GiB"}, "shmstage": {}, "torch": None}
-CASES = {
-    f"images-{name}": Case(name, {side: partial(epochs, name, enabled) for side, enabled in SIDES.items()})
-    for name in PIPELINES
-} | {
-    "cache-hit": Case(
-        "a 500x375 JPEG",
-        {"shmstage, a hit": partial(one_file, True), "Pillow": partial(one_file, False)},
-        lower_is_better=True,
-    ),
-    "cache-wrapping": Case(
-        "a cache's first batch",
-        {"1.28 million files": partial(wrapping, 1_280_000), "1,024 files": partial(wrapping, COUNT)},
-        lower_is_better=True,
-    ),
+def resizing(library: str, filter: str) -> Figures:
+    """From 500x375 to 224x224, in one thread. Only Pillow's has the same bytes, and OpenCV's does not antialias."""
+    import cv2
+    import torch
+    from PIL import Image
+
+    from shmstage import _pixels
+
+    cv2.setNumThreads(0), torch.set_num_threads(1)
+    image = Image.open(files_in(_root())[0][0]).resize((500, 375))
+    array, number = np.array(image), Image.Resampling[filter.upper()]
+    batch, interpolate = torch.from_numpy(array)[None].permute(0, 3, 1, 2), torch.nn.functional.interpolate
+    calls = {
+        "shmstage": lambda: _pixels.resize(np.empty((224, 224, 4), np.uint8), array, number, False),
+        "Pillow": lambda: image.resize((224, 224), number),
+        "OpenCV": lambda: cv2.resize(array, (224, 224), interpolation=number - 1),
+        "torch": lambda: interpolate(batch, (224, 224), mode=filter, antialias=True),
+    }
+    return {"µs": 1e6 * statistics.median(timeit.repeat(calls[library], number=1, repeat=300))}
+
+
+SIDES = {
+    "shmstage, cached": {"cache": "2GiB"},
+    "shmstage": {},
+    "(fast_images=False)": {"fast_images": False},
+    "torch": None,
 }
+RESIZERS = ("shmstage", "Pillow", "OpenCV", "torch")
+CASES = (
+    {
+        f"images-{name}": Case(name, {side: partial(epochs, name, enabled) for side, enabled in SIDES.items()})
+        for name in PIPELINES
+    }
+    | {
+        f"resize-{filter}": Case(
+            f"a {filter} resize", {name: partial(resizing, name, filter) for name in RESIZERS}, lower_is_better=True
+        )
+        for filter in ("bilinear", "bicubic")
+    }
+    | {
+        "cache-hit": Case(
+            "a 500x375 JPEG",
+            {"shmstage, a hit": partial(one_file, True), "Pillow": partial(one_file, False)},
+            lower_is_better=True,
+        ),
+        "cache-wrapping": Case(
+            "a cache's first batch",
+            {"1.28 million files": partial(wrapping, 1_280_000), "1,024 files": partial(wrapping, COUNT)},
+            lower_is_better=True,
+        ),
+    }
+)
