@@ -30,6 +30,8 @@ _LATER = ("ConvertImageDtype", "ToDtype", "Normalize", "ToPureTensor")
 _SETTINGS = ("dtype", "scale", "mean", "std", "inplace")
 _FUNCTIONS = ("to_tensor", "pil_to_tensor", "to_image", "convert_image_dtype", "to_dtype", "normalize")
 _DATASETS = ("ImageFolder", "DatasetFolder", "CIFAR10", "CIFAR100")  # which only return what their transform gives
+_PRESETS = (lambda self, image: self.steps(image), lambda self, *inputs: self.steps(*inputs))
+_LOOK_UPS = {"__getattr__", "__getattribute__"}
 _PLAIN = {float, int, np.float32, np.float64}
 
 _first: set[type] = set()
@@ -170,21 +172,32 @@ def _steps(steps: Any, may_wait: bool, is_one_input: bool) -> Iterator[Any]:
         work.charge(getattr(step, "__name__", name) if type(step) is types.FunctionType else name, start)
 
 
-def last_compose_of(dataset: Any) -> Any:
-    """The Compose whose result one of torchvision's own datasets returns untouched in its sample; or None."""
-    kind = type(dataset)
-    is_known = kind.__name__ in _DATASETS and kind.__module__.startswith("torchvision.datasets.")
-    return vars(dataset).get("transform") if is_known and _is_torchvisions(kind.__getitem__) else None
+@functools.lru_cache
+def _only_calls_an_attribute(code: types.CodeType) -> bool:
+    """Whether a method is just `return self.name(image)`, as those of torchvision's reference presets are."""
+    return any(
+        code.co_code == each.__code__.co_code and code.co_argcount == each.__code__.co_argcount for each in _PRESETS
+    )
 
 
 def _is_returned_as_a_sample(compose: Any) -> bool:
-    """Whether this call of a Compose comes from the dataset whose samples go straight into a batch."""
-    if (dataset := current.get().collated) is None or compose is not last_compose_of(dataset):
+    """Whether this call of a Compose comes from a dataset of torchvision's, whose samples go straight into a batch."""
+    kind = type(dataset := current.get().collated)
+    if kind.__name__ not in _DATASETS or not kind.__module__.startswith("torchvision.datasets."):
         return False
     frame: Any = sys._getframe(2)
     while frame.f_code.co_name in ("_call_impl", "_wrapped_call_impl"):  # a module with hooks calls from `inner`
         frame = frame.f_back
-    if frame.f_code is not type(dataset).__getitem__.__code__:
+    if (transform := vars(dataset).get("transform")) is not compose:
+        code, preset = frame.f_code, type(transform)
+        if code is not getattr(vars(preset).get("__call__"), "__code__", None) or not _only_calls_an_attribute(code):
+            return False
+        if preset.__bases__ != (object,) or not _LOOK_UPS.isdisjoint(vars(preset)) or code.co_names[0] in vars(preset):
+            return False
+        if getattr(transform, code.co_names[0]) is not compose:
+            return False
+        frame = frame.f_back
+    if frame.f_code is not kind.__getitem__.__code__ or not _is_torchvisions(kind.__getitem__):
         return False
     while (caller := (frame := frame.f_back).f_globals.get("__name__")) == "torch.utils.data.dataset":  # Subset's
         pass

@@ -102,6 +102,19 @@ class Doubled(datasets.ImageFolder):
         return 2 * super().__getitem__(index)[0], 0
 
 
+class Preset:
+    def __init__(self, steps):
+        self.steps = steps
+
+    def __call__(self, image):
+        return self.steps(image)
+
+
+class DoublingPreset(Preset):
+    def __call__(self, image):
+        return self.steps(image) * 2
+
+
 def mixing(root, steps):
     """Its labels read another sample, which must be a tensor."""
     dataset, depth = datasets.ImageFolder(root, steps), []
@@ -122,6 +135,9 @@ def mixing(root, steps):
         (datasets.ImageFolder, {}, True),
         (lambda *both: data.Subset(datasets.ImageFolder(*both), range(8)), {}, True),
         (mixing, {}, True),
+        (lambda root, steps: datasets.ImageFolder(root, Preset(steps)), {}, True),
+        (lambda root, steps: datasets.ImageFolder(root, DoublingPreset(steps)), {}, False),
+        (lambda root, steps: datasets.ImageFolder(root, Preset(lambda image: -steps(image))), {}, False),
         (Doubled, {}, False),
         (datasets.ImageFolder, {"collate_fn": list}, False),
         (datasets.ImageFolder, {"batch_size": None}, False),

@@ -25,6 +25,14 @@ NORMAL = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 Pipeline = tuple[Any, dict[str, Any]]  # a dataset, and the loader's arguments
 
 
+class Preset:
+    def __init__(self, compose: Any) -> None:
+        self.compose = compose
+
+    def __call__(self, image: Any) -> Any:
+        return self.compose(image)
+
+
 def torchvision(kind: str, root: Path, _: Path) -> Pipeline:
     """The presets of torchvision's references/classification, which hide their Compose in an object."""
     import torch
@@ -39,8 +47,7 @@ def torchvision(kind: str, root: Path, _: Path) -> Pipeline:
     else:
         steps = [transforms.Resize(256), transforms.CenterCrop(224)] if kind == "eval" else steps
         steps += [transforms.PILToTensor(), transforms.ConvertImageDtype(torch.float), transforms.Normalize(**NORMAL)]
-    compose = module.Compose(steps)
-    return datasets.ImageFolder(root, lambda image: compose(image)), {"shuffle": kind != "eval"}
+    return datasets.ImageFolder(root, Preset(module.Compose(steps))), {"shuffle": kind != "eval"}
 
 
 def timm(is_training: bool, root: Path, _: Path) -> Pipeline:
