@@ -2,7 +2,7 @@
 
 To load training data faster: Loader, shmstage.torch.DataLoader, CachedDataset, memoize, SharedList and LengthBatches.
 To pass data between programs: StagingArea, FIFOQueue, PaddingFIFOQueue, MapStagingArea, Broadcast and Queue.
-To work in parallel: ProcessPoolExecutor, Service and JoinableQueue.
+To work in parallel: ProcessPoolExecutor, Pool, shmstage.joblib, Service and JoinableQueue.
 For TensorFlow's staging and infeed ops: shmstage.ops and DeviceEmulator.
 """
 
@@ -69,6 +69,7 @@ __all__ = [
     "PaddingFIFOQueue",
     "PeerInfo",
     "PeerLostError",
+    "Pool",
     "ProcessPoolExecutor",
     "Queue",
     "Reservation",
@@ -92,6 +93,7 @@ __all__ = [
 
 
 if _typing.TYPE_CHECKING:  # a checker that saw __getattr__ would take any misspelt name
+    from shmstage import joblib as joblib
     from shmstage import metrics as metrics
     from shmstage import ray as ray
     from shmstage import torch as torch
@@ -102,15 +104,17 @@ if _typing.TYPE_CHECKING:  # a checker that saw __getattr__ would take any missp
     from shmstage._loader.order.length_batches import LengthBatches
     from shmstage._loader.stats import LoaderStats
     from shmstage._loader.workers.worker import get_worker_info
-    from shmstage._service.executor import ProcessPoolExecutor
+    from shmstage._pool.executor import ProcessPoolExecutor
+    from shmstage._pool.multiprocessing_pool import Pool
 else:
-    _LAZY_MODULES = ("metrics", "ray", "torch")
+    _LAZY_MODULES = ("joblib", "metrics", "ray", "torch")
     _LAZY_NAMES = {
         "CachedDataset": "_cache.dataset",
         "LengthBatches": "_loader.order.length_batches",
         "Loader": "_loader.loader",
         "LoaderStats": "_loader.stats",
-        "ProcessPoolExecutor": "_service.executor",
+        "Pool": "_pool.multiprocessing_pool",
+        "ProcessPoolExecutor": "_pool.executor",
         "SharedList": "_containers.shared_list",
         "get_worker_info": "_loader.workers.worker",
         "memoize": "_cache.memoize",

@@ -51,10 +51,10 @@ def is_known_release() -> bool:
     return is_known
 
 
-def view_of(image: Any, fewest_pixels: int = 0, *, loads: bool = True) -> View | None:
+def view_of(image: Any, *, loads: bool = True) -> View | None:
     """A view of an image, which is loaded for that; or None if its calls are to be left to Pillow.
 
-    A view of an ordinary image is given only if that has so many pixels, and holds only until the image changes.
+    A view of an ordinary image holds only until the image changes.
     Without `loads`, an image that is yet to be loaded gets a bare View, which has no pixels.
     """
     attributes = vars(image)
@@ -62,7 +62,7 @@ def view_of(image: Any, fewest_pixels: int = 0, *, loads: bool = True) -> View |
         deferred: View | None = attributes.get(_VIEW)
         return deferred
     width, height = image.size
-    if image.mode not in ("RGB", "L") or image.palette or not width or not height or isinstance(image._im, View):
+    if image.mode not in ("RGB", "L") or image.palette or not width or not height:
         return None
     if not type(image).__module__.startswith("PIL."):
         work.leave_alone(f"{type(image).__name__}, which is a subclass of Pillow's Image")
@@ -77,7 +77,7 @@ def view_of(image: Any, fewest_pixels: int = 0, *, loads: bool = True) -> View |
     # Other classes may load in ways of their own, as at a new frame.
     is_loaded = type(image).__name__ in ("Image", "JpegImageFile", "PngImageFile")
     is_core = type(image._im).__name__ == "ImagingCore" and (image._im.mode, image._im.size) == (image.mode, image.size)
-    return Borrowed(image._im) if is_loaded and is_core and width * height >= fewest_pixels else None
+    return Borrowed(image._im) if is_loaded and is_core else None
 
 
 def _keeps_mode(image: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -88,8 +88,11 @@ def _on_a_twin(original: Any, fewest_pixels: int, takes: Callable[..., bool] | N
     image_class = sys.modules["PIL.Image"].Image
 
     def method(image: Any, *args: Any, **kwargs: Any) -> Any:
+        core = vars(image).get("_im")
+        if isinstance(core, View) or (core is not None and image._size[0] * image._size[1] < fewest_pixels):
+            return original(image, *args, **kwargs)
         is_ours = current.get().fast_images and (not takes or takes(image, args, kwargs)) and is_known_release()
-        if not is_ours or not (view := view_of(image, fewest_pixels, loads=False)):
+        if not is_ours or not (view := view_of(image, loads=False)):
             return original(image, *args, **kwargs)
         twin = image_class()
         twin._im, twin._mode, twin._size, twin.info = view, view.mode, view.size, image.info

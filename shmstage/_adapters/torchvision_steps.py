@@ -28,7 +28,15 @@ RAMP_SIZE = 256, 2
 _FIRST = ("ToTensor", "PILToTensor", "ToImage")
 _LATER = ("ConvertImageDtype", "ToDtype", "Normalize", "ToPureTensor")
 _SETTINGS = ("dtype", "scale", "mean", "std", "inplace")
-_FUNCTIONS = ("to_tensor", "pil_to_tensor", "to_image", "convert_image_dtype", "to_dtype", "normalize")
+_FUNCTIONS = {  # that each step calls, of which v1 and v2 each have some
+    "ToTensor": ("to_tensor",),
+    "PILToTensor": ("pil_to_tensor",),
+    "ToImage": ("to_image",),
+    "ConvertImageDtype": ("convert_image_dtype", "to_dtype"),
+    "ToDtype": ("to_dtype",),
+    "Normalize": ("normalize",),
+}
+_ADDITIONS = ("_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl")
 _DATASETS = ("ImageFolder", "DatasetFolder", "CIFAR10", "CIFAR100")  # which only return what their transform gives
 _PRESETS = (lambda self, image: self.steps(image), lambda self, *inputs: self.steps(*inputs))
 _LOOK_UPS = {"__getattr__", "__getattribute__"}
@@ -36,7 +44,8 @@ _PLAIN = {float, int, np.float32, np.float64}
 
 _first: set[type] = set()
 _later: set[type] = set()
-_functions: list[tuple[Any, str]] = []  # where those classes and their functions are looked up
+_functions: dict[type, list[tuple[Any, str]]] = {}  # for each of those classes, where its code is looked up
+_methods: dict[type, set[str]] = {}  # and the names that an instance must not have set
 
 
 class Table(NamedTuple):
@@ -67,18 +76,15 @@ def _value_of(setting: Any) -> Any:
 def _key_of(step: Any) -> Any:
     """All that decides what a step does. It raises TypeError if the program has added code to it."""
     attributes = vars(step)
-    if (
-        attributes.get("_forward_hooks")
-        or attributes.get("_forward_pre_hooks")
-        or any(map(callable, attributes.values()))
-    ):
+    if any(map(attributes.get, _ADDITIONS)) or not _methods[type(step)].isdisjoint(attributes):
         raise TypeError
-    return type(step), *[_value_of(attributes[name]) for name in _SETTINGS if name in attributes]
+    code = tuple([getattr(owner, name) for owner, name in _functions[type(step)]])
+    return type(step), code, *[_value_of(attributes[name]) for name in _SETTINGS if name in attributes]
 
 
-def _new_table(steps: list[Any], mode: str, code: tuple[Any, ...]) -> Table | None:
+def _new_table(steps: list[Any], mode: str, keys: list[Any]) -> Table | None:
     torch, (width, height) = sys.modules["torch"], RAMP_SIZE
-    if not all(map(_is_torchvisions, code)):
+    if not all(_is_torchvisions(function) for key in keys for function in key[1]):
         return None
     result = sys.modules["PIL.Image"].frombytes("L", RAMP_SIZE, bytes(range(width)) * height).convert(mode)
     try:
@@ -99,22 +105,23 @@ def _table_of(steps: list[Any], mode: str) -> Table | None:
     try:
         if modules._global_forward_hooks or modules._global_forward_pre_hooks or torch._C._len_torch_function_stack():
             raise TypeError
-        code = tuple([getattr(owner, name) for owner, name in _functions])
-        key = mode, torch.get_default_dtype(), code, *map(_key_of, steps)
+        key = mode, torch.get_default_dtype(), *(keys := list(map(_key_of, steps)))
     except TypeError:
         work.leave_alone(f"{_name_of(steps)}, where a step has a hook or an unusual setting")
         return None
+    if table := _tables.get(key):
+        return table
     if key not in _tables:
         if len(_tables) >= MOST_TABLES:
             _tables.clear()
-        _tables[key] = _new_table(steps, mode, code)
+        _tables[key] = _new_table(steps, mode, keys)
     if not (table := _tables.get(key)):
         work.leave_alone(f"{_name_of(steps)}, which has been patched or does not give float32")
     return table
 
 
 def _name_of(steps: list[Any]) -> str:
-    return " to ".join(type(step).__name__ for step in steps[:: max(len(steps) - 1, 1)])
+    return type(steps[0]).__name__ + (f" to {type(steps[-1]).__name__}" if len(steps) > 1 else "")
 
 
 def _tensor(source: Any, table: Table) -> Any:
@@ -132,14 +139,14 @@ def _in_turn(steps: list[Any], value: Any) -> Any:
     return value
 
 
-def _looked_up(steps: list[Any], may_wait: bool, image: Any) -> Any:
+def _looked_up(steps: list[Any], name: str, may_wait: bool, image: Any) -> Any:
     """What these steps make of an image. With `may_wait`, that may be a row which is written once its batch is."""
     is_image = isinstance(image, sys.modules["PIL.Image"].Image)
     if not is_image or image.mode not in ("RGB", "L") or min(image.size) < 2 or not pillow_images.is_known_release():
         return _in_turn(steps, image)
     if not (table := _table_of(steps, image.mode)) or not (view := pillow_images.view_of(image)):
         return _in_turn(steps, image)
-    work.count(_name_of(steps))
+    work.count(name)
     source, torch = view.pixels().array, sys.modules["torch"]
     if may_wait and table.kind is torch.Tensor and not current.get().verify:
         return Row(source, table.values, functools.partial(_tensor, source, table))
@@ -149,7 +156,7 @@ def _looked_up(steps: list[Any], may_wait: bool, image: Any) -> Any:
             (type(each), each.stride(), each.detach().clone().numpy().tobytes())
             for each in (found, _in_turn(steps, image))
         ]
-        work.verify(seen[0] == seen[1], _name_of(steps))
+        work.verify(seen[0] == seen[1], name)
     return found
 
 
@@ -164,8 +171,8 @@ def _steps(steps: Any, may_wait: bool, is_one_input: bool) -> Iterator[Any]:
                 end += 1
             if end > at + 1 or name == "ToTensor":  # the others alone give bytes
                 name = _name_of(run := list(steps[at:end]))
-                step = functools.partial(_looked_up, run, may_wait and end == len(steps))
-        elif type(step) not in _first and type(step) not in _later and isinstance(step, (*_first, *_later)):
+                step = functools.partial(_looked_up, run, name, may_wait and end == len(steps))
+        elif type(step) not in _functions and not _functions.keys().isdisjoint(type(step).__mro__):
             work.leave_alone(f"{name}, which is a subclass of torchvision's step")
         start, at = work.clock(), end
         yield step
@@ -190,7 +197,9 @@ def _is_returned_as_a_sample(compose: Any) -> bool:
         frame = frame.f_back
     if (transform := vars(dataset).get("transform")) is not compose:
         code, preset = frame.f_code, type(transform)
-        if code is not getattr(vars(preset).get("__call__"), "__code__", None) or not _only_calls_an_attribute(code):
+        if id(code) != id(getattr(vars(preset).get("__call__"), "__code__", None)) or not _only_calls_an_attribute(
+            code
+        ):
             return False
         if preset.__bases__ != (object,) or not _LOOK_UPS.isdisjoint(vars(preset)) or code.co_names[0] in vars(preset):
             return False
@@ -209,12 +218,13 @@ def _wrap(original: Any) -> Any:
     if not _is_torchvisions(original):
         return None
     release = sys.modules["torchvision"].version.__version__
+    short_release = ".".join(release.split(".")[:2])
 
     @functools.wraps(original)
     def call(compose: Any, *inputs: Any, **named: Any) -> Any:
         if not current.get().fast_images or named or type(steps := compose.transforms) not in (list, tuple):
             return original(compose, *inputs, **named)
-        if ".".join(release.split(".")[:2]) not in KNOWN_RELEASES:
+        if short_release not in KNOWN_RELEASES:
             work.leave_alone(f"torchvision {release}, which is not a tested release")
             return original(compose, *inputs)
         steps = _steps(steps, _is_returned_as_a_sample(compose), len(inputs) == 1)
@@ -227,10 +237,13 @@ def _learn(classes: Any, functional: Any) -> None:
     for known, names in ((_first, _FIRST), (_later, _LATER)):
         kinds = [kind for name in names if (kind := getattr(classes, name, None)) and _is_a_class_of(kind)]
         known.update(kinds)
-        _functions.extend(
-            (kind, name) for kind in kinds for name in ("__call__", "forward", "transform") if hasattr(kind, name)
-        )
-    _functions.extend((functional, name) for name in _FUNCTIONS if hasattr(functional, name))
+        for kind in kinds:
+            places = [(kind, name) for name in ("__call__", "forward", "transform")]
+            places += [(functional, name) for name in _FUNCTIONS.get(kind.__name__, ())]
+            _methods[kind] = {name for name in dir(kind) if callable(getattr(kind, name, None))} | {
+                "_transformed_types"
+            }
+            _functions[kind] = [place for place in places if hasattr(*place)]
 
 
 def _is_a_class_of(kind: Any) -> bool:

@@ -34,7 +34,13 @@ class Work:
 
 
 done = Work()  # in this process, since the last `take`
-_thread = threading.local()
+
+
+class _Thread(threading.local):
+    charged = 0.0
+
+
+_thread = _Thread()
 
 
 def take() -> Work | None:
@@ -56,13 +62,13 @@ def leave_alone(reason: str) -> None:
 
 def clock() -> float:
     """This thread's time, less what `charge` has given to steps. So a step is not charged for the steps within it."""
-    return time.perf_counter() - vars(_thread).get("charged", 0.0)  # type: ignore[no-any-return]
+    return time.perf_counter() - _thread.charged
 
 
 def charge(step: str, start: float) -> None:
     """Gives a step the time since `clock()` was `start`."""
-    done.seconds[step] += (seconds := clock() - start)
-    _thread.charged = vars(_thread).get("charged", 0.0) + seconds
+    done.seconds[step] += (seconds := time.perf_counter() - _thread.charged - start)
+    _thread.charged += seconds
 
 
 def verify(is_equal: bool, call: str) -> None:

@@ -1,5 +1,6 @@
 """Every private name of torch that we use. Nothing here imports torch before the program has."""
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -69,7 +70,8 @@ def has_custom_collation(kind: type) -> bool:
     """Whether the program has registered its own function for this type in `default_collate_fn_map`."""
     module = _data()._utils.collate
     functions = module.default_collate_fn_map
-    found = functions.get(kind) or next((found for key, found in functions.items() if issubclass(kind, key)), None)
+    if not (found := functions.get(kind)) and issubclass(kind, tuple(functions)):
+        found = next(found for key, found in functions.items() if issubclass(kind, key))
     return found is not None and getattr(found, "__module__", None) != module.__name__
 
 
@@ -103,6 +105,39 @@ def reduce_subclass(tensor: Any, reduce_plain: Callable[[Any], tuple[Any, ...]])
     with torch._C.DisableTorchFunctionSubclass():
         function, arguments = reduce_plain(tensor)
     return recipe[0], (function, kind, arguments, state)
+
+
+def reduce_storage_with_a_name(storage: Any) -> tuple[Any, ...] | None:
+    """The pickle recipe of a shared storage under torch's file_system strategy, or None under the other.
+
+    Unlike torch's own, it can be unpickled any number of times, for as long as the sender keeps the storage.
+    """
+    if sys.modules["torch"].multiprocessing.get_sharing_strategy() != "file_system":
+        return None
+    return _storage_by_name, storage._share_filename_cpu_()
+
+
+def _storage_by_name(*name: Any) -> Any:
+    import torch
+
+    return torch.UntypedStorage._new_shared_filename_cpu(*name)
+
+
+def reduce_shared_storage(storage: Any) -> tuple[Any, ...]:
+    """The same under either strategy. A descriptor is reached through /proc."""
+    if recipe := reduce_storage_with_a_name(storage):
+        return recipe
+    fd, size = storage._share_fd_cpu_()
+    return _storage_by_path, (f"/proc/{os.readlink('/proc/self')}/fd/{fd}", os.fstat(fd).st_ino, size)
+
+
+def _storage_by_path(path: str, inode: int, size: int) -> Any:
+    import torch
+
+    if os.stat(path).st_ino != inode:
+        raise FileNotFoundError("a shared tensor has been freed by its sender")
+    with open(path, "r+b") as file:
+        return torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size)
 
 
 def wraps_other_tensors(tensor: Any) -> bool:

@@ -31,7 +31,7 @@ def _mapped_bytes() -> int:
     return int(psutil.Process().memory_info().vms)
 
 
-def _mapped_by_containers() -> int:
+def mapped_by_containers() -> int:
     with open("/proc/self/maps", "rb") as maps:
         ranges = [line.split(maxsplit=1)[0].split(b"-") for line in maps if b"shmstage-" in line]
     return sum(int(end, 16) - int(start, 16) for start, end in ranges)
@@ -52,7 +52,7 @@ def _share_of(left: int, description: Description) -> int:
 
     Together they leave the program about half of what it had.
     """
-    ours = _mapped_by_containers()
+    ours = mapped_by_containers()
     share = max((left - ours) // 4, min(left // 4, (left + ours) // 256))
     if (staged := _most_staged(description)) == math.inf:
         return share
@@ -78,7 +78,7 @@ def _remove_scratch(path: str) -> None:
 
 
 @contextlib.contextmanager
-def formatted(description: Description, address: Address | None, mode: int) -> Iterator[int]:
+def formatted(description: Description, address: Address | None, mode: int, address_range: int = 0) -> Iterator[int]:
     """A descriptor of a new segment that does not have its name yet. Without an address it is private."""
     with files.os_errors(description.label), contextlib.ExitStack() as cleanup:
         if address:
@@ -89,7 +89,7 @@ def formatted(description: Description, address: Address | None, mode: int) -> I
             cleanup.enter_context(files.exclusively(fd, _core.BYTE_CREATING))
         else:  # its mode stays open: only /proc leads to it, and a process must reach it still after a setuid
             cleanup.callback(os.close, fd := create_memory_file(f"shmstage-{description.id}"))
-        address_range = _address_range(fd, description)
+        address_range = address_range or _address_range(fd, description)
         if lacking := identity.format_segment(
             fd,
             description.encode(),

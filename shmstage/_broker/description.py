@@ -55,6 +55,8 @@ class Description(NamedTuple):
 
     @property
     def label(self) -> str:
+        if not self.kind.is_listed:
+            return "a queue of replies"
         return names.label(self.container, self.shared_name) if self.shared_name else f"a private {self.kind.name}"
 
     @property

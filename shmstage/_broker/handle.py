@@ -188,9 +188,9 @@ def _find_once_settled(address: Address) -> Handle | None:
     raise files.stuck_in_removal(address.label)
 
 
-def _create(description: Description, address: Address | None, mode: int) -> Handle | None:
+def _create(description: Description, address: Address | None, mode: int, address_range: int) -> Handle | None:
     """Creates a container, or returns None if another creator has won the name."""
-    with creation.formatted(description, address, mode) as fd:
+    with creation.formatted(description, address, mode, address_range) as fd:
         handle = Handle(fd, description, address)
         if not address or creation.give_name(description, address):
             return handle
@@ -198,7 +198,9 @@ def _create(description: Description, address: Address | None, mode: int) -> Han
     return None
 
 
-def create(description: Description, address: Address | None, mode: int, if_exists: str | None) -> Handle:
+def create(
+    description: Description, address: Address | None, mode: int, if_exists: str | None, address_range: int = 0
+) -> Handle:
     """A handle of the new container, or of the one that has the name, if that is allowed."""
     if address:
         abandoned.remove_some(address)
@@ -213,7 +215,7 @@ def create(description: Description, address: Address | None, mode: int, if_exis
             existing.detach()
             raise AlreadyExistsError(f'{address.label} already exists. Use if_exists="attach" or "replace".')
         try:
-            if handle := _create(description, address, mode):
+            if handle := _create(description, address, mode, address_range):
                 return handle
         except ResourceExhaustedError:
             if not address or not abandoned.remove_all():

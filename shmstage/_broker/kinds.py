@@ -38,6 +38,6 @@ SHARED_LIST = Kind("SharedList", needs_dtypes=False, is_a_store=True, to_use_les
 CACHE = ARRAY_MAP._replace(name="CachedDataset", is_a_store=True, to_use_less="Leave out shared_name")
 JOINABLE_QUEUE = QUEUE._replace(name="JoinableQueue")
 SERVICE = ARRAY_MAP._replace(name="Service")
-REPLIES = Kind("ServiceReplies", needs_dtypes=False, is_listed=False, to_use_less="Return less, keep fewer replies")
+REPLIES = Kind("ServiceReplies", needs_dtypes=False, is_listed=False, to_use_less="Read and drop replies sooner")
 
 BY_NAME = {kind.name: kind for kind in list(globals().values()) if isinstance(kind, Kind)}

@@ -1,4 +1,4 @@
-"""ArrayMap: elements of any arrays, by key. It is not public. The loader's batches travel in one."""
+"""ArrayMap: elements of any arrays, by key. It is not public. A loader's batches and a pool's tasks travel in one."""
 
 from collections.abc import Iterable
 from typing import Any

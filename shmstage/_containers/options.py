@@ -70,6 +70,7 @@ class Request:
     mode: int = 0o600
     on_peer_lost: str = "raise"
     subscribers: int | None = None
+    address_range: int = 0  # by default as large as memory
     id: str = ""  # by default a random one
 
     def limits(self) -> dict[str, int | None]:
@@ -107,7 +108,9 @@ class Request:
             **limits,
         )
         address = names.Address.of(self.container, name) if name else None
-        opened = handle.create(description, address, self.mode, self.if_exists or ("attach" if patient else None))
+        opened = handle.create(
+            description, address, self.mode, self.if_exists or ("attach" if patient else None), self.address_range
+        )
         try:
             self.require_match(opened, schema)
         except InvalidArgumentError:

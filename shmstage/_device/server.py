@@ -12,27 +12,27 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from shmstage._base.errors import AlreadyExistsError, Error, ResourceExhaustedError
-from shmstage._base.process import die_with
 from shmstage._broker import files
 from shmstage._containers.staging import StagingArea
 from shmstage._device import feeds, host, meter
 from shmstage._device.device import Device, Settings
 from shmstage._device.trace import Trace
+from shmstage._workers.supervisor import Supervisor
 
 READER_PATIENCE = 0.5
 
 
-def _in_own_process(parent: int, run: Callable[[], None]) -> None:
-    die_with(parent)
+def _in_own_process(ordinal: int, status: object, open_job: Callable[[], Callable[[int], None]], change: None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    run()
+    open_job()(ordinal)
 
 
 class Server:
     def __init__(self, settings: Settings, table: meter.Table) -> None:
         """Opens the feeds and starts the devices. It returns once every device is ready."""
         self._settings, self._table = settings, table
-        self._runners: list[Any] = []
+        self._runners: list[Any] = []  # threads or processes
+        self._supervisor: Supervisor | None = None
         self.failures: dict[int, str] = {}  # by ordinal: how each device that has failed or died did so
         # A killed emulator's process may take a moment to go.
         control = next(filter(None, (feeds.take_control(settings.container) for _ in files.pauses(0.5))), None)
@@ -79,20 +79,24 @@ class Server:
         ]
 
     def _start_devices(self) -> None:
-        for ordinal in range(self._settings.num_devices):
+        def run(ordinal: int) -> None:
+            Device(self._settings, ordinal, self._table).run()
 
-            def run(ordinal: int = ordinal) -> None:
-                Device(self._settings, ordinal, self._table).run()
-
-            self._runners.append(
-                multiprocessing.get_context("fork").Process(target=_in_own_process, args=(os.getpid(), run))
-                if self._settings.processes
-                else threading.Thread(target=run, name=f"device-{ordinal}", daemon=True)
+        if self._settings.processes:
+            self._supervisor = Supervisor(
+                multiprocessing.get_context("fork"), self._settings.num_devices, _in_own_process, run
             )
+        for ordinal in range(self._settings.num_devices):
             try:
-                self._runners[-1].start()
+                if self._supervisor:
+                    self._supervisor.start(ordinal)
+                    runner = self._supervisor.children[ordinal].process
+                else:
+                    (
+                        runner := threading.Thread(target=run, args=(ordinal,), name=f"device-{ordinal}", daemon=True)
+                    ).start()
+                self._runners.append(runner)
             except (RuntimeError, OSError) as error:
-                self._runners.pop()
                 raise ResourceExhaustedError(
                     f"device {ordinal} cannot be started ({error}). Use fewer, or raise `ulimit -v` and `ulimit -u`."
                 ) from error
@@ -120,9 +124,9 @@ class Server:
             self.failures[ordinal] = str(host.device_lost(self._settings.container, ordinal, outfeed))
 
     def _kill_devices(self) -> None:
-        for runner in self._runners if self._settings.processes else ():
-            runner.kill()
-            runner.join()
+        if self._supervisor:
+            self._supervisor.kill()
+            self._supervisor.join()
 
     def _wait_for_readers(self, owner: int, end: float) -> None:
         """Waits for the outfeeds to be read: by a reader in another process, or by a thread of the owner that keeps

@@ -179,6 +179,7 @@ class Core:
             tensors=plan.tensors,
             with_torch=torch_internals.is_loaded(),
             seeded=plan.options.seed is not None,
+            may_be_replaced=not plan.stream and bool(plan.options.max_restarts or plan.options.max_errors),
             max_errors=plan.options.max_errors,
             base_seed=current.draws.base_seed,
             salt=_salt(plan, current) if current.phase is Phase.RESUMED else None,

@@ -1,4 +1,4 @@
-"""Requests and replies: Service, and the ProcessPoolExecutor that is built on it.
+"""Requests and replies between programs.
 
     client --put--> [ requests: one map, in order of their keys ] --lease--> any server
        ^                                                                        |

@@ -3,14 +3,18 @@
 import collections
 import contextlib
 import logging
+import resource
 import threading
 import time
 from concurrent import futures
 from typing import Any
 
+import numpy as np
+
 from shmstage import _core
 from shmstage._base.arguments import Deadline
-from shmstage._base.errors import CancelledError, DeadlineExceededError, Error, warn_caller
+from shmstage._base.errors import CancelledError, DeadlineExceededError, Error, ResourceExhaustedError, warn_caller
+from shmstage._broker import files
 from shmstage._broker.handle import Handle
 from shmstage._broker.info import Snapshot
 from shmstage._containers import codec
@@ -34,13 +38,38 @@ def timed_out(requests: Handle) -> DeadlineExceededError:
 class _Client:
     """One sender of requests. It has a queue of replies, which one thread at a time reads."""
 
-    def __init__(self, requests: Handle) -> None:
+    def __init__(self, requests: Handle, *, is_direct: bool = True) -> None:
         self._requests, self._core = requests, requests.core
-        self.replies = wire.ReplyQueue(requests)
+        is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+        self.queues = [wire.ReplyQueue(requests, size) for size in [wire.SMALL_RANGE] * is_limited + [0]]
+        self.replies, self._second = self.queues[0], self.queues[1] if is_limited else None
+        self.address = np.frombuffer(
+            b"".join([*(queue.address for queue in self.queues), bytes([is_direct])]), np.uint8
+        )
         self._inbox = self.replies._core
         Internals(self.replies).take_role()
         self._served_at, self._has_warned = time.monotonic(), False
         self._given_up, self._discarding = collections.deque[int](), threading.Lock()
+
+    def _has_replies(self) -> bool:
+        return any(queue.size() for queue in self.queues)
+
+    def has_room(self, arrays: list[Any]) -> bool:
+        """Whether a request is within the limits that were set after the service's creation, and not in the engine."""
+        count = self._core.add_to_counter
+        capacity, most = count(wire.LATE_CAPACITY, 0), count(wire.LATE_MEMORY_LIMIT, 0)
+        if not capacity and not most:
+            return True
+        seen, nbytes = Snapshot.of(self._core), sum(array.nbytes for array in arrays)
+        if 0 < most < nbytes:
+            raise ResourceExhaustedError(
+                f"{self._requests.description.label}: a request of {nbytes} bytes can never fit its memory_limit."
+            )
+        return not 0 < capacity <= seen.size and not 0 < most < seen.nbytes + nbytes
+
+    def wait_for_room(self, arrays: list[Any], timeout: float | None) -> None:
+        if not self.has_room(arrays) and not any(self.has_room(arrays) for _ in files.pauses(timeout)):
+            raise timed_out(self._requests)
 
     def _result(self, key: int, reply: Arrays, outcome: int) -> tuple[Any, BaseException | None]:
         """What the function has returned, or what the call is to raise."""
@@ -57,13 +86,13 @@ class _Client:
 
     def _failure(self, key: int, state: tuple[bool, int] | None) -> BaseException | None:
         """Why a request that has been sent will never be answered, if that is so. `state` is its key's."""
-        if state is None and not self.replies.size():  # a reply is put before its request goes
+        if state is None and not self._has_replies():  # a reply is put before its request goes
             return CancelledError(
                 f"{self._requests.description.label}: this request has been dropped, by clear() or by a server that "
                 "had no access to its client or no memory for a reply."
             )
         is_spent = state and not state[0] and state[1] >= wire.max_attempts(self._requests)
-        if state and is_spent and not self.replies.size() and self._core.withdraw(key, None):
+        if state and is_spent and not self._has_replies() and self._core.withdraw(key, None):
             return self._lost(key, state[1])
         return None
 
@@ -108,7 +137,8 @@ class _Client:
 
     def _next_reply(self, timeout: float) -> Arrays:
         try:
-            reply: Arrays = self._inbox.get(None, timeout)
+            queue = self._second._core if self._second and self._second.size() else self._inbox
+            reply: Arrays = queue.get(True, timeout)
         except CancelledError:
             self._core.shown(False)  # whose error names the service
             raise
@@ -120,7 +150,7 @@ class DirectClient(_Client):
 
     def call(self, request: Any, timeout: float | None) -> Any:
         deadline, core = Deadline(timeout), self._core
-        arrays, key = wire.pack(request, self.replies.address), core.add_to_counter(wire.KEY_COUNTER, 1)
+        arrays, key = wire.pack(request, self.address), core.add_to_counter(wire.KEY_COUNTER, 1)
         self._served_at = time.monotonic()
         try:
             self._send(key, arrays, deadline)
@@ -129,7 +159,8 @@ class DirectClient(_Client):
             self._inbox.role_word = key  # which servers see at once, whoever has the lock
             self._give_up(key)
             with contextlib.suppress(Error):
-                self._inbox.clear(0.0)
+                for queue in self.queues:
+                    queue.clear(timeout=0.0)
             raise
         try:
             if error is not None:
@@ -139,6 +170,7 @@ class DirectClient(_Client):
             error = None  # or its traceback would keep this frame, and the frame the error
 
     def _send(self, key: int, arrays: list[Any], deadline: Deadline) -> None:
+        self.wait_for_room(arrays, deadline.left())
         while True:
             left = deadline.left()
             try:
@@ -171,7 +203,7 @@ class FutureClient(_Client):
     """A client with any number of requests under way. Whoever takes a future out of `pending` settles it."""
 
     def __init__(self, requests: Handle) -> None:
-        super().__init__(requests)
+        super().__init__(requests, is_direct=False)
         self.pending: dict[int, Reply] = {}  # by key
         self.lock = threading.RLock()
         self.collector: threading.Thread | None = None
@@ -191,14 +223,14 @@ class FutureClient(_Client):
         return future.result()
 
     def fail(self, future: Reply, error: BaseException) -> None:
-        if self._take(future.key):
+        if self.pending.pop(future.key, None):
             self._give_up(future.key)
             future.settle(None, error)
 
     def packed(self, future: Reply, request: Any) -> list[Any] | None:
         """The arrays of a request, or None if it cannot be pickled, and then the future has that error."""
         try:
-            return wire.pack(request, self.replies.address)
+            return wire.pack(request, self.address)
         except Exception as error:
             future.settle(None, error)
             return None
@@ -228,13 +260,15 @@ class FutureClient(_Client):
         """Takes a request back unless a server has begun it, and returns whether it has."""
         with self.lock, contextlib.suppress(Error):
             return (
-                future.is_sent and self._core.withdraw(future.key, LOCK_PATIENCE) and self._take(future.key) is future
+                future.is_sent
+                and self._core.withdraw(future.key, LOCK_PATIENCE)
+                and self.pending.pop(future.key, None) is future
             )
         return False
 
     def give_up(self, future: Reply) -> None:
         """Cancels a request, even if a server has begun it."""
-        if self._take(future.key):
+        if self.pending.pop(future.key, None):
             self._give_up(future.key)
             future.settle_as_cancelled()
 
@@ -242,9 +276,6 @@ class FutureClient(_Client):
         with contextlib.suppress(Error):
             return future.is_sent and ((state := self._core.key_state(future.key, LOCK_PATIENCE)) is None or state[0])
         return False
-
-    def _take(self, key: int) -> Reply | None:
-        return self.pending.pop(key, None)
 
     def _collect(self) -> None:
         try:
@@ -275,7 +306,7 @@ class FutureClient(_Client):
 
     def _deliver(self, reply: Arrays) -> None:
         key, outcome = reply[-1].tolist()
-        if future := self._take(key):
+        if future := self.pending.pop(key, None):
             result, error = self._result(key, reply, outcome)
             try:
                 future.settle(result, error)
@@ -288,12 +319,12 @@ class FutureClient(_Client):
         Servers take the oldest first, so it stops at one that none has had yet.
         """
         self._core.shown(False)  # which takes back the leases of the dead
-        for future in () if self.replies.size() else self.pending.copy().values():  # replies come first
+        for future in () if self._has_replies() else self.pending.copy().values():  # replies come first
             with self.lock:
                 if not future.is_sent or future.key not in self.pending:
                     continue
                 state = self._core.key_state(future.key, CHECK_SECONDS)
-                is_failed = (error := self._failure(future.key, state)) and self._take(future.key)
+                is_failed = (error := self._failure(future.key, state)) and self.pending.pop(future.key, None)
             if is_failed:
                 future.settle(None, error)
             if state == (False, 0):

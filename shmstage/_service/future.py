@@ -3,7 +3,9 @@
 import _thread
 import threading
 from concurrent import futures
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
 
 
 class Client(Protocol):
@@ -26,19 +28,23 @@ class _Condition(_thread.RLock):  # type: ignore[misc]
             self._full = None  # which refers to this lock
 
 
-class Reply(futures.Future[Any]):
-    """A future that is running from the moment that a server has leased its request."""
-
-    key = 0  # until it is about to be sent
-    is_sent = False
-    nbytes = 0
-
-    def __init__(self, client: Client) -> None:
+class LightFuture(futures.Future[T]):
+    def __init__(self) -> None:
         """Sets what the base class would, but with a cheaper condition."""
         self._condition: Any = _Condition()
         self._state, self._result, self._exception = "PENDING", None, None
         self._waiters: list[Any] = []
         self._done_callbacks: list[Any] = []
+
+
+class Reply(LightFuture[Any]):
+    """A future that is running from the moment that a server has leased its request."""
+
+    key = 0  # until it is about to be sent
+    is_sent = False
+
+    def __init__(self, client: Client) -> None:
+        super().__init__()
         self._client: Client | None = client  # until it is done
 
     def cancel(self) -> bool:

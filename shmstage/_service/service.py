@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import os
 import queue
@@ -12,10 +13,11 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from shmstage._base.arguments import Deadline, flag, integer, refuse, seconds
-from shmstage._base.errors import ResourceExhaustedError
+from shmstage._base.errors import InvalidArgumentError, ResourceExhaustedError
 from shmstage._broker import handle, kinds
 from shmstage._containers import aio
 from shmstage._containers.base import Container
+from shmstage._containers.internals import Internals
 from shmstage._containers.options import Request
 from shmstage._service import wire
 from shmstage._service.server import Server
@@ -89,9 +91,31 @@ class Service(Container, kind=kinds.SERVICE):
         attempts = integer("max_attempts", max_attempts, least=1, most=1 << 20)
         options: dict[str, Any] = {"shared_name": shared_name, "container": container, "mode": mode}
         request = Request(kinds.SERVICE, capacity=capacity, memory_limit=memory_limit, temporary=True, **options)
-        self._adopt(request.open())
+        limits = request.limits()
+        try:
+            self._adopt(request.open())
+        except InvalidArgumentError as error:
+            self._adopt(dataclasses.replace(request, capacity=None, memory_limit=None).open())
+            self._set_late_limits(limits["capacity"], limits["memory_limit"], error)
         if max_attempts is not _UNSET:
             self._core.role_word = attempts
+
+    def _set_late_limits(self, capacity: int | None, memory_limit: int | None, mismatch: Exception) -> None:
+        """Sets limits that the creator has left open, as a client does that starts before its server."""
+        stored, count = self._handle.description, self._core.add_to_counter
+        limits = (
+            (wire.LATE_CAPACITY, stored.capacity, capacity),
+            (wire.LATE_MEMORY_LIMIT, stored.memory_limit, memory_limit),
+        )
+        with Internals(self).turn(None):
+            is_right = all(
+                wanted is None or (has or count(which, 0) or wanted) == wanted for which, has, wanted in limits
+            )
+            for which, has, wanted in limits if is_right else ():
+                count(which, 0 if has or not wanted else wanted - count(which, 0))
+        if not is_right:
+            self.detach()
+            raise mismatch
 
     def _adopt(self, opened: handle.Handle) -> None:
         super()._adopt(opened)
@@ -115,9 +139,10 @@ class Service(Container, kind=kinds.SERVICE):
         client, future, arrays = self._begin(request)
         try:
             if arrays:
+                client.wait_for_room(arrays, timeout)
                 client.send(future, arrays, timeout=timeout)
         except ResourceExhaustedError as error:
-            client.fail(future, error)
+            client.fail(future, error) if future.key else future.settle(None, error)
         except BaseException:
             client.give_up(future)
             raise
@@ -200,8 +225,9 @@ class Service(Container, kind=kinds.SERVICE):
     def serve(self, function: Callable[[Any], Any], *, max_batch_size: int | None = None, max_wait: float = 0) -> None:
         """Answer requests in this thread, until the service is closed and all of them are answered.
 
-        With `max_batch_size`, the function takes a list of requests and returns a list of as many replies. A batch
-        waits for at most `max_wait` seconds after its first request.
+        With `max_batch_size`, the function takes a list of requests and returns a list or an array of as many replies.
+        An exception among them fails that call alone. A batch waits for at most `max_wait` seconds after its first
+        request, and no longer once all clients that the server knows are waiting in it.
         """
         if not callable(function):
             raise refuse("function", function, "a function")
@@ -221,7 +247,8 @@ class Service(Container, kind=kinds.SERVICE):
         super().detach()
         clients = self._own_clients()
         for client in filter(None, (clients.direct, clients.futures)):
-            client.replies.unlink()
+            for replies in client.queues:
+                replies.unlink()
 
     def unlink(self) -> None:
         """Destroy this service. Its calls and servers raise CancelledError in every process."""
@@ -250,6 +277,8 @@ class AioService(aio.Aio):
 
         try:
             if arrays:
+                while not client.has_room(arrays):
+                    client.wait_for_room(arrays, 0) if deadline.left() == 0 else await asyncio.sleep(0.005)
                 await aio.call(self._container, client.send, future, arrays, timeout=timeout)
             future.add_done_callback(wake)
             with contextlib.suppress(asyncio.TimeoutError):

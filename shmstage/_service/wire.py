@@ -1,6 +1,10 @@
 """What clients and servers send each other: an object's arrays, and then one array of ours.
 
-A request ends with the address of its client's queue of replies. A reply ends with its request's key and an outcome.
+A request ends with the address of its client's queue of replies, and whether that client makes one call at a time. A
+reply ends with its request's key and an outcome.
+
+A server keeps every client's queue mapped, which under `ulimit -v` a thousand large ones would not allow. So there a
+client has a small queue, and the address of a second one for what does not fit.
 """
 
 import contextlib
@@ -8,7 +12,6 @@ import os
 import struct
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from shmstage._base import process
@@ -19,11 +22,15 @@ from shmstage._containers import codec
 from shmstage._containers.base import Container, wrap
 from shmstage._containers.options import Request
 
-RETURNED, RAISED, LOST = range(3)  # outcomes. The object is the result, a Failure, or the count of attempts.
-KEY_COUNTER = 0  # of the map of requests: the latest key
+# Outcomes. The object is the result, a Failure, or the count of attempts. IN_SECOND_QUEUE only wakes the client.
+RETURNED, RAISED, LOST, IN_SECOND_QUEUE = range(4)
+# Counters of the map of requests: the latest key, and the limits that were asked for after it had been made with none.
+KEY_COUNTER, LATE_CAPACITY, LATE_MEMORY_LIMIT = range(3)
+SMALL_RANGE = 2 << 20
 DEFAULT_ATTEMPTS = 3
 _NAMESPACE = "shmstage"
 _ADDRESS = struct.Struct("<Ii16s")  # a user, -1 and a name; or a process, its descriptor and the queue's id
+ADDRESS_BYTES = _ADDRESS.size
 
 
 class _Pickler(codec.Pickler):
@@ -51,13 +58,16 @@ def lost(requests: handle.Handle, attempts: int) -> PeerLostError:
 class ReplyQueue(Container, kind=kinds.REPLIES):
     """One client's replies. The client holds its role lock, which tells servers that someone still waits."""
 
-    def __init__(self, requests: handle.Handle) -> None:
+    def __init__(self, requests: handle.Handle, address_range: int = 0) -> None:
         """Creates the queue. It has a name if servers may be unable to open this process's descriptors."""
         token, is_named = os.urandom(16), requests.address or not process.is_dumpable()
         where: dict[str, Any] = {"container": _NAMESPACE, "shared_name": _name(token)}
         file = os.fstat(requests.core.fd)
         mode = file.st_mode & 0o666 | 0o600 if requests.address else 0o600
-        self._adopt(Request(kinds.REPLIES, temporary=True, mode=mode, **where if is_named else {}).open())
+        options: dict[str, Any] = {"temporary": True, "mode": mode, "address_range": address_range} | (
+            where if is_named else {}
+        )
+        self._adopt(Request(kinds.REPLIES, **options).open())
         if is_named:
             with contextlib.suppress(OSError):  # we are not in that group, so its members are not why we have access
                 os.fchown(self._core.fd, -1, file.st_gid)
@@ -66,7 +76,14 @@ class ReplyQueue(Container, kind=kinds.REPLIES):
             address = _ADDRESS.pack(
                 int(os.readlink("/proc/self")), self._core.fd, bytes.fromhex(self._handle.description.id)
             )
-        self.address = np.frombuffer(address, np.uint8)
+        self.address = address
+
+    @classmethod
+    def private(cls) -> "ReplyQueue":
+        """A queue with no address, for workers that are handed it."""
+        queue = object.__new__(cls)
+        queue._adopt(Request(kinds.REPLIES).open())
+        return queue
 
 
 def _name(token: bytes) -> str:
@@ -75,7 +92,7 @@ def _name(token: bytes) -> str:
 
 def open_replies(requests: handle.Handle, address: bytes) -> ReplyQueue | None:
     """Attaches to a client's queue of replies, or returns None if that has gone."""
-    owner, fd, token = _ADDRESS.unpack(address)
+    owner, fd, token = _ADDRESS.unpack_from(address)
     if fd < 0:
         folder = os.path.dirname(requests.address.path) if requests.address else names.directory()
         path = os.path.join(folder, names.file_name(owner, _NAMESPACE, _name(token)))

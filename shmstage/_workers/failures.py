@@ -2,9 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
+import io
 import pickle
+import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from shmstage._base.errors import DeadlineExceededError, PeerLostError
@@ -40,11 +43,24 @@ def _descendants(kind: type[BaseException]) -> Iterator[type[BaseException]]:
         yield from _descendants(child)
 
 
-def _pickled(value: Any) -> bytes:
+def _pickled(value: Any, dumps: Callable[[Any], bytes]) -> bytes:
     """The value as a pickle, or b"" if it cannot be pickled."""
     with contextlib.suppress(Exception):
-        return codec.dumps(value)
+        return dumps(value)
     return b""
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        """Takes a class from a module that is there. An import would wait for a thread that is still running it."""
+        with contextlib.suppress(KeyError, AttributeError):
+            return functools.reduce(getattr, name.split("."), sys.modules[module])
+        return super().find_class(module, name)
+
+
+def _set(error: BaseException, name: str, value: Any) -> None:
+    """Sets `args` or `__cause__`, also on a frozen dataclass."""
+    vars(BaseException)[name].__set__(error, value)
 
 
 def summary_of(error: BaseException) -> str:
@@ -60,24 +76,24 @@ class Failure:
     message: str  # likewise
 
     @classmethod
-    def of(cls, error: BaseException, where: str) -> "Failure":
+    def of(cls, error: BaseException, where: str, dumps: Callable[[Any], bytes] = codec.dumps) -> "Failure":
         original = "".join(traceback.format_exception(error))
         unshown = "".join(f"{note}\n" for note in vars(error).get("__notes__", []) if note not in original)
         text = f"Caught {type(error).__name__} in {where}.\nOriginal {original}{unshown}"
         message = summary_of(error).partition(": ")[2]
-        attributes = {name: _pickled(value) for name, value in vars(error).items()}
-        return cls(text, [_name(kind) for kind in type(error).__mro__], _pickled(error), attributes, message)
+        attributes = {name: _pickled(value, dumps) for name, value in vars(error).items()}
+        return cls(text, [_name(kind) for kind in type(error).__mro__], _pickled(error, dumps), attributes, message)
 
     def _rebuilt(self) -> BaseException:
         with contextlib.suppress(Exception):
-            error: BaseException = pickle.loads(self.pickled)
+            error: BaseException = _Unpickler(io.BytesIO(self.pickled)).load()
             if _name(type(error)) == self.ancestry[0]:
                 return error
         known = {_name(kind): kind for kind in reversed(list(_descendants(Exception)))}
         for name in self.ancestry:
             with contextlib.suppress(Exception):
                 error = known[name].__new__(known[name])
-                error.args = (self.message,)
+                _set(error, "args", (self.message,))
                 for attribute, value in self.attributes.items():
                     vars(error)[attribute] = None
                     with contextlib.suppress(Exception):
@@ -89,18 +105,20 @@ class Failure:
     def as_raised(self) -> BaseException:
         """The error with its own arguments, and the traceback as its cause, as `concurrent.futures` gives it."""
         error = self._rebuilt()
-        error.__cause__ = WorkerTraceback(f"\n{self.text}")
+        _set(error, "__cause__", WorkerTraceback(f"\n{self.text}"))
         return error
 
     def error(self) -> BaseException:
         """The error with the traceback in its message, as torch's loader gives it."""
         if isinstance(error := self._rebuilt(), StopIteration):  # it would end the caller's loop without a word
             error = RuntimeError()
-        arguments, error.args = error.args, (_Verbatim(self.text),)
+        arguments = error.args
+        _set(error, "args", (_Verbatim(self.text),))
         with contextlib.suppress(Exception):
             if self.text in str(error):
                 vars(error).pop("__notes__", None)  # the text has them
                 return error
         # This type words its own message.
-        error.args, error.__cause__ = arguments, WorkerTraceback(self.text)
+        _set(error, "args", arguments)
+        _set(error, "__cause__", WorkerTraceback(self.text))
         return error

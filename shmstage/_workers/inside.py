@@ -4,75 +4,82 @@ import contextlib
 import faulthandler
 import functools
 import os
+import resource
 import signal
-import threading
-import time
+import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shmstage._base.errors import Error
-from shmstage._base.process import die_with
-from shmstage._workers import open_files
+from shmstage._broker.creation import mapped_by_containers
+from shmstage._workers import lifeline, open_files
 from shmstage._workers.status import NO_TASK, Status
 
-OWNER_CHECK_SECONDS = 0.3
-TIME_TO_EXIT = 5.0  # to finish the task in hand, as in torch
 SHOW_STACK = signal.SIGRTMAX - 3  # the signal by which a worker is asked for its stack
+# What terminals and schedulers send to a whole job.
+_SENT_TO_JOBS = {signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU}
+_HARMLESS = {signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH}
 
 
-class Start(NamedTuple):
-    """What a worker is told as it starts."""
+class Setup(NamedTuple):
+    """What all workers of one owner are told as they start."""
 
-    number: int
     status: Status
-    owner: int  # the pid of its supervisor
-    is_main_threads: bool  # the owner's main thread is its parent, so the kernel can end it with the owner
-    files: list[open_files.OpenFile]  # that it has inherited
-    is_helper: bool  # it leaves Ctrl-C and SIGTERM to its owner
+    owner: int  # its pid
+    files: list[open_files.OpenFile]  # that they have inherited
+    blocked: set[Any]  # the signals that the first workers began with blocked
+    handled: set[Any] | None  # the signals that the owner handles, if the workers are to leave signals to it
 
 
-def run(start: Start, main: Callable[..., None], *arguments: Any) -> None:
-    if start.is_main_threads:
-        die_with(start.owner)
-    open_files.reopen(start.files)
-    if start.is_helper:
-        _leave_signals_to(start.owner)
-    faulthandler.register(SHOW_STACK, start.status.fd)
-    start.status.tasks[start.number] = NO_TASK
-    main(start.number, start.status, *arguments)
+def handled_signals() -> set[Any]:
+    return {number for number in signal.valid_signals() - _HARMLESS if callable(signal.getsignal(number))}
 
 
-def _leave_signals_to(owner: int) -> None:
-    # Unlike SIG_IGN, a handler is not passed on to the programs that a worker starts.
-    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
-        signal.signal(signal.SIGINT, lambda number, frame: None)
-        signal.siginterrupt(signal.SIGINT, False)
-    signal.signal(signal.SIGTERM, functools.partial(_on_sigterm, owner))
-    signal.siginterrupt(signal.SIGTERM, False)
+def run(setup: Setup, number: int, line: socket.socket, main: Callable[..., None], *arguments: Any) -> None:
+    lifeline.hold(line)
+    open_files.reopen(setup.files)
+    if setup.handled is not None:
+        _leave_signals_to(setup.owner, setup.handled)
+    faulthandler.register(SHOW_STACK, setup.status.fd)
+    signal.pthread_sigmask(signal.SIG_SETMASK, setup.blocked)
+    resource.setrlimit = functools.partial(_set_limit, os.getpid(), resource.setrlimit)
+    setup.status.tasks[number] = NO_TASK
+    main(number, setup.status, *arguments)
 
 
-def end_with_owner(is_lost: Callable[[], object]) -> None:
-    """Ends this worker, even if it is stuck, once `is_lost` says so, or a while after that has raised our error."""
+def _set_limit(worker: int, original: Callable[..., None], which: int, limits: Any, /) -> None:
+    """Replaces `setrlimit`, so that a cap on a worker's address space leaves out the ranges of containers.
 
-    def watch() -> None:
-        try:
-            while not is_lost():
-                time.sleep(OWNER_CHECK_SECONDS)
-        except Error:  # the owner is stopping its workers
-            time.sleep(TIME_TO_EXIT)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def _on_sigterm(owner: int, number: int, frame: object) -> None:
-    """Handles SIGTERM, which a scheduler sends to the whole job.
-
-    If the owner handles it, it needs its workers to finish its step.
+    Those are as large as the machine's memory, though they take none, so under such a cap every allocation would fail.
     """
+    if which == resource.RLIMIT_AS and os.getpid() == worker:
+        present, extra = resource.getrlimit(which), mapped_by_containers()
+        most = float("inf") if present[1] == resource.RLIM_INFINITY else present[1]
+        limits = [
+            each if each in (resource.RLIM_INFINITY, *present) else min(each + extra, max(most, each))
+            for each in limits
+        ]
+    original(which, tuple(limits))
+
+
+def _leave_signals_to(owner: int, handled: set[Any]) -> None:
+    """Has this worker ignore Ctrl-C, and each signal that its owner handles. That needs its workers to finish its step.
+
+    Unlike SIG_IGN, a handler is not passed on to the programs that a worker starts. A handler that a worker has
+    inherited for another signal, such as a timer's, may be the dataset's, and stays.
+    """
+    fatal = {number for number in handled if signal.getsignal(number) is signal.SIG_DFL}
+    for number in (fatal | _SENT_TO_JOBS | {signal.SIGINT}) - {SHOW_STACK}:
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, functools.partial(_on_signal, owner))
+            signal.siginterrupt(number, False)
+
+
+def _on_signal(owner: int, number: int, frame: object) -> None:
+    if number == signal.SIGINT:
+        return
     with contextlib.suppress(OSError):
-        caught = Path(f"/proc/{owner}/status").read_text().partition("SigCgt:")[2].split()[0]
+        caught = Path(f"/proc/{owner}/status").read_bytes().partition(b"\nSigCgt:")[2].split()[0]
         if int(caught, 16) >> (number - 1) & 1:
             return
     signal.signal(number, signal.SIG_DFL)

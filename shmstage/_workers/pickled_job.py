@@ -1,7 +1,7 @@
 """Sending a job, such as a dataset, to a worker that is not forked, through memory files.
 
 multiprocessing would write it to a pipe, and wait for ever if the worker died before reading it all. torch would move
-its tensors to /dev/shm.
+its tensors to /dev/shm. A job is pickled once, so a replacement gets what the first workers got.
 """
 
 from __future__ import annotations
@@ -11,8 +11,9 @@ import os
 import pickle
 import sys
 import weakref
+from multiprocessing import context
 from multiprocessing.reduction import DupFd, ForkingPickler
-from typing import IO, Any
+from typing import Any
 
 from shmstage._base import torch_internals
 from shmstage._base.memory_file import create_memory_file
@@ -62,8 +63,10 @@ def _storage_at(memory: mmap.mmap, offset: int, size: int) -> Any:
 
 class _Pickler(ForkingPickler):
     tensors: TensorFile
+    kept: list[Any]
 
     def reducer_override(self, value: Any) -> Any:
+        self.kept.append(value)
         # What the program has shared on purpose stays shared, by torch's own means.
         if torch := sys.modules.get("torch"):
             if type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided and not value.is_shared():
@@ -71,33 +74,69 @@ class _Pickler(ForkingPickler):
             is_storage = type(value) is torch.UntypedStorage and value.device.type == "cpu"
             if is_storage and value.nbytes() and not value.is_shared():
                 return _storage_at, (self.tensors, self.tensors.offset_of(value), value.nbytes())
+            if is_storage and value.nbytes() and (recipe := torch_internals.reduce_storage_with_a_name(value)):
+                return recipe
         return NotImplemented
 
 
-class PickledJob:
-    """A job for a worker that is not forked.
+_passed: list[int] = []  # in a worker: the descriptors that came with its job
 
-    It is pickled while multiprocessing starts the worker, when locks and queues allow that.
+
+class _Passed:
+    """One of those descriptors."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def detach(self) -> int:
+        return _passed[self._index]
+
+
+def _close_all(fds: list[int]) -> None:
+    for fd in fds:
+        os.close(fd)
+
+
+class PickledJob:
+    """A job for workers that are not forked.
+
+    Locks, queues and pipes can be pickled only while multiprocessing starts a process, and hand that their descriptors.
+    This object plays the part of that process's Popen, and passes the descriptors on to each worker.
     """
 
-    def __init__(self, contents: Any, file: IO[bytes], tensors: TensorFile) -> None:
-        self._contents, self._file, self._tensors = contents, file, tensors
+    DupFd = _Passed
+
+    def __init__(self, contents: Any) -> None:
+        self._fds, self.tensors = [create_memory_file("shmstage-job")], TensorFile()
+        weakref.finalize(self, _close_all, self._fds).atexit = False
+        self._kept: list[
+            Any
+        ] = []  # a semaphore or a private container goes with its object, which the program may drop
+        starting = context.get_spawning_popen()
+        with open(self._fds[0], "wb", closefd=False) as file:
+            pickler = _Pickler(file)
+            pickler.tensors, pickler.kept = self.tensors, self._kept
+            try:
+                context.set_spawning_popen(self)  # type: ignore[arg-type]
+                pickler.dump(contents)
+            finally:
+                context.set_spawning_popen(starting)
+
+    def duplicate_for_child(self, fd: int) -> int:
+        self._fds.append(os.dup(fd))
+        return len(self._fds) - 1
 
     def __reduce__(self) -> tuple[Any, ...]:
-        pickler = _Pickler(self._file)
-        pickler.tensors = self._tensors
-        pickler.dump(self._contents)
-        self._file.flush()
-        self._file.seek(0)
-        return Unopened, (DupFd(self._file.fileno()),)
+        return Unopened, (list(map(DupFd, self._fds)),)
 
 
 class Unopened:
     """A pickled job that has arrived. The worker opens it once it can report a failure."""
 
-    def __init__(self, descriptor: Any) -> None:
-        self._descriptor = descriptor
+    def __init__(self, descriptors: list[Any]) -> None:
+        self._descriptors = descriptors
 
     def __call__(self) -> Any:
-        with open(self._descriptor.detach(), "rb") as file:
-            return pickle.load(file)
+        _passed[:] = [descriptor.detach() for descriptor in self._descriptors]
+        with open(_passed[0], "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as pickled:
+            return pickle.loads(pickled)  # not from the file, whose offset all workers share

@@ -19,18 +19,19 @@ class Status:
         tasks: By worker, the key of the task that it began last, or NOT_STARTED or NO_TASK.
         steps: By worker, how far it has got in that task.
         timed: By worker, a number that changes with each piece of work that has a time limit, and 0 between them.
+        doomed: By worker, the key of a task for which its owner is about to kill it.
     """
 
     def __init__(self, fd: int, count: int) -> None:
         self.fd = fd
         weakref.finalize(self, os.close, fd).atexit = False
-        self._words = memoryview(mmap.mmap(fd, 8 * (1 + 3 * count))).cast("q")
-        self.tasks, self.steps, self.timed = (self._words[first::3] for first in (1, 2, 3))
+        self._words = memoryview(mmap.mmap(fd, 8 * (1 + 4 * count))).cast("q")
+        self.tasks, self.steps, self.timed, self.doomed = (self._words[first::4] for first in (1, 2, 3, 4))
 
     @classmethod
     def create(cls, count: int) -> Status:
         fd = create_memory_file("shmstage-status")
-        os.write(fd, bytes(8 * (1 + 3 * count)))
+        os.write(fd, bytes(8 * (1 + 4 * count)))
         return cls(fd, count)
 
     @property

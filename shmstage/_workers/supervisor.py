@@ -1,19 +1,31 @@
-"""Starting a fixed number of worker processes, noticing those that die or hang, and replacing them."""
+"""Starting worker processes, noticing those that die or hang, and replacing them. Loaders, pools and devices use it.
 
-import contextlib
+owner ---forks or spawns---> first workers        each worker has a lifeline to the owner
+  '---forks---> template ---forks---> replacements      (with fork; otherwise the owner starts them from the
+                                                         job's one pickle)
+"""
+
+from __future__ import annotations
+
+import functools
 import os
-import threading
+import signal
+import socket
 import time
+import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shmstage._base.memory_file import create_memory_file
-from shmstage._workers import inside, open_files
+from shmstage._workers import inside, lifeline, open_files
 from shmstage._workers.child import Child
 from shmstage._workers.status import NOT_STARTED, Status
 
-CHECK_SECONDS = 0.1  # how often whoever waits for a worker is to call `deaths`
+if TYPE_CHECKING:
+    from shmstage._workers.template import Template
+
+CHECK_SECONDS = 0.1  # how often whoever waits for a worker is to call `deaths` or `overdue`
 STACK_SECONDS = 0.2  # for a worker to write its stack
+TIME_TO_EXIT = 5.0  # to finish the task in hand, as in torch
 
 
 class Death(NamedTuple):
@@ -34,85 +46,123 @@ def can_start_workers(context: Any) -> bool:
 class Supervisor:
     """The workers of one owner. It knows of their work only what they write to `status`.
 
+    A worker runs `main(number, status, open_job, change, *arguments(number))`. `open_job()` gives `job` as it was when
+    the first worker started, or raises if that cannot be unpickled.
+
     Args:
-        helpers: The workers are daemons that leave Ctrl-C and SIGTERM to their owner. Otherwise they are ordinary.
+        daemon: As for a Process.
+        helpers: The workers leave signals to their owner.
     """
 
-    def __init__(self, context: Any, count: int, *, helpers: bool = True) -> None:
+    def __init__(
+        self,
+        context: Any,
+        count: int,
+        main: Callable[..., None],
+        job: Any,
+        arguments: Callable[[int], tuple[Any, ...]] = lambda number: (),
+        *,
+        daemon: bool = False,
+        helpers: bool = False,
+    ) -> None:
         import multiprocessing
 
-        self._helpers = helpers
         self._context, self._owner = context or multiprocessing, os.getpid()
+        self._main, self._arguments, self._daemon, self._helpers = main, arguments, daemon, helpers
         self.children: list[Child] = []
         self.status = Status.create(count)
-        self.has_forked_beside_threads = False
-        self._tensor_file: Any = None
+        self.is_forking = self._context.get_start_method() == "fork"
+        self.has_forked_beside_threads = self.is_forking and len(os.listdir("/proc/self/task")) > 1
+        self._open_job: Any = lambda: job
+        if not self.is_forking:
+            from shmstage._workers.pickled_job import PickledJob
+
+            self._open_job = PickledJob(job)
+        files, blocked = (
+            open_files.to_reopen(job) if self.is_forking else [],
+            signal.pthread_sigmask(signal.SIG_BLOCK, []),
+        )
+        self._setup = inside.Setup(
+            self.status, self._owner, files, blocked, inside.handled_signals() if helpers else None
+        )
+        self._template: Template | None = None
         self._checked_at = 0.0
         self._timers: dict[int, tuple[int, float]] = {}  # by worker: which timed work it is in, and for how long
         self._hung: set[int] = set()
 
-    def start(self, number: int, main: Callable[..., None], job: Any, *arguments: Any) -> None:
-        """Starts the next worker, or one in place of a dead one, to run `main(number, status, open_job, *arguments)`.
+    def _launch(self, request: tuple[int, Any], line: socket.socket) -> Any:
+        """Starts a worker from this process, which is the owner or the template."""
+        number, change = request
+        with lifeline.inherited(line):
+            arguments = self._setup, number, line, self._main, self._open_job, change, *self._arguments(number)
+            (process := self._context.Process(target=inside.run, args=arguments, daemon=self._daemon)).start()
+        return process
 
-        `open_job()` gives `job`, which may be large, or raises if that cannot be unpickled.
-        """
-        method = self._context.get_start_method()
-        is_main_threads = threading.current_thread() is threading.main_thread() and method != "forkserver"
-        self.status.tasks[number], self.status.timed[number] = NOT_STARTED, 0
-        with contextlib.ExitStack() as cleanup:
-            if method == "fork":
-                self.has_forked_beside_threads |= len(os.listdir("/proc/self/task")) > 1
-                open_job, files = lambda: job, open_files.to_reopen(job)
+    def prepare_replacements(self) -> None:
+        """Keeps this process's present state for replacements. Call it as soon as the first workers have started."""
+        if self.is_forking and not self._template:
+            from shmstage._workers.template import Template
+
+            self._template = Template(self._launch)
+
+    def start(self, number: int, change: Any = None) -> None:
+        """Starts the next worker, or one in place of a dead one. `change` is a small picklable value for it."""
+        for dead in self.children[number : number + 1]:
+            dead.end(0)
+        status, (line, theirs) = self.status, lifeline.private_pair()
+        status.tasks[number], status.timed[number], status.doomed[number] = NOT_STARTED, 0, 0
+        try:
+            if self._template:
+                process = self._template.start((number, change), line, theirs, daemon=self._daemon)
             else:
-                open_job, files = self._pickled(job, cleanup), []
-            start = inside.Start(number, self.status, self._owner, is_main_threads, files, self._helpers)
-            child = Child(self._context, inside.run, (start, main, open_job, *arguments), daemon=self._helpers)
-        replaced, self.children[number : number + 1] = self.children[number : number + 1], [child]
+                process = self._launch((number, change), theirs)
+            is_direct = not self._template and self._context.get_start_method() != "forkserver"
+            self.children[number : number + 1] = [Child(process, line, is_direct=is_direct)]
+        except BaseException:
+            lifeline.cut(line)
+            raise
+        if self._helpers:  # such a worker may outlast SIGTERM, and programs terminate their children and then wait
+            process.terminate = functools.partial(type(process).kill, weakref.proxy(process))
         self._timers.pop(number, None)
         self._hung.discard(number)
-        for dead in replaced:
-            dead.end(deadline=0)
-
-    def _pickled(self, job: Any, cleanup: contextlib.ExitStack) -> Any:
-        from shmstage._workers.pickled_job import PickledJob, TensorFile
-
-        if not self._tensor_file or self.has_outdated_tensors():
-            self._tensor_file = TensorFile()
-        file = cleanup.enter_context(open(create_memory_file("shmstage-job"), "w+b"))  # noqa: SIM115
-        return PickledJob(job, file, self._tensor_file)
 
     def has_outdated_tensors(self) -> bool:
         """Whether a tensor of the job has been changed in place since it was sent to workers that are not forked."""
-        return bool(self._tensor_file and self._tensor_file.is_outdated())
+        return not self.is_forking and bool(self._open_job.tensors.is_outdated())
 
     def is_ours(self) -> bool:
-        """Whether this process started the workers.
-
-        A forked child has a copy of the supervisor, but none of its workers.
-        """
+        """Whether this process started the workers. A forked child has a copy of the supervisor, but no workers."""
         return self._owner == os.getpid()
 
-    def dead(self) -> list[int]:
-        return [number for number, child in enumerate(self.children) if not child.is_alive()]
+    def dead(self, timeout: float | None = 0, *also: int) -> list[int]:
+        """The workers that have ended. It waits so long for one, or for one of these descriptors to be readable."""
+        lines = {child.line.fileno(): number for number, child in enumerate(self.children)}
+        return sorted(lines[fd] for fd in lifeline.ready([*lines, *also], timeout) if fd in lines)
 
-    def deaths(self, now: float, time_limit: float | None) -> list[Death]:
-        """The workers that are dead. It kills those that have passed the limit, and looks only every CHECK_SECONDS."""
-        if (elapsed := now - self._checked_at) < CHECK_SECONDS:
-            return []
-        self._checked_at, dead = now, self.dead()
-        for number, child in enumerate(self.children if time_limit else ()):
+    def overdue(self, now: float, time_limit: float | None) -> list[tuple[int, int]]:
+        """The workers that have been in one piece of timed work for too long, each with the number of that piece."""
+        elapsed, self._checked_at = now - self._checked_at, now
+        for number in range(len(self.children) if time_limit else 0):
             work, (last_work, seconds) = self.status.timed[number], self._timers.get(number, (0, 0.0))
             # Only the time that was watched counts, or stopping the whole job would make every worker seem hung.
             seconds = seconds + min(elapsed, 2 * CHECK_SECONDS) if work and work == last_work else 0.0
             self._timers[number] = work, seconds
-            if time_limit and seconds > time_limit and number not in dead:
+        return [(number, work) for number, (work, seconds) in self._timers.items() if seconds > (time_limit or seconds)]
+
+    def deaths(self, now: float, time_limit: float | None) -> list[Death]:
+        """The workers that are dead. It kills those that have passed the limit, and looks only every CHECK_SECONDS."""
+        if now - self._checked_at < CHECK_SECONDS:
+            return []
+        dead = self.dead()
+        for number, _ in self.overdue(now, time_limit):
+            if number not in dead:
                 self._hung.add(number)
-                child.kill()
+                self.children[number].kill()
         return list(map(self.death_of, dead))
 
     def death_of(self, number: int) -> Death:
         child = self.children[number]
-        failed_to_start = self.status.tasks[number] == NOT_STARTED and child.process.exitcode == 1
+        failed_to_start = self.status.tasks[number] == NOT_STARTED and child.exit_code() == 1
         return Death(number, child.pid, None if number in self._hung else child.describe_exit(), failed_to_start)
 
     def stack_of(self, number: int) -> str:
@@ -123,12 +173,16 @@ class Supervisor:
             time.sleep(STACK_SECONDS)
         return os.pread(self.status.fd, 1 << 16, end).decode(errors="replace")
 
-    def kill(self) -> None:
+    def kill(self, number: int = signal.SIGKILL) -> None:
         for child in self.children:
-            child.kill()
+            child.kill(number)
 
     def join(self) -> None:
-        """Waits for workers that have been told to stop, and kills those that take too long."""
-        deadline = time.monotonic() + inside.TIME_TO_EXIT
+        """Waits for workers that have been told to stop, kills those that take too long, and ends the template."""
+        deadline = time.monotonic() + TIME_TO_EXIT
+        if self._template and not self._template.has_forked:
+            self._template.kill()  # now, so that it takes its time to go while the workers do
         for child in self.children:
-            child.end(deadline)
+            child.end(deadline - time.monotonic())
+        if self._template:
+            self._template.end()

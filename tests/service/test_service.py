@@ -25,7 +25,9 @@ from tests.helpers import (
     finish,
     in_thread,
     keep_checking,
+    run_script,
     segments,
+    small_shm,
     start_script,
     stopped_lock_holder,
     wait_until,
@@ -333,3 +335,82 @@ def test_a_call_that_times_out_behind_a_stopped_process_is_not_begun_later():
     assert isinstance(late.exception(), DeadlineExceededError)
     holder.kill(), service.close(), service.serve(begun.append)
     assert not begun
+
+
+def serving(service, function, **options):
+    return Child(lambda: service.serve(function, **options))
+
+
+def test_in_a_batch_an_exception_fails_its_own_call_and_a_tuple_is_refused():
+    def function(numbers):
+        return tuple(numbers) if 7 in numbers else [KeyError(n) if n == 1 else n for n in numbers]
+
+    serving(service := shmstage.Service(), function, max_batch_size=2, max_wait=60)
+    first, second, *others = (service.submit(number) for number in (0, 1, 7, 8))
+    assert first.result() == 0 and isinstance(second.exception(), KeyError)
+    assert all("returned a tuple" in str(future.exception()) for future in others)
+    service.close()
+
+
+def test_a_batch_does_not_wait_once_all_known_clients_are_in_it():
+    serving(
+        service := shmstage.Service(), lambda requests: [len(requests)] * len(requests), max_batch_size=8, max_wait=0.5
+    )
+    assert service.call(0) == 1 and all(service.call(0) == 1 for _ in range(1000))  # which would take 500 s
+    service.close()
+
+
+def test_limits_that_a_client_has_left_open_are_the_servers_to_set_and_hold_for_errors_too():
+    def fail(nbytes):
+        raise ValueError(bytes(nbytes))
+
+    client = shmstage.Service("late")
+    server = shmstage.Service("late", capacity=1, memory_limit="1MB")
+    with pytest.raises(shmstage.InvalidArgumentError, match="capacity"):
+        shmstage.Service("late", capacity=2)
+    waiting = client.submit(2_000_000)
+    with pytest.raises(shmstage.DeadlineExceededError):
+        client.call(1, 0.01)
+    assert server.stats().total_in == 1 and "can never fit" in str(client.submit(bytes(2_000_000)).exception())
+    serving(server, fail)
+    assert "above the memory_limit" in str(waiting.exception())
+    server.close()
+
+
+def test_under_ulimit_v_a_server_keeps_hundreds_of_clients_and_large_replies_arrive():
+    code = """
+        import multiprocessing, resource
+        resource.setrlimit(resource.RLIMIT_AS, (16 << 30, 16 << 30))
+        def mapped(size):
+            return np.ones(size), open("/proc/self/maps").read().count("replies") + len(os.listdir("/proc/self/fd"))
+        def clients(count, done, leave):
+            services = [shmstage.Service("many") for _ in range(count)]
+            sizes = [len(service.call(10**6 if number % 9 else 1)[0]) for number, service in enumerate(services)]
+            done.put(sizes.count(10**6) + sum(len(each) for each, _ in services[0].map([10**6] * 4)) // 10**6)
+            leave.wait()
+        service, context = shmstage.Service("many"), multiprocessing.get_context("fork")
+        done, leave = context.SimpleQueue(), context.Event()
+        processes = [context.Process(target=service.serve, args=(mapped,))]
+        processes += [context.Process(target=clients, args=(20, done, leave)) for _ in range(6)]
+        for process in processes:
+            process.start()
+        assert [done.get() for _ in range(6)] == [17 + 4] * 6 and service.call(1)[1] > 120
+        leave.set(), service.close()
+    """
+    run_script(code)
+
+
+def test_a_stopped_clients_replies_leave_shared_memory_for_others():
+    code = """
+        import multiprocessing, signal
+        service = shmstage.Service("crowded")
+        def stopped():
+            futures = [service.submit(100_000) for _ in range(100)]
+            os.kill(os.getpid(), signal.SIGSTOP)
+        (client := multiprocessing.Process(target=stopped)).start()
+        os.waitpid(client.pid, os.WUNTRACED)
+        multiprocessing.Process(target=service.serve, args=(bytes,)).start()
+        assert len(service.call(2_000_000)) == 2_000_000
+        client.kill(), service.close()
+    """
+    run_script(code, prefix=small_shm(8))

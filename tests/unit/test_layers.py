@@ -55,5 +55,5 @@ def test_c_calls_point_down():
 
 def test_what_is_built_on_containers_reaches_into_them_only_through_internals():
     for path in [*PACKAGE.rglob("*.py"), *(ROOT / "tools").rglob("*.py")]:
-        if path.parent.name not in ("_broker", "_containers", "_service"):
+        if path.parent.name not in ("_broker", "_containers", "_pool", "_service"):
             assert not re.findall(r"(?<!shmstage)\._(?:core|handle|callbacks)\b", path.read_text()), path

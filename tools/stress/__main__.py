@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 import click
+from pool import PoolRun
 from rich.console import Console
 from rich.table import Table
 from service import ServiceRun
@@ -12,7 +13,9 @@ from workers import KINDS
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--kind", "kinds", type=click.Choice(KINDS), multiple=True, help="By default, all that apply.")
+@click.option(
+    "--kind", "kinds", type=click.Choice([*KINDS, "Pool"]), multiple=True, help="By default, all containers that apply."
+)
 @click.option("--leases", is_flag=True, help="Consumers lease, so that no loss is excused.")
 @click.option("--fast-path", is_flag=True, help="Nearly all calls are plain, and most must go through the fast path.")
 @click.option("--processes", type=click.IntRange(4, 1024), default=6, help="Half produce, and half consume.")
@@ -32,14 +35,14 @@ from workers import KINDS
 @click.option("--spare-readers", is_flag=True, help="Kill and interrupt only producers, so that no loss is excused.")
 @click.option("--max-stall", type=float, default=1.0, help="Seconds without a delivery that count as a failure.")
 def main(kinds: tuple[str, ...], max_stall: float, **settings: Any) -> None:
-    left_out = ["Broadcast", "Service"] * (settings["leases"] or settings["fast_path"])
+    left_out = ["Broadcast", "Service", "Pool"] * (settings["leases"] or settings["fast_path"])
     left_out += ["MapStagingArea"] * settings["fast_path"]
     if unfit := [kind for kind in kinds if kind in left_out]:
         raise click.BadParameter(f"{unfit[0]} does not go with these options", param_hint="--kind")
     kinds = kinds or tuple(kind for kind in KINDS if kind not in left_out)
     columns, failed = [], False
     for kind in kinds:
-        run = (ServiceRun if kind == "Service" else Run)(kind, Settings(**settings))
+        run = {"Service": ServiceRun, "Pool": PoolRun}.get(kind, Run)(kind, Settings(**settings))
         facts, faults = run.report()
         failed |= any(faults.values()) or run.longest_stall > max_stall
         columns.append(facts | faults)

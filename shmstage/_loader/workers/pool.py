@@ -1,7 +1,6 @@
 """A loader's workers as its own process sees them: sending tasks, taking results, and sending lost tasks again."""
 
 import contextlib
-import dataclasses
 from typing import Any, NamedTuple
 
 from shmstage._containers import codec
@@ -54,11 +53,16 @@ class Pool:
         self._next_key = self._replaced = 0
         self._round: worker.Round = (0, job.dataset_epoch, None)
         self.pending: dict[int, Assignment] = {}  # by key, in order
-        self.supervisor = Supervisor(context, job.num_workers)
-        self._status = self.supervisor.status
         self._results = ArrayMap(memory_limit and max(memory_limit, records.NOTE_KEY_BYTES) + records.COSTS_BYTES)
         self._notes = MapStagingArea("uint8", (-1,))
         self._tasks = [Queue() for _ in range(job.num_workers if take_turns else 1)]
+        channels = [worker.Channels(tasks, self._results, self._notes) for tasks in self._tasks]
+
+        def arguments(number: int) -> tuple[worker.Channels]:
+            return (channels[number % len(channels)],)
+
+        self.supervisor = Supervisor(context, job.num_workers, worker.main, job, arguments, daemon=True, helpers=True)
+        self._status = self.supervisor.status
         self._receiver = Receiver(self._results, self._notes, self._status)
 
         cleanup = contextlib.ExitStack()  # which runs from the last line below to the first
@@ -73,17 +77,15 @@ class Pool:
         )
         try:
             for number in range(job.num_workers):
-                self._start(number, job)
+                self.supervisor.start(number)
+            if job.may_be_replaced:
+                self.supervisor.prepare_replacements()
             if pinning:  # after the forks, which are safer with no thread and no GPU in use
                 self._receiver = PinningReceiver(self._results, self._notes, self._status, pinning, memory_limit)
                 after_unlinking.callback(self._receiver.join)
         except BaseException:
             self.kill()
             raise
-
-    def _start(self, number: int, job: worker.Job) -> None:
-        channels = worker.Channels(self._tasks[number % len(self._tasks)], self._results, self._notes)
-        self.supervisor.start(number, worker.main, job, channels)
 
     def begin_round(self, dataset_epoch: int | None, pipe_seed: int | None) -> None:
         """Tells persistent workers that a further pass begins."""
@@ -150,4 +152,4 @@ class Pool:
         salt = None if self.job.seeded else randomness.mixed(self.job.salt or 0, self._replaced)
         # Start the replacement after requeueing. Started earlier, it could take a later task and fill the
         # memory limit while the lost batch, which the reader needs first, is still unassigned.
-        self._start(number, dataclasses.replace(self.job, salt=salt, stream_states=()))
+        self.supervisor.start(number, {"salt": salt, "stream_states": ()})

@@ -35,7 +35,6 @@ from shmstage._loader.integrations import datapipes, hugging_face
 from shmstage._loader.order import randomness
 from shmstage._loader.order.cursors import StreamState
 from shmstage._loader.stats import Costs, Meter
-from shmstage._workers import inside
 from shmstage._workers.failures import Failure, summary_of
 from shmstage._workers.status import Status
 
@@ -72,6 +71,7 @@ class Job:
     with_torch: bool  # the parent has imported torch
     seeded: bool  # the loader has seed=
     max_errors: int
+    may_be_replaced: bool
     base_seed: int
     salt: int | None  # set if workers have drawn from this base seed before, so that these must draw otherwise
     dataset_epoch: int | None  # what the dataset has been told so far
@@ -269,12 +269,12 @@ def _opened(open_job: Callable[[], Job]) -> Job:
         raise
 
 
-def main(number: int, status: Status, open_job: Callable[[], Job], channels: Channels | None) -> None:
+def main(number: int, status: Status, open_job: Callable[[], Job], changes: Any, channels: Channels | None) -> None:
+    """`changes` has the fields of the job that differ for a replacement."""
     if channels is None:
         return
-    inside.end_with_owner(lambda: channels.tasks.stats().producers_lost)  # the loader is the producer of tasks
     reuse_freed_memory()
-    worker = _Worker(open_job, number, channels, status)
+    worker = _Worker(lambda: dataclasses.replace(open_job(), **changes or {}), number, channels, status)
     with contextlib.suppress(Error):  # the loader is stopping, or has died
         while True:
             worker.serve(*channels.tasks.get())

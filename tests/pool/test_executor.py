@@ -18,9 +18,20 @@ import numpy as np
 import pytest
 
 import shmstage
-from shmstage._service import pool
-from tests.helpers import PATIENCE, START_METHODS, Child, is_gone, kill, small_shm, start, wait_until
-from tests.service import tasks
+from shmstage._pool import pool
+from tests.helpers import (
+    PATIENCE,
+    START_METHODS,
+    Child,
+    in_thread,
+    is_gone,
+    kill,
+    run_script,
+    small_shm,
+    start,
+    wait_until,
+)
+from tests.pool import tasks
 
 KINDS = {"ours": shmstage.ProcessPoolExecutor, "standard": standard.ProcessPoolExecutor}
 
@@ -167,7 +178,7 @@ def test_a_dropped_executor_finishes_its_tasks_and_ends_its_workers(kind, gate):
 
 PROGRAM = """
 import atexit, concurrent.futures, multiprocessing, os, sys, time, shmstage
-from tests.service import tasks
+from tests.pool import tasks
 kind = (shmstage if sys.argv[1] == "ours" else concurrent.futures).ProcessPoolExecutor
 if __name__ == "__main__":
     executor = kind(2, multiprocessing.get_context(sys.argv[2]))
@@ -251,13 +262,137 @@ def test_it_needs_no_room_in_dev_shm(tmp_path):
     assert program(tmp_path, "ours", "fork", body, small_shm(1)).communicate(timeout=PATIENCE) == ("-2000000.0\n", "")
 
 
-def test_large_arguments_wait_unpickled_and_can_be_cancelled_there(gate):
+def test_arguments_are_pickled_in_submit_at_any_load(gate):
+    buffer, futures = np.zeros(1 << 20, np.uint8), []
     with shmstage.ProcessPoolExecutor(1) as executor:
-        futures = [executor.submit(tasks.wait_for, gate, np.zeros(1 << 20, np.uint8)) for _ in range(100)]
-        bad = executor.submit(lambda: 1)
-        assert executor._pool._service.stats().nbytes < pool.AHEAD_BYTES + (2 << 20) and futures.pop(90).cancel()
+        executor.submit(tasks.wait_for, gate)
+        for buffer[:] in range(40):
+            futures.append(executor.submit(np.max, buffer))
         gate.touch()
-    assert all(future.result().nbytes == 1 << 20 for future in futures) and bad.exception()
+    assert [future.result() for future in futures] == list(range(40))
+
+
+def test_submit_waits_while_unfinished_tasks_hold_too_much(gate, monkeypatch):
+    monkeypatch.setattr(pool, "MOST_STAGED_BYTES", 3_500_000)
+    monkeypatch.setattr(pool, "PATIENCE", 3600)
+    with shmstage.ProcessPoolExecutor(1) as executor:
+        executor.submit(tasks.wait_for, gate)
+        sending = in_thread(lambda: [executor.submit(len, bytes(1 << 20)) for _ in range(20)])
+        wait_until(lambda: executor._pool._waiting_for_room)
+        assert len(executor._pool.pending) == 5
+        gate.touch()
+        assert [future.result() for future in sending.result()] == [1 << 20] * 20
+
+
+def test_a_task_that_takes_too_long_fails_once_and_the_wait_before_it_does_not_count(context, gate):
+    with shmstage.ProcessPoolExecutor(1, context, max_attempts=3, task_timeout=0.5) as executor:
+        slow = [executor.submit(tasks.wait_for, gate.with_name(name)) for name in "ab"]
+        quick = executor.submit(abs, -1)
+        assert all(isinstance(future.exception(), shmstage.DeadlineExceededError) for future in slow)
+        assert quick.result() == 1
+
+
+def test_kill_cancels_a_waiting_task_and_ends_a_running_one(gate):
+    with shmstage.ProcessPoolExecutor(1, max_attempts=3) as executor:
+        first, second, *_, last = futures = occupy(executor, gate)
+        assert (last.kill(), last.cancelled(), first.kill(), first.kill()) == (True, True, True, False)
+        assert isinstance(first.exception(0), shmstage.CancelledError)
+        gate.touch()
+        assert [future.result() for future in futures[1:-1]] == list(range(1, 7)) and not second.kill()
+
+
+def test_a_kill_that_comes_as_its_task_ends_hits_no_other():
+    with shmstage.ProcessPoolExecutor(1) as executor:
+        for number in range(100):
+            doomed, other = executor.submit(time.sleep, number % 10 / 10_000), executor.submit(abs, -1)
+            wait_until(lambda doomed=doomed: doomed.running() or doomed.done())
+            assert doomed.kill() == (doomed.exception() is not None) and other.result() == 1
+
+
+def test_a_callback_may_kill_another_task(gate):
+    with shmstage.ProcessPoolExecutor(2) as executor:
+        slow, killed = executor.submit(tasks.wait_for, gate), standard.Future()
+        wait_until(slow.running)
+        quick = executor.submit(tasks.wait_for, other := gate.with_name("other"))
+        quick.add_done_callback(lambda _: killed.set_result(slow.kill()))
+        other.touch()
+        assert killed.result() and isinstance(slow.exception(), shmstage.CancelledError)
+
+
+def test_a_result_owns_its_memory_and_a_task_keeps_its_arguments_alive(kind, gate):
+    with kind(1) as executor:
+        executor.submit(tasks.wait_for, gate)
+        length = executor.submit(len, shmstage.SharedList([1, 2, 3]))
+        gc.collect(), gate.touch()
+        array = executor.submit(np.ones, 100_000).result()
+        assert length.result() == 3 and (array.base is None or kind is KINDS["standard"])
+        assert isinstance(executor, standard.ProcessPoolExecutor)
+
+
+@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+def test_a_shared_tensor_stays_shared_as_an_argument(strategy):
+    pytest.importorskip("torch")
+    code = f"""
+        import operator, torch
+        torch.multiprocessing.set_sharing_strategy({strategy!r})
+        with shmstage.ProcessPoolExecutor(1) as executor:
+            executor.submit(int).result()
+            shared, plain = torch.zeros(2, 3).share_memory_(), torch.zeros(3)
+            for number in range(3):
+                for out in (shared.T[:, 1], plain):
+                    executor.submit(operator.setitem, out, number, number + 1)
+        print(shared.tolist(), plain.tolist())
+    """
+    assert run_script(code) == "[[0.0, 0.0, 0.0], [1.0, 2.0, 3.0]] [0.0, 0.0, 0.0]\n"
+
+
+def test_an_error_that_is_frozen_or_from_a_module_being_imported_arrives(tmp_path):
+    module = """import dataclasses, shmstage
+@dataclasses.dataclass(frozen=True)
+class Refused(Exception):
+    code: int
+def refuse():
+    raise Refused(404)
+print(shmstage.ProcessPoolExecutor(1).submit(refuse).exception().code)"""
+    (tmp_path / "settings.py").write_text(module)
+    assert run_script("import settings", cwd=tmp_path) == "404\n"
+
+
+def interrupted(step, function, *arguments):
+    """Calls a function, with a Ctrl-C as the step-th Python function begins. It returns whether it got so far."""
+
+    def count(frame, event, argument):
+        if event == "call" and next(steps) == step:
+            sys.setprofile(None)
+            raise KeyboardInterrupt
+
+    steps = itertools.count()
+    try:
+        sys.setprofile(count)
+        function(*arguments)
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+@pytest.mark.parametrize("call", ["submit", "cancel", "shutdown"])
+def test_after_ctrl_c_at_any_step_every_future_ends_and_so_does_the_pool(call, tmp_path):
+    for step in itertools.count():
+        executor, gate = shmstage.ProcessPoolExecutor(1), tmp_path / str(step)
+        futures = [executor.submit(tasks.wait_for, gate), executor.submit(abs, -1)]
+        calls = {
+            "submit": (executor.submit, abs, 1),
+            "cancel": (futures[1].cancel,),
+            "shutdown": (executor.shutdown, 0),
+        }
+        was_interrupted = interrupted(step, *calls[call])
+        gate.touch(), executor.shutdown()
+        assert not standard.wait(futures, 0).not_done
+        if not was_interrupted:
+            break
+    assert step > 2
 
 
 @pytest.mark.parametrize("chunksize", [1, 4])

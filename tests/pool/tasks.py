@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import resource
 import signal
 import time
 from pathlib import Path
@@ -49,3 +50,11 @@ def die_once(path):
         Path(path).touch()
         die_if(True)
     return "again"
+
+
+def set_limit(*arguments):
+    resource.setrlimit(*arguments)
+
+
+def allocate(nbytes):
+    return len(bytes(nbytes))

@@ -1,0 +1,75 @@
+"""The joblib backend. Each test with `backend` runs on loky too, so that it is known to describe that."""
+
+import time
+
+import joblib
+import numpy as np
+import pytest
+from joblib import Parallel, delayed
+
+import shmstage
+from tests.helpers import run_script
+from tests.pool import tasks
+
+shmstage.joblib.register()
+
+
+@pytest.fixture(autouse=True)
+def _end_workers():
+    yield
+    if shmstage.joblib._reused:
+        shmstage.joblib._reused[1].close(), shmstage.joblib._reused[1].join()
+    joblib.externals.loky.backend.resource_tracker._resource_tracker._stop()
+
+
+PROGRAM = """
+import joblib
+from joblib import Parallel, delayed
+class Point:
+    def __init__(self, x): self.x = x
+class Refused(Exception): pass
+def refuse(): raise Refused
+offset = 5
+shmstage.joblib.register()
+with joblib.parallel_config(backend=sys.argv[1], n_jobs=2, inner_max_num_threads=3):
+    points = Parallel(return_as="generator")(delayed(lambda x: Point(x + offset))(x) for x in range(3))
+    assert [point.x for point in points if type(point) is Point] == [5, 6, 7]
+    pids = {pid for _ in range(5) for pid in Parallel()(delayed(os.getpid)() for _ in range(4))}
+    assert len(pids) <= 2 and os.getpid() not in pids
+    assert Parallel()([delayed(os.getenv)("OPENBLAS_NUM_THREADS")]) == ["3"]
+    assert Parallel()(delayed(lambda n: Parallel(2)(map(delayed(abs), range(n))))(n) for n in (1, 2)) == [[0], [0, 1]]
+    try:
+        Parallel()([delayed(time.sleep)(600), delayed(refuse)()])
+    except Refused:
+        print(Parallel()([delayed(abs)(-1)]))
+"""
+
+
+@pytest.mark.parametrize("backend", ["shmstage", "loky"])
+def test_lambdas_classes_reuse_threads_nesting_and_errors_in_a_program_with_no_main_guard(backend):
+    assert run_script(PROGRAM, backend) == "[1]\n"
+
+
+def spoil(array):
+    total = array.sum()
+    array[:] = 0
+    return total
+
+
+def test_a_large_array_is_sent_once_unless_it_changes_and_each_task_has_its_own():
+    def calls():
+        for number in range(12):
+            array[:] = 1 + number // 6
+            yield delayed(spoil)(array)
+
+    array = np.ones(1 << 18)
+    totals = Parallel(2, backend="shmstage", batch_size=1, pre_dispatch=1)(calls())
+    shared = shmstage.joblib._reused[1].shared.arrays
+    assert set(totals) == {1 << 18, 1 << 19} and shared.stats().total_in == 2 and not shared.size()
+
+
+def test_it_takes_max_attempts_and_task_timeout(tmp_path):
+    with joblib.parallel_config("shmstage", n_jobs=2, max_attempts=2, task_timeout=5):
+        assert Parallel()([delayed(tasks.die_once)(tmp_path / "died")]) == ["again"]
+    with joblib.parallel_config("shmstage", n_jobs=2, task_timeout=0.1), pytest.raises(shmstage.DeadlineExceededError):
+        Parallel()([delayed(time.sleep)(600)])
