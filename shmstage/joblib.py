@@ -5,8 +5,9 @@ with joblib.parallel_config(backend="shmstage"):
     GridSearchCV(model, grid, n_jobs=8).fit(X, y)
 """
 
+import functools
 import os
-import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -19,8 +20,23 @@ from shmstage._pool.future import Future
 
 __all__ = ["register"]
 
-_lock = threading.Lock()
-_reused: tuple[Any, pool.Pool] | None = None  # with the settings that it was made for
+
+class _Workers:
+    """A pool, which ends once no call uses it and another has taken its place as the one to reuse."""
+
+    def __init__(self, settings: tuple[Any, ...]) -> None:
+        _, count, variables, job, limit = self.settings = settings
+        self.pool = pool.Pool(_Context(variables), count, job, limit)
+        weakref.finalize(self, self.pool.close).atexit = False
+
+    def fits(self, settings: tuple[Any, ...]) -> bool:
+        try:
+            return bool(settings == self.settings) and not self.pool.broken and not self.pool.is_closing
+        except ValueError:  # an initializer's arguments are arrays, which cannot say whether they are equal
+            return False
+
+
+_reused: _Workers | None = None
 
 
 class _Context:
@@ -37,10 +53,23 @@ class _Context:
 
 
 class _Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[misc]
-    """It takes from loky's backend the counting of jobs, the batching, the nesting and the limits on threads."""
+    """It takes from loky's backend the counting of jobs, the batching, the nesting and the limits on threads.
+
+    All calls under one `parallel_config` share an instance, so its state is kept for each `Parallel`.
+    """
 
     supports_retrieve_callback = supports_inner_max_num_threads = True
     effective_n_jobs = LokyBackend.effective_n_jobs
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._settings: weakref.WeakKeyDictionary[Any, tuple[Any, ...]] = weakref.WeakKeyDictionary()
+        self._workers: dict[Any, _Workers] = {}
+        self._futures: dict[Any, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = {"nesting_level": self.nesting_level, "inner_max_num_threads": self.inner_max_num_threads}
+        return functools.partial(_Backend, **options, **self.backend_kwargs), ()
 
     def configure(
         self, n_jobs: Any = 1, parallel: Any = None, prefer: Any = None, require: Any = None, **given: Any
@@ -55,27 +84,26 @@ class _Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[m
             by_value=True,
         )
         variables, limit = self._prepare_worker_env(n_jobs=count), arguments.time_limit(options.get("task_timeout"))
-        self._settings = os.getpid(), arguments.worker_count("n_jobs", count), variables, job, limit
-        self.parallel, self._futures = parallel, set[Future[Any]]()
+        self._settings[parallel] = os.getpid(), arguments.worker_count("n_jobs", count), variables, job, limit
+        self.parallel = parallel
         return count
 
-    def _pool(self) -> pool.Pool:
-        """The pool of the last call, if that fits. One that is replaced ends once it has done its tasks."""
+    def _pool(self, parallel: Any) -> pool.Pool:
+        """This call's pool. It is that of the last call, if that fits."""
         global _reused
-        with _lock:
-            if not _reused or not _is_same(_reused[0], self._settings) or _reused[1].broken or _reused[1].is_closing:
-                if _reused:
-                    _reused[1].close()
-                _, count, variables, job, limit = self._settings
-                _reused = self._settings, pool.Pool(_Context(variables), count, job, limit)
-            return _reused[1]
+        settings, workers = self._settings[parallel], self._workers.get(parallel, _reused)
+        if not workers or not workers.fits(settings):
+            workers = _reused = _Workers(settings)
+        self._workers[parallel] = workers
+        return workers.pool
 
     def submit(self, func: Callable[[], Any], callback: Callable[[Any], object] | None = None) -> Future[Any]:
-        future: Future[Any] = Future(workers := self._pool())
+        parallel = getattr(callback, "parallel", self.parallel)
+        future: Future[Any] = Future(workers := self._pool(parallel))
         workers.start(all_workers=True)
         workers.submit(future, (func, (), {}))
-        self._futures.add(future)
-        future.add_done_callback(self._futures.discard)
+        self._futures[future] = parallel
+        future.add_done_callback(self._futures.pop)
         if callback:
             future.add_done_callback(callback)
         return future
@@ -84,25 +112,19 @@ class _Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[m
         return future.result()
 
     def stop_call(self) -> None:
-        if _reused and _reused[1].shared:
-            _reused[1].shared.latest = []
+        for parallel in self._workers.copy():
+            if not parallel._running and (workers := self._workers.pop(parallel, None)) and workers.pool.shared:
+                workers.pool.shared.latest = []
 
     def terminate(self) -> None:
         self.reset_batch_stats()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        """Ends this call's tasks. Those of other calls, and the idle workers, go on."""
+        """Ends the tasks of the call that has failed. Those of other calls, and the idle workers, go on."""
         for end in (Future.cancel, Future.kill):
-            for future in self._futures.copy():
-                end(future)
-
-
-def _is_same(first: Any, second: Any) -> bool:
-    """Whether two pools' settings are equal. An initializer's arguments may be arrays, which cannot say."""
-    try:
-        return bool(first == second)
-    except ValueError:
-        return False
+            for future, parallel in self._futures.copy().items():
+                if parallel._aborting:
+                    end(future)
 
 
 def register() -> None:

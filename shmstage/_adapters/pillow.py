@@ -144,7 +144,12 @@ class Replay(Decoders):
         decoder = self._make_real()
         try:
             decoder.setimage(core, self._extents)
-            decoder.decode(b"".join(self._given))
+            rest = b""
+            for piece in self._given:  # as `load` feeds them, since what libjpeg makes of damage depends on that
+                taken, _ = decoder.decode(rest := rest + piece)
+                if taken < 0:
+                    break
+                rest = rest[taken:]
         finally:
             decoder.cleanup()
 

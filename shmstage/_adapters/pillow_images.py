@@ -8,7 +8,6 @@ no `_im` attribute, and the first code that asks for that, whenever and in which
 from __future__ import annotations
 
 import functools
-import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -38,6 +37,23 @@ class _CoreOnDemand:
         if "_im" not in attributes:
             raise AttributeError("_im")
         return attributes["_im"]
+
+
+def _dropping_the_view(replace_core: Callable[..., None]) -> Callable[..., None]:
+    """Wraps a method that gives an image another core, so that a deferred image lets go of its pixels."""
+
+    @functools.wraps(replace_core)
+    def method(image: Any, *args: Any) -> None:
+        replace_core(image, *args)
+        vars(image).pop(_VIEW, None)
+
+    return method
+
+
+def _allow_deferring(kind: Any) -> None:
+    if "_im" not in vars(kind):
+        kind._im = _CoreOnDemand()
+        kind.im, kind.close = kind.im.setter(_dropping_the_view(kind.im.fset)), _dropping_the_view(kind.close)
 
 
 def _defer(image: Any, view: View) -> None:
@@ -130,7 +146,7 @@ def _transformer(original: Any) -> Any:
     def fill(target: Any, box: Any, image: Any, method: Any, data: Any, filter: Any = 0, clears: Any = True) -> Any:
         is_usual = current.get().fast_images and method == _AFFINE and filter in (2, 3) and image.mode == "RGB"
         is_usual = is_usual and type(data) in (list, tuple) and len(data) == 6 and box == (0, 0, *target.size)
-        is_usual = is_usual and all(isinstance(each, int | float) and math.fabs(each) < 1e100 for each in data)
+        is_usual = is_usual and all(isinstance(each, int | float) and abs(each) < 1e100 for each in data)
         is_usual = is_usual and isinstance(filter, int) and isinstance(method, int) and min(target.size) > 0
         if not (is_usual and is_known_release() and views.has_kernels() and (view := view_of(image))):
             return original(target, box, image, method, data, filter, clears)
@@ -155,7 +171,7 @@ def hooks(module: Any) -> list[Hook]:
         return Hook(module.Image, name, checked)
 
     if pixels.release() in KNOWN_RELEASES:
-        module.Image._im = _CoreOnDemand()
+        _allow_deferring(module.Image)
     twin = functools.partial(_on_a_twin, fewest_pixels=FEWEST_PIXELS)
     return [
         *(hook(name, twin) for name in ("copy", "crop", "transpose")),

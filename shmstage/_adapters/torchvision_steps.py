@@ -36,6 +36,12 @@ _FUNCTIONS = {  # that each step calls, of which v1 and v2 each have some
     "ToDtype": ("to_dtype",),
     "Normalize": ("normalize",),
 }
+_INNER_FUNCTIONS = {  # that those call in turn, by their modules under torchvision.transforms
+    "ToTensor": ("functional", "to_tensor"),
+    "ToImage": ("v2.functional._type_conversion", "pil_to_tensor"),
+    "ConvertImageDtype": ("_functional_tensor", "convert_image_dtype"),
+    "Normalize": ("_functional_tensor", "normalize"),
+}
 _ADDITIONS = ("_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl")
 _DATASETS = ("ImageFolder", "DatasetFolder", "CIFAR10", "CIFAR100")  # which only return what their transform gives
 _PRESETS = (lambda self, image: self.steps(image), lambda self, *inputs: self.steps(*inputs))
@@ -86,17 +92,22 @@ def _new_table(steps: list[Any], mode: str, keys: list[Any]) -> Table | None:
     torch, (width, height) = sys.modules["torch"], RAMP_SIZE
     if not all(_is_torchvisions(function) for key in keys for function in key[1]):
         return None
-    result = sys.modules["PIL.Image"].frombytes("L", RAMP_SIZE, bytes(range(width)) * height).convert(mode)
+    image, channels = sys.modules["PIL.Image"], len(mode)
+    noise = np.random.default_rng(0).integers(0, 256, (5, 7, channels), np.uint8)
     try:
-        for step in steps:
-            result = step(result)
+        result = _in_turn(steps, image.frombytes("L", RAMP_SIZE, bytes(range(width)) * height).convert(mode))
+        expected = _in_turn(steps, image.frombytes(mode, (7, 5), noise.tobytes()))
     except Exception:  # the image's own steps raise it again
         return None
-    channels = len(mode)
     layouts = {(1, width * channels, channels): False, (width * height, width, 1): True}
     if result.dtype is not torch.float32 or result.shape != (channels, height, width) or result.stride() not in layouts:
         return None
-    return Table(tensor_bits(result.as_subclass(torch.Tensor))[:, 0].copy(), type(result), layouts[result.stride()])
+    table = Table(tensor_bits(result.as_subclass(torch.Tensor))[:, 0].copy(), type(result), layouts[result.stride()])
+    return table if _seen(_tensor(noise, table)) == _seen(expected) else None
+
+
+def _seen(tensor: Any) -> tuple[Any, ...]:
+    return type(tensor), tensor.stride(), tensor.detach().clone().numpy().tobytes()
 
 
 def _table_of(steps: list[Any], mode: str) -> Table | None:
@@ -148,16 +159,12 @@ def _looked_up(steps: list[Any], name: str, may_wait: bool, image: Any) -> Any:
         return _in_turn(steps, image)
     work.count(name)
     source, torch = view.pixels().array, sys.modules["torch"]
-    if may_wait and table.kind is torch.Tensor and not current.get().verify:
-        return Row(source, table.values, functools.partial(_tensor, source, table))
-    found = _tensor(source, table)
+    row = Row(source, table.values, functools.partial(_tensor, source, table))
     if current.get().verify:
-        seen = [
-            (type(each), each.stride(), each.detach().clone().numpy().tobytes())
-            for each in (found, _in_turn(steps, image))
-        ]
-        work.verify(seen[0] == seen[1], name)
-    return found
+        expected = _seen(_in_turn(steps, image))
+        row.write(written := np.empty(row.shape, np.float32))
+        work.verify(_seen(row.tensor()) == expected and written.tobytes() == expected[2], name)
+    return row if may_wait and table.kind is torch.Tensor else row.tensor()
 
 
 def _steps(steps: Any, may_wait: bool, is_one_input: bool) -> Iterator[Any]:
@@ -206,7 +213,7 @@ def _is_returned_as_a_sample(compose: Any) -> bool:
         if getattr(transform, code.co_names[0]) is not compose:
             return False
         frame = frame.f_back
-    if frame.f_code is not kind.__getitem__.__code__ or not _is_torchvisions(kind.__getitem__):
+    if not _is_torchvisions(kind.__getitem__) or frame.f_code is not kind.__getitem__.__code__:
         return False
     while (caller := (frame := frame.f_back).f_globals.get("__name__")) == "torch.utils.data.dataset":  # Subset's
         pass
@@ -240,6 +247,8 @@ def _learn(classes: Any, functional: Any) -> None:
         for kind in kinds:
             places = [(kind, name) for name in ("__call__", "forward", "transform")]
             places += [(functional, name) for name in _FUNCTIONS.get(kind.__name__, ())]
+            if inner := _INNER_FUNCTIONS.get(kind.__name__):
+                places.append((sys.modules.get(f"torchvision.transforms.{inner[0]}"), inner[1]))
             _methods[kind] = {name for name in dir(kind) if callable(getattr(kind, name, None))} | {
                 "_transformed_types"
             }

@@ -25,7 +25,7 @@ Size = tuple[int, int]
 
 
 def _resized(source: Pixels, size: Size, filter: int) -> Pixels:
-    (height, width, depth), (new_width, new_height) = source.array.shape, size
+    (height, width, depth), (new_width, new_height) = source.array.shape, map(int, size)
     # Pillow 13 filters vertically first where that saves work, which changes the rounding.
     is_vertical_first = pixels.release() >= (13,) and height - new_height > max(0, 2 * (width - new_width))
     array = np.empty((new_height, new_width, 1 if depth == 1 else 4), np.uint8)
@@ -123,7 +123,8 @@ class View:
         return self._replaced(Held(whole._replace(array=whole.array[FLIPS[method]])), "transpose", method)
 
     def is_whole_resize(self, size: Any, filter: Any, box: Any) -> bool:
-        is_plain = len(size) == 2 and all(isinstance(side, int | np.integer) for side in (*size, filter, *box))
+        is_plain = len(size) == 2 and isinstance(box, tuple | list)
+        is_plain = is_plain and all(isinstance(side, int | np.integer) for side in (*size, filter, *box))
         return is_plain and tuple(box) == (0, 0, *self.size) and 0 < min(size) <= max(*size, *self.size) <= LONGEST_SIDE
 
     def resize(self, size: Any, filter: Any, box: Any) -> Any:

@@ -22,11 +22,11 @@ T = TypeVar("T")
 
 
 def _map(function: Callable[[Any], T], chunk: tuple[Any, ...]) -> list[T]:
-    return list(map(function, chunk))
+    return [function(item) for item in chunk]  # `map` would take a StopIteration of the function for the end
 
 
 def _starmap(function: Callable[..., T], chunk: tuple[Any, ...]) -> list[T]:
-    return list(itertools.starmap(function, chunk))
+    return [function(*items) for items in chunk]
 
 
 def _chunks(function: Any, iterable: Iterable[Any], size: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
@@ -36,6 +36,7 @@ def _chunks(function: Any, iterable: Iterable[Any], size: int) -> Iterator[tuple
 
 
 def _terminate(inner: pool.Pool, feeder: Feeder) -> None:
+    inner.is_terminated = True
     inner.abort("it has been terminated", signal.SIGTERM)
     feeder.close()
     if threading.current_thread() is not feeder.thread:
@@ -61,7 +62,7 @@ class Pool(multiprocessing.pool.Pool):
     """
 
     __module__ = "shmstage"
-    _state, _is_terminated = "INIT", False
+    _state = "INIT"
 
     def __init__(
         self,
@@ -141,16 +142,16 @@ class Pool(multiprocessing.pool.Pool):
             result.set_length(0)
             return result
         size = -(-len(items) // (4 * self._processes)) if chunksize is None else arguments.count("chunksize", chunksize)
-        self._feeder.add(result, _starmap if mapper.__name__ == "starmapstar" else _map, _chunks(func, items, size))
+        self._feeder.add((result, _starmap if mapper.__name__ == "starmapstar" else _map, _chunks(func, items, size)))
         return result
 
     def _imap(self, function: Callable[[S], T], iterable: Iterable[S], chunksize: int, *, is_ordered: bool) -> Any:
         self._check_running()
         size, results = arguments.count("chunksize", chunksize), Results[Any](self, is_ordered)
         if size > 1:
-            self._feeder.add(results, _map, _chunks(function, iterable, size))
+            self._feeder.add((results, _map, _chunks(function, iterable, size)))
             return (item for chunk in results for item in chunk)
-        self._feeder.add(results, function, (item for items in [iterable] for item in zip(items, strict=True)))
+        self._feeder.add((results, function, (item for items in [iterable] for item in zip(items, strict=True))))
         return results
 
     def imap(self, func: Callable[[S], T], iterable: Iterable[S], chunksize: int | None = 1) -> Results[T]:
@@ -169,7 +170,7 @@ class Pool(multiprocessing.pool.Pool):
 
     def terminate(self) -> None:
         """Send each worker SIGTERM, and wait for it. Unfinished tasks fail, with no callback."""
-        self._state, self._is_terminated = "TERMINATE", True
+        self._state = "TERMINATE"
         _terminate(self._inner, self._feeder)
         self._terminate.cancel()
 
@@ -179,5 +180,5 @@ class Pool(multiprocessing.pool.Pool):
             raise ValueError("Pool is still running")
         self._feeder.close()  # in case Ctrl-C has cut `close` short
         self._inner.join()
-        if not self._is_terminated and threading.current_thread() is not self._inner.thread:
+        if not self._inner.is_terminated and threading.current_thread() is not self._inner.thread:
             self._feeder.thread.join()

@@ -69,6 +69,7 @@ class Pool:
     Attributes:
         is_closing: It has been asked to take no more tasks, and to end once it has done those that it has.
         broken: Why it is to end early, or None.
+        is_terminated: The program has ended it, and wants no more callbacks.
     """
 
     def __init__(
@@ -81,12 +82,14 @@ class Pool:
         self.shared: messages.SharedArguments | None = None
         self.pending: dict[int, Task] = {}  # by key. Only the thread takes out one whose `submit` has returned.
         self._keys, self._sent_bytes, self._freed_bytes = itertools.count(1), 0, 0
+        self._being_sent: set[int] = set()  # keys that are in `pending`, and perhaps not yet in the map
+        self._stalled_at = -1  # the freed bytes when `submit` last ran out of patience
         # Requests to the thread.
-        self.is_closing = self._is_idle = False
+        self.is_closing = self.is_terminated = self._is_idle = False
         self.broken: str | None = None
         self._signal = signal.SIGKILL
         self._withdrawn: collections.deque[Task] = collections.deque()  # or about to be
-        self._to_kill: collections.deque[tuple[Task, BaseException]] = collections.deque()
+        self._to_kill: dict[Task, BaseException] = {}
         self._waiting_for_room: collections.deque[tuple[int, int, threading.Event]] = collections.deque()
         # The start and the end.
         self._starting, self._is_started = threading.RLock(), False
@@ -106,7 +109,7 @@ class Pool:
                 return
             try:
                 supervisor = self.supervisor or self._open()
-                wanted = self.count if supervisor.is_forking or all_workers else min(len(self.pending) + 1, self.count)
+                wanted = self.count if supervisor.is_forking or all_workers else min(len(self.pending) or 1, self.count)
                 while (number := len(supervisor.children)) < wanted:
                     supervisor.start(number)
                 supervisor.prepare_replacements()
@@ -152,7 +155,7 @@ class Pool:
             self.start()
         self._require_open()
         if self._sent_bytes - self._freed_bytes > MOST_STAGED_BYTES and threading.current_thread() is not self.thread:
-            self.wait_for_room(1 << 62, MOST_STAGED_BYTES, PATIENCE)
+            self._wait_for_bytes()
         try:
             arrays = codec.pack(call, self._pickler)
             places, stored = self.shared.set_apart(arrays) if self.shared else (messages.NOTHING, None)
@@ -162,6 +165,7 @@ class Pool:
         arrays.append(places)
         try:
             self._sent_bytes += task.nbytes
+            self._being_sent.add(task.key)
             self.pending[task.key] = task
             self._require_open()  # again, as the thread first reads the requests and then `pending`
             self._tasks._core.put_key(task.key, arrays, None, None)
@@ -175,6 +179,16 @@ class Pool:
             if is_ours:
                 self._require_open()
                 task.settle(None, error)
+        finally:
+            self._being_sent.discard(task.key)
+        if not self._is_started:
+            self.start()
+
+    def _wait_for_bytes(self) -> None:
+        if self._stalled_at != self._freed_bytes:
+            self.wait_for_room(1 << 62, MOST_STAGED_BYTES, PATIENCE)
+            if not self._has_room(1 << 62, MOST_STAGED_BYTES):
+                self._stalled_at = self._freed_bytes
 
     def _take(self, key: int) -> Task | None:
         if task := self.pending.pop(key, None):
@@ -213,7 +227,7 @@ class Pool:
 
     def kill(self, task: Task, error: BaseException) -> None:
         """Has a task fail with this error, and its worker replaced, unless its result comes first."""
-        self._to_kill.append((task, error))
+        self._to_kill.setdefault(task, error)
         if threading.current_thread() is not self.thread:
             return self._wake()
         while self.supervisor and task.key in self.pending and not self.broken:  # in a callback
@@ -364,9 +378,9 @@ class Pool:
             if task := self.pending.get(key):
                 text = f"this task took longer than task_timeout={self._timeout:g} s. Its worker has been replaced."
                 self._end_task(supervisor, task, DeadlineExceededError(text))
-        for _ in range(len(self._to_kill)):
-            if self._to_kill and not self._end_task(supervisor, *(request := self._to_kill.popleft())):
-                self._to_kill.append(request)
+        for task, error in self._to_kill.copy().items():
+            if self._end_task(supervisor, task, error):
+                self._to_kill.pop(task, None)
         while self._withdrawn:
             self._in_doubt.append(self._withdrawn.popleft())
         for doubted in self._in_doubt.copy():
@@ -382,8 +396,8 @@ class Pool:
 
     def _end_if_withdrawn(self, task: Task) -> None:
         """Ends a task as cancelled if it has left the map with no reply. A reply is put before its task goes."""
-        is_gone = task.key in self.pending and self._tasks._core.key_state(task.key, CHECK_SECONDS) is None
-        if is_gone and not self._has_reply(task):
+        is_sent = task.key in self.pending and task.key not in self._being_sent
+        if is_sent and self._tasks._core.key_state(task.key, CHECK_SECONDS) is None and not self._has_reply(task):
             self._settle(task)
 
     def _has_reply(self, task: Task) -> bool:

@@ -66,7 +66,7 @@ class AsyncResult(multiprocessing.pool.AsyncResult[T]):
         try:
             if self._error is None:
                 self._value = list(itertools.chain.from_iterable(parts)) if self._is_map else parts[0]
-            if parts and (callback := self._callbacks[self._error is not None]) and not self._pool._is_terminated:
+            if parts and (callback := self._callbacks[self._error is not None]) and not self._pool._inner.is_terminated:
                 callback(self._value if self._error is None else self._error)
         except Exception:
             logging.getLogger("multiprocessing").exception("exception calling callback for %r", self)
@@ -100,7 +100,7 @@ class Results(multiprocessing.pool.IMapIterator, Iterator[T]):  # type: ignore[t
     def __init__(self, pool: Any, is_ordered: bool) -> None:
         self._pool, self._is_ordered = pool, is_ordered
         self.ready: collections.deque[tuple[Any, BaseException | None]] = collections.deque()
-        self.on_reading: Callable[[], None] | None = None  # is called once when few are left
+        self.on_reading: Callable[[], None] | None = None  # is called while few are left
         self.is_being_read = False
         self._early: dict[int, tuple[Any, BaseException | None]] = {}
         self._count, self._length, self._readers = 0, -1, 0
@@ -142,8 +142,7 @@ class Results(multiprocessing.pool.IMapIterator, Iterator[T]):  # type: ignore[t
                 if not self.ready:
                     raise StopIteration
             result, error = self.ready.popleft()
-        if self.on_reading and len(self.ready) < UNREAD_RESULTS // 2:
-            resume, self.on_reading = self.on_reading, None
+        if (resume := self.on_reading) and len(self.ready) < UNREAD_RESULTS // 2:
             resume()
         if error is not None:
             raise error

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -91,14 +92,13 @@ class _Worker:
         status, number = self._status, self._number
         status.tasks[number] = status.timed[number] = key
         try:
-            try:
-                result = self._call(*self._unpacked(arrays))
-            finally:
-                if os.getpid() != pid:  # the task has forked, and this is its child
-                    os._exit(0)
-                status.timed[number] = 0
+            result = self._call(*self._unpacked(arrays))
         except self._job.caught as error:
+            if os.getpid() != pid:  # the task has forked, and this is its child
+                raise
             return self._fail(key, messages.RAISED, error)
+        if os.getpid() != pid:
+            sys.exit()
         try:
             self.reply(key, messages.RETURNED, result)
         except self._job.caught as error:
@@ -118,6 +118,7 @@ class _Worker:
         arrays = codec.pack(value, self._pickler)
         self._trailer[0], self._trailer[1] = key, outcome
         arrays.append(self._trailer)
+        self._status.timed[self._number] = 0  # only now, since pickling runs the user's code too
         self._channels.replies._core.put(arrays, None)
 
 

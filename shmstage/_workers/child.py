@@ -40,7 +40,7 @@ class Child:
         _processes.add(process)
 
     def has_ended(self, timeout: float | None = 0) -> bool:
-        return self._is_reaped or self.line.fileno() < 0 or bool(lifeline.ready([self.line.fileno()], timeout))
+        return self._is_reaped or (fd := self.line.fileno()) < 0 or bool(lifeline.ready([fd], timeout))
 
     def kill(self, number: int = signal.SIGKILL) -> None:
         if not self.has_ended():
@@ -78,6 +78,7 @@ class Child:
             self.kill()
             self.has_ended(EXIT_SECONDS)
         self.exit_code()
+        self.line.close()
 
     def describe_exit(self) -> str:
         return "has died" if (code := self.exit_code()) is None else describe_exit(code)

@@ -36,11 +36,13 @@ class Death(NamedTuple):
 
 
 def can_start_workers(context: Any) -> bool:
-    """Whether this context is multiprocessing's own.
+    """Whether this context's processes are multiprocessing's own, or of a subclass that starts them the same way.
 
     Other libraries' have threads, or start workers in ways of their own.
     """
-    return context is None or context.Process.__module__.startswith("multiprocessing.")
+    if context is None:
+        return True
+    return str(getattr(getattr(context.Process, "_Popen", None), "__module__", "")).startswith("multiprocessing.")
 
 
 class Supervisor:
@@ -136,6 +138,8 @@ class Supervisor:
 
     def dead(self, timeout: float | None = 0, *also: int) -> list[int]:
         """The workers that have ended. It waits so long for one, or for one of these descriptors to be readable."""
+        if closed := [number for number, child in enumerate(self.children) if child.line.fileno() < 0]:
+            return closed  # their replacements could not be started
         lines = {child.line.fileno(): number for number, child in enumerate(self.children)}
         return sorted(lines[fd] for fd in lifeline.ready([*lines, *also], timeout) if fd in lines)
 

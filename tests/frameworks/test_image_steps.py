@@ -93,6 +93,13 @@ def test_a_subclass_a_hook_a_patch_and_an_unknown_release_get_torchvisions_own_c
     with monkeypatch.context() as patch:
         patch.setattr(transforms.functional, "normalize", lambda tensor, *_: tensor - tensor.mean())
         assert "patched" in left_alone(compose())
+    with monkeypatch.context() as patch:
+        patch.setattr(transforms._functional_tensor, "normalize", lambda tensor, **_: tensor - tensor.mean())
+        assert "patched" in left_alone(compose())
+    with monkeypatch.context() as patch:  # which nothing watches, and which a grey ramp cannot show
+        patch.setattr(torch.Tensor, "contiguous", lambda tensor, same=torch.Tensor.contiguous: same(tensor).flip(0))
+        assert "patched" in left_alone(transforms.Compose([transforms.ToTensor(), transforms.Normalize(0, 77)]))
+    assert not left_alone(compose())
     monkeypatch.setattr(torchvision_steps, "KNOWN_RELEASES", ())
     assert "not a tested release" in left_alone(compose())
 

@@ -18,7 +18,7 @@ shmstage.joblib.register()
 def _end_workers():
     yield
     if shmstage.joblib._reused:
-        shmstage.joblib._reused[1].close(), shmstage.joblib._reused[1].join()
+        shmstage.joblib._reused.pool.close(), shmstage.joblib._reused.pool.join()
     joblib.externals.loky.backend.resource_tracker._resource_tracker._stop()
 
 
@@ -64,7 +64,7 @@ def test_a_large_array_is_sent_once_unless_it_changes_and_each_task_has_its_own(
 
     array = np.ones(1 << 18)
     totals = Parallel(2, backend="shmstage", batch_size=1, pre_dispatch=1)(calls())
-    shared = shmstage.joblib._reused[1].shared.arrays
+    shared = shmstage.joblib._reused.pool.shared.arrays
     assert set(totals) == {1 << 18, 1 << 19} and shared.stats().total_in == 2 and not shared.size()
 
 
@@ -73,3 +73,16 @@ def test_it_takes_max_attempts_and_task_timeout(tmp_path):
         assert Parallel()([delayed(tasks.die_once)(tmp_path / "died")]) == ["again"]
     with joblib.parallel_config("shmstage", n_jobs=2, task_timeout=0.1), pytest.raises(shmstage.DeadlineExceededError):
         Parallel()([delayed(time.sleep)(600)])
+
+
+def test_calls_under_one_config_keep_their_own_pools_and_errors(tmp_path):
+    with joblib.parallel_config("shmstage"):
+        calls = (delayed(tasks.wait_for)(tmp_path / "gate", number) for number in range(9))
+        slow = Parallel(2, return_as="generator", pre_dispatch=2, batch_size=1)(calls)
+        first = shmstage.joblib._reused.pool
+        with pytest.raises(KeyError):
+            Parallel(3)([delayed(tasks.fail)(KeyError())])
+        assert not first.is_closing
+        (tmp_path / "gate").touch()
+        assert list(slow) == list(range(9))
+    first.join()

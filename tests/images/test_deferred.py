@@ -249,9 +249,48 @@ def test_outside_a_read_pillow_is_as_it_was_and_nothing_imports_it():
         assert not {"PIL", "cv2", "torch", "torchvision"} & sys.modules.keys()
         from PIL import Image, ImageFile
         from tests.images.test_deferred import Calls, resized
-        def methods(): return [vars(kind).copy() | {"_im": 0} for kind in (Image.Image, ImageFile.ImageFile)]
+        for_deferred_images = dict.fromkeys(["_im", "im", "close"])  # which outlive a read
+        def methods(): return [vars(kind).copy() | for_deferred_images for kind in (Image.Image, ImageFile.ImageFile)]
         before = methods()
         for _ in shmstage.Loader(Calls(resized, 2), None):
             assert methods() == before
     """
     run_script(code)
+
+
+@pytest.mark.parametrize("shrink", [lambda image: image.thumbnail((9, 9)), lambda image: image.close()])
+def test_an_image_that_gets_another_core_lets_go_of_its_pixels(shrink):
+    random_image("RGB", (1000, 1000), 0).save(file := io.BytesIO(), "JPEG")
+
+    def steps():
+        shrink(image := Image.open(io.BytesIO(file.getvalue())).convert("RGB"))
+        return image
+
+    tracemalloc.start()
+    try:
+        images = Reading(fast_images=True).call(lambda: [steps() for _ in range(3)])
+        assert len(images) == 3 and tracemalloc.get_traced_memory()[0] < 2_000_000
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("size", [np.array((224, 224), np.uint16), np.array((224, 224), np.uint8), (True, True)])
+def test_a_size_may_be_of_any_type_of_integer(size):
+    def steps():
+        return random_image("RGB", (100, 400), 0).resize(size, 2).tobytes()
+
+    assert outcome(Reading(fast_images=True).call, steps) == outcome(steps)
+
+
+def test_a_damaged_file_that_is_decoded_after_a_kept_resize_has_pillows_pixels():
+    """What libjpeg makes of damage depends on where Pillow's reads of 64 KiB end."""
+    random_image("RGB", (400, 300), 0).save(file := io.BytesIO(), "JPEG", quality=95)
+    reading = Reading(CachedDataset([], 0)._store, True)
+    for start in range(65079, 65500, 40):
+        (data := bytearray(file.getvalue()))[start : start + 16] = b"\xff\xff\x00\x01" * 4
+
+        def steps(size, data=bytes(data)):
+            return Image.open(io.BytesIO(data)).resize(size).tobytes()
+
+        for size in ((32, 32), (200, 200), (32, 32)):
+            assert reading.call(steps, size) == steps(size)

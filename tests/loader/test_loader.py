@@ -15,8 +15,7 @@ import pytest
 
 import shmstage
 from shmstage import Loader
-from shmstage._loader.workers import pool
-from shmstage._workers import inside
+from shmstage._workers import supervisor
 from tests.helpers import START_METHODS, is_gone, kill, run_script, start_script, wait_for_waiters, wait_until
 from tests.loader.datasets import Buckets, Counting, Cursed, Noisy, Pids, plain
 
@@ -24,7 +23,7 @@ from tests.loader.datasets import Buckets, Counting, Cursed, Noisy, Pids, plain
 @pytest.fixture
 def impatient(monkeypatch):
     """For tests that leave a worker hanging."""
-    monkeypatch.setattr(inside, "TIME_TO_EXIT", 0.1)
+    monkeypatch.setattr(supervisor, "TIME_TO_EXIT", 0.1)
 
 
 def seeded(dataset=None, **options):
@@ -224,8 +223,8 @@ def test_a_replacement_starts_only_once_the_lost_task_is_first_in_line(monkeypat
         time.sleep(0.3)
         return process
 
-    start = pool.Pool._start
-    monkeypatch.setattr(pool.Pool, "_start", eager_start)
+    start = supervisor.Supervisor.start
+    monkeypatch.setattr(supervisor.Supervisor, "start", eager_start)
     (tmp_path / "once").touch()
     loader = Loader(Cursed("kill", tmp_path), num_workers=2, prefetch_factor=4, memory_limit=600, timeout=10)
     with pytest.warns(RuntimeWarning, match="replaced"):

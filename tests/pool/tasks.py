@@ -58,3 +58,25 @@ def set_limit(*arguments):
 
 def allocate(nbytes):
     return len(bytes(nbytes))
+
+
+def fork_and_exit(code):
+    if not (pid := os.fork()):
+        raise SystemExit(code)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+class SlowToPickle:
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def __reduce__(self):
+        time.sleep(self.seconds)
+        return int, ()
+
+
+def meet(folder, count, _=None):
+    """Returns once so many processes are in this function."""
+    Path(folder, str(os.getpid())).touch()
+    while len(os.listdir(folder)) < count:
+        time.sleep(0.002)

@@ -432,3 +432,9 @@ def test_one_that_was_made_before_a_fork_works_in_the_child(kind):
 
     executor = kind(1)
     assert Child(job).result()
+
+
+def test_threads_that_submit_at_once_each_get_a_spawned_worker(tmp_path):
+    with shmstage.ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as executor:
+        calls = [in_thread(executor.submit, tasks.meet, tmp_path, 2, tasks.SlowToPickle(0.3)) for _ in range(2)]
+        assert [call.result().result() for call in calls] == [None, None]

@@ -119,11 +119,43 @@ def test_terminate_fails_what_is_unfinished_and_a_forked_child_is_refused(gate):
     assert all(raises(RuntimeError, each.get) for each in waiting) and not called
 
 
-def test_imap_stays_only_so_far_ahead_of_its_reader_and_other_maps_go_on():
+def test_imap_stays_only_so_far_ahead_of_its_reader():
     with shmstage.Pool(2) as pool:
         found = pool.imap(abs, numbers := itertools.count())
         assert next(found) == 0
-        assert pool.map(abs, [-1]) == [1]
-        ahead = next(numbers)
-        assert pool.map(abs, [-1]) == [1] and next(numbers) == ahead + 1
+        wait_until(lambda: found.on_reading and not pool._inner.pending)
+        assert (ahead := next(numbers)) == len(found.ready) + 1
         assert len(list(itertools.islice(found, ahead + 3 * feeder.AHEAD_TASKS))) > results.UNREAD_RESULTS
+
+
+def test_a_map_may_read_another_whose_reader_had_fallen_behind(kind):
+    with kind(2) as pool:
+        next(rows := pool.imap(abs, range(4000)))
+        wait_until(lambda: len(getattr(rows, "ready", None) or rows._items) > results.UNREAD_RESULTS)
+        assert list(pool.imap(abs, rows)) == list(range(1, 4000))
+
+
+def test_a_tasks_forked_child_has_its_own_exit_code(kind):
+    with kind(1) as pool:
+        assert pool.apply(tasks.fork_and_exit, [3]) == 3
+
+
+class NoDaemon(multiprocessing.get_context("fork").Process):
+    daemon = property(lambda self: False, lambda self, value: None)
+
+
+def test_a_context_may_make_workers_that_can_have_children(kind):
+    context = type("Context", (multiprocessing.context.ForkContext,), {"Process": NoDaemon})()
+    with kind(1, context=context) as pool:
+        assert pool.apply(tasks.start_a_child) == 0
+
+
+def test_neither_stop_iteration_nor_exit_passes_for_the_end_of_a_map():
+    with shmstage.Pool(1) as pool:
+        assert raises(StopIteration, pool.map, next, [iter([1]), iter([]), iter([2])], 3)
+        assert raises(SystemExit, list, pool.imap(abs, map(tasks.fail, [SystemExit()])))
+
+
+def test_the_time_limit_covers_the_pickling_of_a_result():
+    with shmstage.Pool(1, task_timeout=0.1) as pool:
+        assert raises(shmstage.DeadlineExceededError, pool.apply, tasks.SlowToPickle, [600])

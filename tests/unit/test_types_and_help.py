@@ -81,6 +81,7 @@ def test_help_explains_every_argument_field_and_method(kind):
         names += [*Options.__annotations__, "Lifetime"]
     assert [name for name in names if name[0] != "_" and not re.search(rf"\b{name}:", kind.__doc__)] == []
     members = inspect.getmembers(kind, lambda each: inspect.isroutine(each) or isinstance(each, property))
+    members = [(name, member) for name, member in members if name != "Process"]  # the standard Pool's own
     assert [name for name, member in members if not name.startswith("_") and not inspect.getdoc(member)] == []
 
 
