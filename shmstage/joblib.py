@@ -88,7 +88,7 @@ class _Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[m
         self.parallel = parallel
         return count
 
-    def _pool(self, parallel: Any) -> pool.Pool:
+    def _pool_of(self, parallel: Any) -> pool.Pool:
         """This call's pool. It is that of the last call, if that fits."""
         global _reused
         settings, workers = self._settings[parallel], self._workers.get(parallel, _reused)
@@ -99,7 +99,7 @@ class _Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[m
 
     def submit(self, func: Callable[[], Any], callback: Callable[[Any], object] | None = None) -> Future[Any]:
         parallel = getattr(callback, "parallel", self.parallel)
-        future: Future[Any] = Future(workers := self._pool(parallel))
+        future: Future[Any] = Future(workers := self._pool_of(parallel))
         workers.start(all_workers=True)
         workers.submit(future, (func, (), {}))
         self._futures[future] = parallel
