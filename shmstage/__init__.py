@@ -1,7 +1,7 @@
 """Move tensors between processes through named shared memory.
 
 To load training data faster: Loader, shmstage.torch.DataLoader, CachedDataset, memoize, SharedList and LengthBatches.
-To pass data between programs: StagingArea, FIFOQueue, PaddingFIFOQueue, MapStagingArea, Broadcast and Queue.
+To pass data between programs: StagingArea, FIFOQueue, PaddingFIFOQueue, MapStagingArea, Broadcast, Queue, SharedArray.
 To work in parallel: ProcessPoolExecutor, Pool, shmstage.joblib, Service and JoinableQueue.
 For TensorFlow's staging and infeed ops: shmstage.ops and DeviceEmulator.
 """
@@ -35,6 +35,7 @@ from shmstage._containers.lease import Lease
 from shmstage._containers.map import MapStagingArea
 from shmstage._containers.objects import Queue
 from shmstage._containers.reservation import Reservation
+from shmstage._containers.shared_array import SharedArray
 from shmstage._containers.staging import StagingArea
 from shmstage._containers.waiting import wait
 from shmstage._device.device import current_ordinal
@@ -75,6 +76,7 @@ __all__ = [
     "Reservation",
     "ResourceExhaustedError",
     "Service",
+    "SharedArray",
     "SharedList",
     "StagingArea",
     "Subscription",

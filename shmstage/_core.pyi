@@ -9,6 +9,10 @@ FEATURE_WHOLE_KEYS: int
 FEATURE_BROADCAST: int
 FEATURE_FAST_PATH: int
 FEATURE_MARKS: int
+FEATURE_DROPS_OLDEST: int
+FEATURE_DEPTH: int
+FEATURE_ARRAY: int
+FEATURE_UNTIL_EMPTY: int
 KNOWN_FEATURES: int
 LINE: int
 HEADER_BYTES: int
@@ -41,6 +45,7 @@ TICKET_CONSUMER: int
 TICKET_LAST_CONSUMER: int
 WANT_ANY: int
 WANT_LATEST: int
+WANT_DEPTH: int
 ENDED_WELL: int
 BEGAN_CLOSED: int
 AS_ARRAY: int
@@ -61,6 +66,7 @@ ST_NO_ACCESS: int
 ST_FORKED: int
 ST_NO_CONSUMER: int
 ST_TOO_OLD: int
+ST_NO_DESCRIPTOR: int
 ST_SETTLED: int
 ST_INHERITED: int
 ST_UNSUBSCRIBED: int
@@ -164,6 +170,7 @@ class Handle:
     fd: int
     unlinked: bool
     role_word: int
+    ignores_lost: bool  # to its calls, a lost producer is one that has finished
     is_patient: bool  # its calls go on waiting when a producer or consumer is lost
     receipts: list[Receipt] | None  # each read that removes something adds one
     def __init__(self, fd: int, callbacks: Callbacks | None, /) -> None:
@@ -197,7 +204,7 @@ class Handle:
     ) -> _L: ...
 
     # For a broadcast, with the inserts of a ring.
-    def subscribe(self, latest: bool, patience: _Patience, /) -> Subscription: ...
+    def subscribe(self, latest: bool, depth: int, patience: _Patience, /) -> Subscription: ...
     def get_next(self, subscription: Subscription, copy: bool | None, patience: _Patience, /) -> Any: ...
 
     # For keys. With indices, a read gives a tuple of just those components.

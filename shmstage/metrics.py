@@ -39,6 +39,7 @@ _COUNTERS: dict[str, tuple[str, _Reading]] = {
     "put_bytes": ("Bytes that have been put.", attrgetter("bytes_in")),
     "delivered_elements": ("Elements that have been read or leased.", lambda info: info.total_out + info.redelivered),
     "redelivered_elements": ("Elements that leases have given back.", attrgetter("redelivered")),
+    "dropped_elements": ("Elements that inserts have dropped, to make room.", attrgetter("dropped")),
     "producer_blocked_seconds": ("Time that calls have waited for room.", attrgetter("producer_blocked_seconds")),
     "consumer_blocked_seconds": ("Time that calls have waited for elements.", attrgetter("consumer_blocked_seconds")),
     "peers_died": ("Handles whose process ended without its exit handlers.", attrgetter("peers_died")),
@@ -63,13 +64,12 @@ class Collector(registry.Collector):
 
     def __init__(self, container: str | None = None) -> None:
         self._container = None if container is None else names.checked_name("container", container)
-        self._highest: dict[tuple[str, ...], dict[str, float]] = {}
+        self._highest: dict[str, dict[str, float]] = {}
 
     def collect(self) -> Iterator[Metric]:
         """Look at each container once, and yield the metric families."""
         found, unreadable = listing.survey(self._container)
-        counts = {_labels(info): self._counts(info) for info in found}
-        self._highest = counts
+        counts = self._highest = {info.id: self._counts(info) for info in found}
         for name, (text, read) in _GAUGES.items():
             gauge = GaugeMetricFamily(f"shmstage_{name}", text, labels=_LABELS)
             for info in found:
@@ -78,14 +78,12 @@ class Collector(registry.Collector):
             yield gauge
         for name, (text, _) in _COUNTERS.items():
             counter = CounterMetricFamily(f"shmstage_{name}", text, labels=_LABELS)
-            for labels, values in counts.items():
-                counter.add_metric(labels, values[name])
+            for info in found:
+                counter.add_metric(_labels(info), counts[info.id][name])
             yield counter
         yield GaugeMetricFamily("shmstage_damaged_containers", "Containers that cannot be opened.", len(unreadable))
 
     def _counts(self, info: ContainerInfo) -> dict[str, float]:
         """A container's counters. A look without the lock may err low, which Prometheus would take for a restart."""
-        earlier = self._highest.get(_labels(info), {})
-        if info.total_in < earlier.get("put_elements", 0):  # a new container has the name
-            earlier = {}
+        earlier = self._highest.get(info.id, {})
         return {name: max(read(info) or 0, earlier.get(name, 0)) for name, (_, read) in _COUNTERS.items()}

@@ -23,6 +23,7 @@ from shmstage._broker.description import Description
 from shmstage._broker.kinds import Kind
 from shmstage._containers.base import Container
 from shmstage._containers.internals import Internals
+from shmstage._containers.shared_array import SharedArray
 from shmstage._ray import refusals
 from shmstage._ray.gateway import Express, Gateway
 from shmstage._ray.link import Actors, Link
@@ -84,6 +85,8 @@ def expose(container: Any) -> Any:
     """
     if isinstance(container, _Exposed):
         return container
+    if isinstance(container, SharedArray):
+        raise InvalidArgumentError("a SharedArray is one host's memory. Attach to it by name there, or use ray.put.")
     if not isinstance(container, Container):
         raise refuse("container", container, "a shmstage container")
     pickled, description = cloudpickle.dumps(container), Internals(container).description

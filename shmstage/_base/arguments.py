@@ -1,18 +1,21 @@
 """Checks of plain arguments: counts, sizes, flags and timeouts."""
 
+import inspect
 import numbers
 import operator
 import os
 import re
 import reprlib
 import time
+from collections.abc import Callable, Mapping
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from shmstage._base.errors import InvalidArgumentError
 
+F = TypeVar("F", bound=Callable[..., Any])
 INT64_MAX = 2**63 - 1
 MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
@@ -89,3 +92,20 @@ def show_bytes(count: float) -> str:
 def printable(value: object) -> str:
     """The value's text, with control characters escaped."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
+
+
+def spelled_out(keywords: type, defaults: Mapping[str, Any]) -> Callable[[F], F]:
+    """Has `help()` show a function's `**options` one by one. `keywords` is their TypedDict."""
+
+    def decorate(function: F) -> F:
+        own = inspect.signature(function)
+        parameters = [each for each in own.parameters.values() if each.kind is not each.VAR_KEYWORD]
+        parameters += [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=defaults[name])
+            for name in keywords.__annotations__
+            if name not in own.parameters
+        ]
+        vars(function)["__signature__"] = own.replace(parameters=parameters)
+        return function
+
+    return decorate

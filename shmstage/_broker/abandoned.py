@@ -22,7 +22,10 @@ def clean_up(fd: int, description: Description) -> None:
 
 
 def _is_over(description: Description, core: _core.Handle) -> bool:
-    """Whether a container with no process left is to go. It is temporary, or a reader has been told of its end."""
+    """Whether a container with no process left is to go.
+
+    It is temporary; or it is empty, and an op has created it or a reader has been told of its end.
+    """
     if core.unlinked:
         return True
     for _ in files.pauses(LOCK_PATIENCE):  # a process that has detached still takes the lock to drop an array
@@ -30,6 +33,8 @@ def _is_over(description: Description, core: _core.Handle) -> bool:
             break
     if description.temporary:
         return not seen.awaits_first_reader(description.kind)
+    if description.until_empty and (seen.incomplete or seen.awaits_first_reader(description.kind)):
+        return False
     return not seen.unread(description.kind) and not seen.lock_holder
 
 
@@ -46,7 +51,7 @@ def remove_if_abandoned(address: Address, namespace: str | None = None) -> bool:
             return False
         glance = core.snapshot(True)
         may_be_finished = description.until_finished and glance["marks"] & _core.MARK_END_TOLD
-        if not (core.unlinked or description.temporary or may_be_finished):
+        if not (core.unlinked or description.temporary or description.until_empty or may_be_finished):
             return False
         if glance["lock_holder"]:
             clean_up(fd, description)  # or its counts may be those of a transaction that is yet to be undone

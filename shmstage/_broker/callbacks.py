@@ -11,7 +11,7 @@ from shmstage._base import arguments
 from shmstage._base.errors import DeadlineExceededError, InvalidArgumentError, ResourceExhaustedError, warn_caller
 from shmstage._broker import messages
 from shmstage._broker.description import Description
-from shmstage._broker.info import Snapshot, Want
+from shmstage._broker.info import Snapshot, Want, traceback_of
 from shmstage._schema import dtypes, elements, strings
 from shmstage._schema.schema import Schema
 
@@ -28,6 +28,7 @@ class Callbacks:
         self.schema = Schema.from_json(description.schema)
         self.unlinked_here = False
         self.has_counted_producers = False
+        self._warned_of: set[tuple[int, int]] = set()
         self.on_wait: Callable[[_core.Handle, float], None] | None = None
 
     def labelled(self, check: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
@@ -99,7 +100,21 @@ class Callbacks:
             "Call ack() or abort() on each lease, or use it in a `with` block."
         )
 
+    def warn_of_lost_producers(self, core: _core.Handle) -> None:
+        """Warns of each once, for a handle that ignores them."""
+        for lost in (seen := Snapshot.of(core)).of_kind(_core.TICKET_LOST):
+            if (lost.owner, lost.since_ns) not in self._warned_of:
+                self._warned_of.add((lost.owner, lost.since_ns))
+                text = traceback_of(lost, core).decode(errors="replace").strip().rpartition("\n")[2]
+                outcome = f"failed with {text}" if text else "died"
+                self._warn(f"a producer (pid {lost.pid}) {outcome}. It counts as one that has finished.")
+        while len(self._warned_of) < seen.producers_ended() - seen.producers_done:
+            self._warned_of.add((0, len(self._warned_of)))
+            self._warn("a producer was lost, and another has begun since. It counts as one that has finished.")
+
     def still_waiting(self, core: _core.Handle, ticket_kind: int, seconds: float) -> None:
+        if core.ignores_lost and ticket_kind != _core.TICKET_WRITER:
+            self.warn_of_lost_producers(core)
         if self.on_wait:
             self.on_wait(core, seconds)
         expected = self.description.producers
@@ -116,6 +131,8 @@ class Callbacks:
             )
 
     def not_there_yet(self, wanted: int, leased: int, size: int) -> Exception:
+        if self.description.kind.is_broadcast:
+            return DeadlineExceededError(f"{self.description.label}: timed out waiting for a further element.")
         return DeadlineExceededError(messages.not_there_yet(self.description.label, wanted, leased, size))
 
     def error(
@@ -128,4 +145,6 @@ class Callbacks:
     ) -> Exception:
         if status == _core.ST_DETACHED and self.unlinked_here:
             status = _core.ST_UNLINKED
+        if core.ignores_lost and status in (_core.ST_END, _core.ST_TIMEOUT):
+            self.warn_of_lost_producers(core)
         return messages.explain(self.description, self.path, core, status, detail, problem, Want(*want))

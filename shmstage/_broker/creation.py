@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from shmstage import _core
 from shmstage._base.arguments import MEMORY_BYTES
 from shmstage._base.memory_file import create_memory_file
-from shmstage._broker import files, identity, shm
+from shmstage._broker import array_file, files, identity, kinds, shm
 from shmstage._broker.description import Description
 from shmstage._broker.messages import no_room
 from shmstage._broker.names import Address
@@ -72,6 +72,11 @@ def _address_range(fd: int, description: Description) -> int:
     return max(size, SMALLEST_RANGE) // SMALLEST_RANGE * SMALLEST_RANGE
 
 
+def _allocate_array(description: Description, address: Address | None, fd: int) -> None:
+    if not array_file.allocate(fd, schema := Schema.from_json(description.schema)):
+        raise no_room(description, fd, address and address.path, array_file.nbytes(schema), 0)
+
+
 def _remove_scratch(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         shm.unlink(path)
@@ -94,7 +99,7 @@ def formatted(description: Description, address: Address | None, mode: int, addr
             fd,
             description.encode(),
             address_range=address_range,
-            features=description.kind.features_when_new,
+            features=description.kind.features_when_new | description.chosen_features,
             capacity=description.capacity,
             memory_limit=description.memory_limit,
             producers=description.producers,
@@ -102,6 +107,8 @@ def formatted(description: Description, address: Address | None, mode: int, addr
             key_components=description.key_components,
         ):
             raise no_room(description, fd, address and address.path, lacking, address_range)
+        if description.kind is kinds.SHARED_ARRAY:
+            _allocate_array(description, address, fd)
         yield fd
 
 

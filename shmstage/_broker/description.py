@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import os
 from typing import Any, NamedTuple
 
+from shmstage import _core
 from shmstage._base.errors import DataLossError, Error
-from shmstage._broker import identity, kinds, names
+from shmstage._broker import array_file, identity, kinds, names
 from shmstage._schema.schema import Schema
 
 _STORED_TYPES = {
@@ -23,6 +25,8 @@ _STORED_TYPES = {
     "subscribers": int,
     "contents": str,
     "until_finished": bool,
+    "until_empty": bool,
+    "drops_oldest": bool,
 }
 
 
@@ -52,6 +56,8 @@ class Description(NamedTuple):
     subscribers: int = 0  # whom the inserts of a broadcast wait for
     contents: str = ""  # the length and version of the dataset, in a cache that release 0.3 has made
     until_finished: bool = False  # it was created with temporary=None
+    until_empty: bool = False  # and by an op
+    drops_oldest: bool = False
 
     @property
     def label(self) -> str:
@@ -62,6 +68,10 @@ class Description(NamedTuple):
     @property
     def key_components(self) -> int:
         return len(self.schema["dtypes"]) if self.kind.has_keys else 0
+
+    @property
+    def chosen_features(self) -> int:
+        return _core.FEATURE_UNTIL_EMPTY * self.until_empty | _core.FEATURE_DROPS_OLDEST * self.drops_oldest
 
     def encode(self) -> bytes:
         return json.dumps(self._asdict() | {"kind": self.kind.name}, separators=(",", ":")).encode()
@@ -77,13 +87,19 @@ class Description(NamedTuple):
             fields: dict[str, Any] = known | {"kind": kinds.BY_NAME[known["kind"]]}
             self = cls(**fields)
             schema = Schema.from_json(self.schema, opaque_ml_dtypes=True)
+            is_array = self.kind is kinds.SHARED_ARRAY
+            if is_array and os.fstat(fd).st_size < array_file.START + array_file.length(schema):
+                raise damaged(label, "it has been truncated")
             if (
                 all(type(value) is _STORED_TYPES[name] for name, value in known.items())
                 and self.key_components == verified.identity.key_components
                 and self.kind.allows(verified.features)
+                and self.chosen_features == verified.features & (_core.FEATURE_UNTIL_EMPTY | _core.FEATURE_DROPS_OLDEST)
                 and (schema.dtypes or not self.kind.needs_dtypes)
             ):
                 return self
+        except DataLossError:
+            raise
         except (Error, ValueError, TypeError, LookupError, AttributeError, RecursionError):
             pass
         raise damaged(label, "its description is damaged")

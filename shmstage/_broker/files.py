@@ -47,6 +47,8 @@ def os_errors(label: str) -> Iterator[None]:
             raise
         if error.errno in _REMEDIES:
             raise ResourceExhaustedError(f"{label}: {_REMEDIES[error.errno]}") from error
+        if error.errno == errno.EROFS:
+            raise InvalidArgumentError(f"{label} cannot be opened on a read-only mount. Mount it writable.") from error
         raise InvalidArgumentError(
             f"{label}: {error}. shmstage needs /proc, a writable tmpfs at /dev/shm or SHMSTAGE_DIR, and locks on open "
             "file descriptions (F_OFD_SETLK), which old releases of gVisor lack."

@@ -8,6 +8,8 @@ import os
 import sys
 import threading
 import weakref
+from collections.abc import Callable
+from types import FrameType
 from typing import NamedTuple
 
 from shmstage import _core
@@ -20,11 +22,15 @@ from shmstage._base.errors import (
     NotFoundError,
     ResourceExhaustedError,
 )
-from shmstage._broker import abandoned, creation, files
+from shmstage._broker import abandoned, creation, files, messages, runs
 from shmstage._broker.callbacks import Callbacks
 from shmstage._broker.description import Description
 from shmstage._broker.info import Snapshot
 from shmstage._broker.names import Address
+from shmstage._schema.schema import Schema
+
+Fill = Callable[[int, Schema], None]
+"""Writes to a new segment's file, before that has its name."""
 
 
 class Reference(NamedTuple):
@@ -49,6 +55,8 @@ class _AtExit(weakref.WeakSet["Handle"]):
     """
 
     is_installed = False
+    child_frame: FrameType | None = None
+    writers: dict[str, Handle]  # by id: the containers in which this process counts as an open writer
 
     def install(self) -> None:
         if not self.is_installed:
@@ -61,25 +69,32 @@ class _AtExit(weakref.WeakSet["Handle"]):
     def arm(self) -> None:
         from multiprocessing import util
 
-        self.is_installed = True
+        self.is_installed, self.child_frame, self.writers = True, None, {}
+        for handle in self:
+            handle.is_writer = False
         _core.note_exit(False)
         util.Finalize(None, self.release, exitpriority=-100)
 
     def release(self) -> None:
+        self._release(runs.is_ending_well(self.child_frame))
+
+    def _release(self, ends_well: bool) -> None:
         # In multiprocessing's children this hook comes before their threads are joined.
         ending = threading.current_thread(), threading.main_thread()
         if busy := [thread for thread in threading.enumerate() if not thread.daemon and thread not in ending]:
-            threading.Thread(target=self._release_after, args=busy[:1], daemon=False).start()
+            threading.Thread(target=self._release_after, args=(busy[0], ends_well), daemon=False).start()
             return
         _core.note_exit(True)
+        for handle in list(self.writers.values()) if ends_well else ():
+            handle.end_writing()
         # Only the lock is given up. A detach would make blocked daemon threads raise as the process exits.
         for handle in list(self):
-            if handle.address and handle.core.unlock_name():
-                abandoned.remove_if_abandoned(handle.address)
+            if handle.mortal_name and handle.core.unlock_name():
+                abandoned.remove_if_abandoned(handle.mortal_name)
 
-    def _release_after(self, thread: threading.Thread) -> None:
+    def _release_after(self, thread: threading.Thread, ends_well: bool) -> None:
         thread.join()
-        self.release()
+        self._release(ends_well)
 
 
 _at_exit = _AtExit()
@@ -94,21 +109,34 @@ class Handle:
         self.callbacks = Callbacks(description, address and address.path)
         self.core = _core.Handle(fd, self.callbacks)
         self.found_broken_run = False  # so its producing() blocks must not go on behind that run's elements
+        self.has_created = self.is_writer = False
+        self._fresh_starts = 0  # that counter, when it found the broken run
         may_go = description.temporary or description.until_finished
-        self._leave = functools.partial(_leave, self.core, not description.shared_name, address if may_go else None)
+        self.mortal_name = address if may_go else None
+        self._leave = functools.partial(_leave, self.core, not description.shared_name, self.mortal_name)
         weakref.finalize(self, self._leave).atexit = False
         _at_exit.install()
-        if may_go and address:
+        if address:
             _at_exit.add(self)
 
     def detach(self) -> None:
+        if self.is_writer and sys.exc_info()[1] is None:
+            self.end_writing()
         self._leave()
 
-    def holds_broken_run(self) -> bool:
-        """Whether a producer was lost, and there are unread elements."""
+    def _counter(self, which: int) -> int:
+        return self.core.add_to_counter(which, 0)
+
+    def _has_unread(self) -> bool:
         self.core.shown(True)
-        seen = Snapshot.of(self.core)
-        return bool(seen.of_kind(_core.TICKET_LOST) and seen.unread(self.description.kind) + seen.incomplete)
+        return bool((seen := Snapshot.of(self.core)).unread(self.description.kind) + seen.incomplete)
+
+    def holds_broken_run(self) -> bool:
+        """Whether there are unread elements, and a producer was lost or a writer has not ended well."""
+        return self._has_unread() and bool(
+            Snapshot.of(self.core).of_kind(_core.TICKET_LOST)
+            or (self._counter(runs.OPEN_WRITERS) and self._counter(runs.FRESH_STARTS) == self._fresh_starts)
+        )
 
     def look_for_broken_run(self) -> None:
         """Notes whether an earlier run broke off: it left unread elements and none of its handles.
@@ -116,7 +144,49 @@ class Handle:
         Handles that found it so do not count.
         """
         with contextlib.suppress(CancelledError):
-            self.found_broken_run = not files.is_locked(self.core.fd, _core.BYTE_IN_RUN) and self.holds_broken_run()
+            if not files.is_locked(self.core.fd, _core.BYTE_IN_RUN):
+                self._fresh_starts = self._counter(runs.FRESH_STARTS)
+                self.found_broken_run = self.holds_broken_run() and not files.is_locked(self.core.fd, _core.BYTE_IN_RUN)
+                if not self.found_broken_run:
+                    self.join_run()
+
+    def note_broken_run(self) -> None:
+        self.found_broken_run, self._fresh_starts = True, self._counter(runs.FRESH_STARTS)
+
+    def join_run(self) -> None:
+        """Counts this handle into the run. The first to find the container empty forgets the earlier writers."""
+        for _ in files.pauses(files.REMOVAL_PATIENCE) if self._counter(runs.OPEN_WRITERS) else ():
+            with files.exclusively(self.core.fd, _core.BYTE_TURN) as is_ours:
+                if is_ours:
+                    earlier = self._counter(runs.OPEN_WRITERS)
+                    if not self._has_unread() and not files.is_locked(self.core.fd, _core.BYTE_IN_RUN):
+                        self.core.add_to_counter(runs.FRESH_STARTS, 1)
+                        self.core.add_to_counter(runs.OPEN_WRITERS, -earlier)
+                    self.core.join_run()
+                    break
+        self.core.join_run()
+        self.found_broken_run = False
+
+    def begin_writing(self) -> None:
+        """Counts this process as a writer until it ends well. It refuses to go on behind a run that broke off."""
+        if self.found_broken_run:
+            if self.holds_broken_run():
+                raise messages.broken_run_of_ops(self.description.label)
+            self.join_run()
+        _at_exit.child_frame, writers = _at_exit.child_frame or runs.child_frame(), _at_exit.writers
+        for identity in [identity for identity, handle in writers.copy().items() if handle.core.unlinked]:
+            writers.pop(identity, None)
+        if self.address and not self.core.unlinked and writers.setdefault(self.description.id, self) is self:
+            was_writer, self.is_writer = self.is_writer, True
+            self.core.add_to_counter(runs.OPEN_WRITERS, int(not was_writer))
+        self.is_writer = True
+
+    def end_writing(self) -> None:
+        if _at_exit.writers.get(self.description.id) is self:
+            del _at_exit.writers[self.description.id]
+            self.is_writer = False
+            if not self.core.unlinked:
+                self.core.add_to_counter(runs.OPEN_WRITERS, -1)
 
     def unlink(self) -> None:
         if self.address:
@@ -188,10 +258,15 @@ def _find_once_settled(address: Address) -> Handle | None:
     raise files.stuck_in_removal(address.label)
 
 
-def _create(description: Description, address: Address | None, mode: int, address_range: int) -> Handle | None:
+def _create(
+    description: Description, address: Address | None, mode: int, address_range: int, fill: Fill | None
+) -> Handle | None:
     """Creates a container, or returns None if another creator has won the name."""
     with creation.formatted(description, address, mode, address_range) as fd:
         handle = Handle(fd, description, address)
+        handle.has_created = True
+        if fill:
+            fill(fd, handle.callbacks.schema)
         if not address or creation.give_name(description, address):
             return handle
     handle.detach()
@@ -199,7 +274,12 @@ def _create(description: Description, address: Address | None, mode: int, addres
 
 
 def create(
-    description: Description, address: Address | None, mode: int, if_exists: str | None, address_range: int = 0
+    description: Description,
+    address: Address | None,
+    mode: int,
+    if_exists: str | None,
+    address_range: int = 0,
+    fill: Fill | None = None,
 ) -> Handle:
     """A handle of the new container, or of the one that has the name, if that is allowed."""
     if address:
@@ -215,7 +295,7 @@ def create(
             existing.detach()
             raise AlreadyExistsError(f'{address.label} already exists. Use if_exists="attach" or "replace".')
         try:
-            if handle := _create(description, address, mode, address_range):
+            if handle := _create(description, address, mode, address_range, fill):
                 return handle
         except ResourceExhaustedError:
             if not address or not abandoned.remove_all():

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from shmstage import _core
 from shmstage._base.arguments import show_bytes
-from shmstage._broker import kinds
+from shmstage._broker import array_file, kinds
 from shmstage._broker.description import Description
 from shmstage._schema.schema import Schema
 
@@ -45,6 +45,7 @@ class Ticket(NamedTuple):
     next_bytes: int
     key_or_position: int
     pid: int
+    since_ns: int
     waited_ns: int
     traceback_offset: int
     traceback_length: int
@@ -75,6 +76,7 @@ class Snapshot(NamedTuple):
     closed_by: int
     closed_at_ns: int
     producers_done: int
+    producers_replaced: int
     writers_blocked_ns: int
     readers_blocked_ns: int
     committed_bytes: int
@@ -85,6 +87,8 @@ class Snapshot(NamedTuple):
     fast_path_gets: int
     leased: int
     returned: int
+    keeps_returning: int  # elements have come back from leases, and none has left for good since
+    dropped: int
     discards: int
     subscriptions_met: int
     marks: int
@@ -126,6 +130,10 @@ class Snapshot(NamedTuple):
     def of_kind(self, *kinds: int) -> list[Ticket]:
         return [ticket for ticket in self.tickets if ticket.kind in kinds]
 
+    def producers_ended(self) -> int:
+        """How many producing() blocks have ended, well or not."""
+        return self.producers_done + self.producers_replaced + len(self.of_kind(_core.TICKET_LOST))
+
     def producer_blocked_seconds(self) -> float:
         """The time that calls have waited for room, including those that still do."""
         return (self.writers_blocked_ns + sum(call.waited_ns for call in self.of_kind(_core.TICKET_WRITER))) / 1e9
@@ -137,7 +145,7 @@ class Snapshot(NamedTuple):
 
     def unread(self, kind: kinds.Kind) -> int:
         """Elements that a later reader could get. A Broadcast keeps none for a later subscription."""
-        return 0 if kind is kinds.BROADCAST else self.size + self.leased
+        return 0 if kind.is_broadcast else self.size + self.leased
 
     def awaits_first_reader(self, kind: kinds.Kind) -> bool:
         """Whether the container was closed well, and nobody has read from it.
@@ -146,7 +154,7 @@ class Snapshot(NamedTuple):
         """
         if kind is kinds.SERVICE:  # whose clients have gone too
             return False
-        was_read = self.marks & _core.MARK_READ or (kind is not kinds.BROADCAST and self.total_out > self.leased)
+        was_read = self.marks & _core.MARK_READ or (not kind.is_broadcast and self.total_out > self.leased)
         return self.closed == _core.CLOSED and not was_read and not self.of_kind(_core.TICKET_LOST)
 
 
@@ -261,6 +269,9 @@ class ContainerInfo:
         stalled_seconds: For how long it has had elements and none was read. A lease counts as a read once it is
             acknowledged. If it is empty and a reader waits, this is for how long a `producing()` block has put
             nothing. It is right to about 0.1 s.
+        dropped: Elements that inserts have ever dropped, with `on_full="drop_oldest"`.
+        on_full: "wait" or "drop_oldest".
+        id: Tells it from any other container that has had its name.
     """
 
     container: str
@@ -297,6 +308,9 @@ class ContainerInfo:
     oldest_lease_seconds: float = dataclasses.field(default=0.0, compare=False)
     peers_died: int = 0
     stalled_seconds: float = dataclasses.field(default=0.0, compare=False)
+    dropped: int = 0
+    on_full: str = "wait"
+    id: str = dataclasses.field(default="", compare=False)
 
 
 def awaited(description: Description, seen: Snapshot, want: Want, flags: int = 0) -> str:
@@ -304,7 +318,7 @@ def awaited(description: Description, seen: Snapshot, want: Want, flags: int = 0
         return f"{description.subscribers} subscribers, of which {seen.subscriptions_met} have come at one time"
     if want.kind == _core.TICKET_WRITER:
         return f"room for {show_bytes(want.next_bytes)}"
-    if description.kind is kinds.BROADCAST or (want.kind == _core.TICKET_WATCHER and flags & _core.WANT_ANY):
+    if description.kind.is_broadcast or (want.kind == _core.TICKET_WATCHER and flags & _core.WANT_ANY):
         return "a further element"
     if want.kind == _core.TICKET_WATCHER:
         return f"{'key' if description.kind.has_keys else 'the element at index'} {want.key_or_position}"
@@ -331,7 +345,8 @@ def _peer_info(description: Description, seen: Snapshot, peer: Peer, is_near: bo
             key = ticket.key_or_position if by_key and not ticket.flags & _core.WANT_ANY else None
             waits.append(WaitInfo(side, what, ticket.waited_ns / 1e9, key))
     subscriptions = by_kind[_core.TICKET_SUBSCRIPTION]
-    behind = [seen.total_in - each.key_or_position for each in subscriptions if not each.flags & _core.WANT_LATEST]
+    ordinary = [each for each in subscriptions if not each.flags & (_core.WANT_LATEST | _core.WANT_DEPTH)]
+    behind = [seen.total_in - each.key_or_position for each in ordinary]
     return PeerInfo(
         pid=peer.pid,
         same_pid_namespace=is_near,
@@ -376,7 +391,7 @@ def _stalled_ns(kind: kinds.Kind, seen: Snapshot) -> int:
     if kind.is_a_store:
         return 0
     has_lost_leases = seen.leased > sum(lease.elements for lease in seen.of_kind(_core.TICKET_LEASE))
-    if seen.size or has_lost_leases:
+    if seen.size or has_lost_leases or seen.keeps_returning:
         return seen.unread_ns
     if not seen.of_kind(_core.TICKET_READER, _core.TICKET_WATCHER):  # a silent producer delays nobody
         return 0
@@ -395,7 +410,7 @@ def info_of(description: Description, core: _core.Handle) -> ContainerInfo:
         shapes=schema.declared_shapes(),
         size=seen.size,
         incomplete_size=seen.incomplete,
-        nbytes=seen.nbytes,
+        nbytes=array_file.nbytes(schema) if description.kind is kinds.SHARED_ARRAY else seen.nbytes,
         capacity=description.capacity or None,
         memory_limit=description.memory_limit or None,
         closed=bool(seen.closed),
@@ -422,4 +437,7 @@ def info_of(description: Description, core: _core.Handle) -> ContainerInfo:
         oldest_lease_seconds=_longest_ns(seen.of_kind(_core.TICKET_LEASE)) / 1e9,
         peers_died=seen.peers_died,
         stalled_seconds=_stalled_ns(description.kind, seen) / 1e9,
+        dropped=seen.dropped,
+        on_full="drop_oldest" if description.drops_oldest else "wait",
+        id=description.id,
     )

@@ -1,10 +1,9 @@
 """Looking at, and removing, containers that this process has not attached to."""
 
-import contextlib
 from collections.abc import Iterable
 
 from shmstage import _core
-from shmstage._base.errors import DataLossError, InvalidArgumentError, NotFoundError
+from shmstage._base.errors import DataLossError, Error, InvalidArgumentError, NotFoundError
 from shmstage._broker import abandoned, files, handle, kinds, names
 from shmstage._broker.info import ContainerInfo, info_of
 from shmstage._broker.names import Address
@@ -53,16 +52,16 @@ def check(address: Address, *, may_lock: bool = True) -> str | None:
             joined.detach()
 
 
-def survey(container: str | None) -> tuple[list[ContainerInfo], list[DataLossError]]:
+def survey(container: str | None) -> tuple[list[ContainerInfo], list[Error]]:
     wanted = None if container is None else names.resolve_container(container)
-    found, unreadable = [], []
+    found: list[ContainerInfo] = []
+    unreadable: list[Error] = []
     for path in names.own_files().containers:
         try:
-            with contextlib.suppress(InvalidArgumentError):
-                info = look(Address.of_own_file(path))
-                if info and wanted in (None, info.container) and kinds.BY_NAME[info.kind].is_listed:
-                    found.append(info)
-        except DataLossError as error:
+            info = look(Address.of_own_file(path))
+            if info and wanted in (None, info.container) and kinds.BY_NAME[info.kind].is_listed:
+                found.append(info)
+        except (DataLossError, InvalidArgumentError) as error:
             unreadable.append(error)
     return sorted(found, key=lambda info: (info.container, info.shared_name)), unreadable
 

@@ -33,6 +33,8 @@ def no_room(description: Description, fd: int, path: str | None, needed: int, ad
             f"{os.path.dirname(path)} has {show_bytes(free)} of {show_bytes(total)} free. {use_less}, "
             "run `shmstage gc`, or start Docker with a larger --shm-size."
         )
+    elif description.kind is kinds.SHARED_ARRAY and address_range == 0:
+        cause = "the machine has not so much memory free. Make it smaller."
     else:
         cause = (
             f"the system gives it no more (its address range is {show_bytes(address_range)}). {use_less}, "
@@ -42,6 +44,8 @@ def no_room(description: Description, fd: int, path: str | None, needed: int, ad
 
 
 def closing(seen: Snapshot) -> str:
+    if not seen.closed:
+        return "has no producer left, since all have finished or are lost"
     when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seen.closed_at_ns // 10**9))
     return f"was closed by process {seen.closed_by} at {when}"
 
@@ -56,6 +60,13 @@ def broken_run(label: str) -> errors.AlreadyExistsError:
     return errors.AlreadyExistsError(
         f"{label} holds unread elements of a run that broke off: its producer failed or died. "
         'To go on behind them, create it with if_exists="attach". To drop them and start afresh, use "replace".'
+    )
+
+
+def broken_run_of_ops(label: str) -> errors.AlreadyExistsError:
+    return errors.AlreadyExistsError(
+        f"{label} holds unread elements of a run that broke off: a process that had inserted was killed or raised. "
+        "Read them or clear it first, or discard it with `shmstage rm`."
     )
 
 
@@ -74,6 +85,7 @@ def _and_leased(leased: int) -> str:
 def _timed_out(description: Description, seen: Snapshot, want: Want) -> errors.Error:
     attached = ", ".join(map(_show_peer, peers_of(description, seen)))
     attached += f" and {seen.unlisted_peers} more" * bool(seen.unlisted_peers)
+    lost = ", ".join(str(ticket.pid) for ticket in seen.of_kind(_core.TICKET_LOST))
     size = f"{seen.size} of {description.capacity}" if description.capacity else str(seen.size)
     limit = f" of {show_bytes(description.memory_limit)}" if description.memory_limit else ""
     incomplete = f"{seen.incomplete} incomplete keys count too. If their writers have gone, complete or discard them. "
@@ -81,6 +93,7 @@ def _timed_out(description: Description, seen: Snapshot, want: Want) -> errors.E
         f"{description.label}: timed out waiting for {awaited(description, seen, want)}. "
         f"It holds {size} elements and {show_bytes(seen.nbytes)}{limit}{_and_leased(seen.leased)}. "
         f"{incomplete * bool(seen.incomplete)}Attached: {attached}."
+        + (f" Producers that are lost: pid {lost}." if lost else "")
     )
 
 
@@ -127,6 +140,11 @@ def explain(
             return errors.CancelledError(f"{label} has been unlinked. Create it again, or attach anew.")
         case _core.ST_DETACHED:
             return errors.CancelledError(f"{label}: this handle has been detached. Attach anew.")
+        case _core.ST_NO_DESCRIPTOR:
+            return errors.CancelledError(
+                f"{label}: the program has closed this handle's file descriptor, as a daemon does when it starts. "
+                "Create or attach after that."
+            )
         case _core.ST_DAMAGED:
             return damaged(label, f"it is damaged ({problem})")
         case _core.ST_NO_SLOT:
@@ -191,7 +209,7 @@ def explain(
             return errors.DeadlineExceededError(
                 f"{label}: timed out waiting for the lock, which {holder} holds. If it is stopped, resume or kill it."
             )
-        case _core.ST_END if description.kind is kinds.BROADCAST:
+        case _core.ST_END if description.kind.is_broadcast:
             return errors.OutOfRangeError(
                 f"{label} {closing(seen)}, and has no more for this subscription.{start_afresh(description)}"
             )

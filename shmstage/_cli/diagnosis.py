@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from rich.text import Text
 
 from shmstage._base.arguments import printable, show_bytes
-from shmstage._broker import names
+from shmstage._broker import kinds, names
 from shmstage._broker.info import ContainerInfo, LostPeer, PeerInfo
 from shmstage._device import feeds
 
@@ -15,6 +15,7 @@ Times = tuple[int, int] | None  # a device's busy and idle nanoseconds
 
 def state(info: ContainerInfo) -> str:
     words = ["lost"] * bool(info.lost) + ["closed"] * info.closed or ["open"]
+    words += ["drops the oldest"] * (info.on_full == "drop_oldest")
     return ", ".join(words + ["temporary"] * bool(info.temporary) + ["waits for its first reader"] * info.awaits_reader)
 
 
@@ -54,11 +55,15 @@ def findings(info: ContainerInfo) -> Iterator[str]:
         yield f"{orphaned} leased elements have lost their reader, and come back with the next read"
     if (slowest := max(info.peers, key=lambda peer: peer.unread, default=None)) and slowest.unread:
         yield f"the slowest subscriber is pid {slowest.pid}, with {slowest.unread} unread"
+    if info.dropped:
+        yield f"inserts have dropped {info.dropped:,} of its {info.total_in:,} elements"
     if info.subscribers and _waits(info, "producer") and not info.size and info.subscriptions < info.subscribers:
         yield f"inserts wait for {info.subscribers} subscribers"
 
 
 def depth(info: ContainerInfo) -> list[str]:
+    if info.kind == kinds.SHARED_ARRAY.name:
+        return ["x".join(map(str, info.shapes)) or "1", show_bytes(info.nbytes)]
     return [
         str(info.size) + (f"/{info.capacity}" if info.capacity else ""),
         show_bytes(info.nbytes) + (f"/{show_bytes(info.memory_limit)}" if info.memory_limit else ""),

@@ -63,8 +63,11 @@ def health(chosen: tuple[str, ...], container: str | None, every: bool, **bounds
 @click.command()
 @filter_option
 @all_option
-@click.option("--port", type=click.IntRange(0, 65535), help=f"Serve them at {LOOPBACK} until Ctrl-C. 0 is any port.")
-def metrics(container: str | None, every: bool, port: int | None) -> None:
+@click.option("--port", type=click.IntRange(0, 65535), help="Serve them until Ctrl-C. 0 is any port.")
+@click.option(
+    "--host", default=LOOPBACK, show_default=True, help="The address to serve them at. Anyone there can read them."
+)
+def metrics(container: str | None, every: bool, port: int | None, host: str) -> None:
     """Print your containers' metrics in Prometheus's text format."""
     try:
         from shmstage.metrics import Collector
@@ -72,18 +75,18 @@ def metrics(container: str | None, every: bool, port: int | None) -> None:
         raise click.ClickException(str(error)) from None
     import prometheus_client
 
-    registry = prometheus_client.CollectorRegistry()
+    registry = prometheus_client.CollectorRegistry(auto_describe=True)
     registry.register(Collector(None if every else container))
     text = prometheus_client.generate_latest(registry)  # before serving too, so that bad settings fail at once
     if port is None:
         click.echo(printable_lines(text.decode()) if sys.stdout.isatty() else text, nl=False)
         return
     try:
-        server, _ = prometheus_client.start_http_server(port, LOOPBACK, registry)
-    except OSError as error:
-        raise click.ClickException(f"port {port} cannot be served: {error.strerror}. Choose another.") from None
+        server, _ = prometheus_client.start_http_server(port, host, registry)
+    except (OSError, UnicodeError) as error:
+        raise click.ClickException(f"port {port} cannot be served at {host!r}: {error}. Choose another.") from None
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit())
-    click.echo(f"Serving http://{LOOPBACK}:{server.server_port}/metrics")
+    click.echo(f"Serving http://{host}:{server.server_port}/metrics")
     while True:
         signal.pause()

@@ -41,6 +41,8 @@ def _rates(before: ContainerInfo, now: ContainerInfo, seconds: float) -> list[st
     slower = "consumers" if producers > consumers else "producers"
     if max(producers, consumers) < NOTICEABLE_SHARE * seconds:
         slower = "consumers" if now.size > before.size else "-"
+    if now.dropped > before.dropped:
+        slower = "consumers"
     if now.lost:
         slower = f"lost {now.lost[0].side}"
     elif diagnosis.missing_keys(now) and now.total_out == before.total_out:
@@ -57,7 +59,7 @@ def _containers(before: Look, now: Look) -> RenderableType:
     rows = []
     for key, info in now.containers.items():
         earlier = before.containers.get(key, info)
-        rates = _rates(earlier if earlier.total_in <= info.total_in else info, info, now.time - before.time)
+        rates = _rates(earlier if earlier.id == info.id else info, info, now.time - before.time)
         rows.append([*key, *diagnosis.depth(info), *rates])
     return table(["container", "name", "size", "bytes", "in/s", "out/s", "bytes/s", "bottleneck"], rows)
 

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_origin, overload
 from shmstage import _core
 from shmstage._base import arguments
 from shmstage._base.errors import CancelledError, InvalidArgumentError, OutOfRangeError
-from shmstage._broker import handle, messages
+from shmstage._broker import handle, kinds, messages
 from shmstage._broker.info import ContainerInfo, Snapshot, info_of
 from shmstage._broker.kinds import Kind
 from shmstage._broker.names import Address
-from shmstage._containers.options import OnPeerLost, is_patient
+from shmstage._containers import shared_array
+from shmstage._containers.options import OnPeerLost, peer_lost_rule
 from shmstage._containers.reservation import Reservation
 from shmstage._schema import elements
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 T = TypeVar("T")
-C = TypeVar("C", bound="Container")
+C = TypeVar("C", bound="Container | shared_array.SharedArray")
 TRACEBACK_BYTES = 32 << 10
 CLASSES: dict[Kind, type[Container]] = {}
 _OF_ONE_HANDLE = frozenset(("_handle", "_core", "_callbacks", "_fixed_sources", "_arrived_late", "_closed_in"))
@@ -54,7 +55,10 @@ class Container:
         temporary: When a named container goes. See below.
         producers: It closes once this many `producing()` blocks have ended well.
         mode: The permissions of its file. The default is 0o600.
-        on_peer_lost: With "wait", this handle goes on waiting when a producer or consumer is lost.
+        on_peer_lost: With "wait", this handle goes on waiting when a producer or consumer is lost. With "ignore",
+            it warns of a lost producer, and counts it as one that has finished.
+        on_full: With "drop_oldest", inserts never wait, and drop the oldest elements that are in their way.
+            It is for StagingArea, the two tensor queues and Queue.
 
     Lifetime:
         An object is one handle, which ends with `detach()`, its `with` block or its process. A private container goes
@@ -97,7 +101,13 @@ class Container:
 
     def is_closed(self) -> bool:
         """Whether the stream has been closed. It never waits."""
-        return self._core.shown(False)[2]
+        if self._core.shown(False)[2]:
+            return True
+        if not self._core.ignores_lost or not (awaited := self._handle.description.producers):
+            return False
+        return (seen := Snapshot.of(self._core)).producers_ended() >= awaited and not seen.of_kind(
+            _core.TICKET_PRODUCER
+        )
 
     def stats(self) -> ContainerInfo:
         """Return the container's sizes and totals, and who is attached and waiting. It never waits."""
@@ -127,8 +137,7 @@ class Container:
         if self._handle.found_broken_run:
             if self._handle.holds_broken_run():
                 raise messages.broken_run(self._handle.description.label)
-            self._handle.found_broken_run = False
-            self._core.join_run()
+            self._handle.join_run()
         return self._core.begin_producing(timeout)
 
     def consuming(self, *, timeout: float | None = None) -> contextlib.AbstractContextManager[Self]:
@@ -165,7 +174,7 @@ class Container:
     def __reduce__(self) -> tuple[Any, ...]:
         reference, passed = self._handle.reference(), handle.pass_to_new_process(self._handle)
         subclass = None if type(self) in CLASSES.values() else type(self)
-        arguments = reference, subclass, self._core.is_patient, self._handle.found_broken_run
+        arguments = reference, subclass, self._core.is_patient, self._handle.found_broken_run, self._core.ignores_lost
         recipe = (_unpickle_passed, (passed, *arguments)) if passed else (_unpickle, arguments)
         state = self.__getstate__() if subclass else None
         if isinstance(state, dict):
@@ -178,7 +187,7 @@ class Container:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if type(self) in CLASSES.values():  # only a stored pickle gives these classes a state
-            self._core.is_patient = is_patient(state["on_peer_lost"])
+            self._core.is_patient = state["on_peer_lost"] == "wait"
         else:
             vars(self).update(state)
 
@@ -215,6 +224,8 @@ class Container:
 
 
 def wrap(opened: handle.Handle, subclass: type[Container] | None = None) -> Any:
+    if opened.description.kind not in CLASSES:
+        raise InvalidArgumentError(f"{opened.description.label} is a {opened.description.kind.name}. Use another name.")
     container = object.__new__(subclass or CLASSES[opened.description.kind])
     container._adopt(opened)
     return container
@@ -231,12 +242,15 @@ def _unpickle(
     subclass: type[Container] | None = None,
     patient: bool = False,
     found_broken_run: bool = False,
+    ignores_lost: bool = False,
     *,
     restore: Callable[[handle.Reference], handle.Handle] = handle.restore,
 ) -> Any:
     """Attaches to a pickled container. Stored pickles name this function, so it can be neither renamed nor moved."""
     opened = restore(reference)
-    opened.core.is_patient, opened.found_broken_run = patient, found_broken_run
+    opened.core.is_patient, opened.core.ignores_lost = patient, ignores_lost
+    if found_broken_run:
+        opened.note_broken_run()
     return wrap(opened, subclass)
 
 
@@ -271,14 +285,14 @@ def attach(
     owner: str | int | None = None,
     timeout: float | None = 0,
     on_peer_lost: OnPeerLost = "raise",
-    kind: type[Container] | None = None,
+    kind: type[Any] | None = None,
 ) -> Any:
-    """Open an existing container as its own class, with no schema needed.
+    """Open an existing container or SharedArray as its own class, with no schema needed.
 
     Args:
         owner: The name or id of another user, whose container this is.
         timeout: How long to wait for its creation. None is for ever.
-        on_peer_lost: With "wait", this handle's calls go on waiting when a producer or consumer is lost.
+        on_peer_lost: As for a container.
         kind: The class that it must be of, which also tells a type checker.
 
     Raises:
@@ -287,14 +301,15 @@ def attach(
         DataLossError: Its segment is damaged, foreign, or of a newer format.
     """
     seconds = None if timeout is None else arguments.seconds("timeout", timeout)
-    patient = is_patient(on_peer_lost)
-    wanted = get_origin(kind) or kind or Container  # as of Queue[int]
-    if wanted is not Container and wanted not in CLASSES.values():
+    rule = peer_lost_rule(on_peer_lost)
+    classes = {**CLASSES, kinds.SHARED_ARRAY: shared_array.SharedArray}
+    wanted = get_origin(kind) or kind or object  # as of Queue[int]
+    if kind is not None and wanted is not Container and wanted not in classes.values():
         raise arguments.refuse("kind", kind, "one of shmstage's classes of containers, such as shmstage.StagingArea")
     opened = handle.attach(Address.of(container, shared_name, owner), seconds)
-    if (found := opened.description.kind).is_a_store or not issubclass(CLASSES[found], wanted):
+    if (found := opened.description.kind).is_a_store or not issubclass(classes[found], wanted):
         opened.detach()
         remedy = f"Open it with shmstage.{found.name}." if found.is_a_store else f"kind asks for a {wanted.__name__}."
         raise InvalidArgumentError(f"{opened.description.label} is a {found.name}. {remedy}")
-    opened.core.is_patient = patient
-    return wrap(opened)
+    opened.core.is_patient, opened.core.ignores_lost = rule
+    return shared_array.whole(opened) if found is kinds.SHARED_ARRAY else wrap(opened)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from shmstage._base.arguments import flag
+from shmstage._base.arguments import flag, integer
 from shmstage._base.errors import InvalidArgumentError
 from shmstage._broker import kinds
 from shmstage._containers import aio
-from shmstage._containers.base import Container, until_closed
+from shmstage._containers.base import CLASSES, Container, until_closed
+from shmstage._containers.codec import MessagePickler, pack, unpack_taken
 from shmstage._containers.options import Options, Request, checked
 from shmstage._containers.reservation import Reservation
 
@@ -23,7 +24,8 @@ class Broadcast(Container, kind=kinds.BROADCAST):
     """A stream that every subscriber reads, from the same memory.
 
     Args:
-        dtypes: One dtype, a sequence or a dict of them. None accepts any array or tuple of arrays.
+        dtypes: One dtype, a sequence or a dict of them. None accepts any array or tuple of arrays. `object` accepts
+            any picklable object, as a Queue does, and reading then trusts everyone who can write.
         shapes: In the structure of `dtypes`; -1 or None is a free dimension.
         capacity: How far the slowest ordinary subscriber may fall behind before `put` blocks. 0 is no limit.
         subscribers: Inserts wait until there are this many subscriptions at once, and then never for that again.
@@ -39,8 +41,8 @@ class Broadcast(Container, kind=kinds.BROADCAST):
         subscribers: int | None = None,
         **options: Unpack[Options],
     ) -> None:
-        request = Request(kinds.BROADCAST, dtypes, shapes, capacity, subscribers=subscribers, **checked(self, options))
-        self._adopt(request.open())
+        kind, dtypes = (kinds.OBJECT_BROADCAST, None) if dtypes is object else (kinds.BROADCAST, dtypes)
+        self._adopt(Request(kind, dtypes, shapes, capacity, subscribers=subscribers, **checked(self, options)).open())
 
     def put(self, values: Any, *, timeout: float | None = None) -> None:
         """Copy an element in, waiting for the slowest ordinary subscriber to leave room.
@@ -50,15 +52,30 @@ class Broadcast(Container, kind=kinds.BROADCAST):
             ResourceExhaustedError: It is larger than `memory_limit`, or shared memory is full.
             CancelledError: The stream is closed.
         """
-        self._core.put(values, timeout)
+        self._core.put(self._packed(values), timeout)
+
+    def _packed(self, values: Any) -> Any:
+        return pack(values, MessagePickler) if self._handle.description.kind.holds_objects else values
+
+    def _give(self, arrays: Any, *, timeout: float | None) -> None:
+        self._core.put(arrays, timeout)
 
     def reserve(self, shapes: Any = None, *, timeout: float | None = None) -> Reservation:
         """Wait for room, to fill in place: `with stream.reserve() as x: decode_into(x)`."""
         return self._reserve(0, shapes, timeout)
 
-    def subscribe(self, latest: bool = False, *, timeout: float | None = None) -> Subscription:
-        """Begin to read, from now: every element in order, or with `latest=True` always the newest."""
-        return Subscription(self, self._callbacks.labelled(flag, "latest", latest), timeout)
+    def subscribe(
+        self, latest: bool = False, *, depth: int | None = None, timeout: float | None = None
+    ) -> Subscription:
+        """Begin to read, from now: every element in order, or with `latest=True` always the newest.
+
+        With `depth`, it gets the newest so many of those that it has not read, in order. Like `latest`, that delays
+        nobody, and the limits do not count those elements.
+        """
+        most = 0 if depth is None else self._callbacks.labelled(integer, "depth", depth, 1)
+        if self._callbacks.labelled(flag, "latest", latest) and most:
+            raise InvalidArgumentError("latest=True gives one element, and depth several. Leave one out.")
+        return Subscription(self, bool(latest), most, timeout)
 
     def _is_readable(self, patience: Any) -> NoReturn:
         raise InvalidArgumentError(f"{self!r} is read through subscriptions. Wait for what its subscribe() returns.")
@@ -78,9 +95,17 @@ class Broadcast(Container, kind=kinds.BROADCAST):
         return AioBroadcast(self)
 
 
+CLASSES[kinds.OBJECT_BROADCAST] = Broadcast
+
+
 class AioBroadcast(aio.Aio):
-    put = aio.async_method(Broadcast.put)
+    _container: Broadcast
+
+    _give = aio.async_method(Broadcast._give)
     reserve = aio.async_reserve(Broadcast.reserve)
+
+    async def put(self, values: Any, *, timeout: float | None = None) -> None:
+        await self._give(self._container._packed(values), timeout=timeout)
 
 
 class Subscription:
@@ -96,13 +121,14 @@ class Subscription:
 
     __module__ = "shmstage"
 
-    def __init__(self, stream: Broadcast, latest: bool, timeout: float | None) -> None:
+    def __init__(self, stream: Broadcast, latest: bool, depth: int, timeout: float | None) -> None:
         self._stream, self._core, self._latest = stream, stream._core, latest
-        self._position = self._core.subscribe(latest, timeout)
+        self._has_objects = stream._handle.description.kind.holds_objects
+        self._position = self._core.subscribe(latest, depth, timeout)
 
     @property
     def missed(self) -> int:
-        """How many elements its reads have skipped, because of `latest=True` or a `clear`."""
+        """How many elements its reads have skipped, because of `latest=True`, `depth` or a `clear`."""
         return self._position.missed
 
     def get(self, copy: bool | None = None, *, timeout: float | None = None) -> Any:
@@ -114,6 +140,10 @@ class Subscription:
             OutOfRangeError: The stream is closed, and has no more for this subscription.
             PeerLostError: It has no more, and a producer has failed.
         """
+        found = self._core.get_next(self._position, copy, timeout)
+        return unpack_taken(found) if self._has_objects else found
+
+    def _take(self, copy: bool | None = None, *, timeout: float | None = None) -> Any:
         return self._core.get_next(self._position, copy, timeout)
 
     def close(self) -> None:
@@ -129,7 +159,8 @@ class Subscription:
 
     def __iter__(self) -> Iterator[Any]:
         self._warn_if_late()
-        return until_closed(self.get)
+        elements = until_closed(self._take)
+        return map(unpack_taken, elements) if self._has_objects else elements
 
     def __enter__(self) -> Self:
         return self
@@ -154,7 +185,8 @@ class AioSubscription:
         self._subscription = subscription
 
     async def get(self, copy: bool | None = None, *, timeout: float | None = None) -> Any:
-        return await aio.call(self._subscription._stream, self._subscription.get, copy, timeout=timeout)
+        found = await aio.call(self._subscription._stream, self._subscription._take, copy, timeout=timeout)
+        return unpack_taken(found) if self._subscription._has_objects else found
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return aio.until_closed(self.get, self._subscription._warn_if_late)

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from shmstage._base import torch_internals
 from shmstage._base.errors import InvalidArgumentError, add_note
-from shmstage._containers import pickling, tensor_layout
+from shmstage._containers import pickling, shared_array, tensor_layout
 from shmstage._containers.pickling import unpack as unpack
 from shmstage._containers.tensor_layout import Call, Sent
 from shmstage._core import COMPONENT_LIMIT, RANK_LIMIT, pack_plain
@@ -36,11 +36,12 @@ _idle: dict[type, "Pickler"] = {}
 def _registered_reducer(kind: type) -> Any:
     """The reducer that ForkingPickler.register gave this type, as for sockets.
 
-    torch's are left out: they would fill /dev/shm.
+    torch's are left out: they would fill /dev/shm. So are ours, whose handles might outlast what they stand for.
     """
     reduction = sys.modules.get("multiprocessing.reduction")
     reduce = reduction and reduction.ForkingPickler._extra_reducers.get(kind)
-    return reduce if reduce and getattr(reduce, "__module__", None) != "torch.multiprocessing.reductions" else None
+    is_left_out = str(getattr(reduce, "__module__", "")).startswith(("torch.multiprocessing.reductions", "shmstage."))
+    return None if is_left_out else reduce
 
 
 def _pickles_by_default(kind: type) -> bool:
@@ -231,6 +232,15 @@ def unpack_taken(arrays: Any) -> Any:
         vars(error)["retry"] = functools.partial(unpack_taken, arrays)
         add_note(error, "The object has left its queue, and could not be unpickled. This error's retry() tries again.")
         raise
+
+
+class MessagePickler(Pickler):
+    """For what is on its way to another process, and not stored. A SharedArray goes as a handle."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is shared_array.SharedArray:
+            return shared_array.as_handle(value)
+        return Pickler.reducer_override(self, value)
 
 
 class WholePickler(Pickler):

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 LARGEST_BATCH = 2**40
 
 
-def _queue_capacity(capacity: int | None) -> int | None:
+def queue_capacity(capacity: int | None) -> int | None:
     if capacity is None:
         return None
     if not (elements := integer("capacity", capacity, least=-(2**63))):
@@ -54,7 +54,7 @@ class FIFOQueue(Container, kind=kinds.FIFO_QUEUE):
 
     def __init__(self, capacity: int | None, dtypes: Any, shapes: Any = None, **options: Unpack[Options]) -> None:
         self._adopt(
-            Request(kinds.FIFO_QUEUE, dtypes, shapes, _queue_capacity(capacity), **checked(self, options)).open()
+            Request(kinds.FIFO_QUEUE, dtypes, shapes, queue_capacity(capacity), **checked(self, options)).open()
         )
 
     @direct_put
@@ -171,7 +171,7 @@ class PaddingFIFOQueue(FIFOQueue, kind=kinds.PADDING_FIFO_QUEUE):
         padding_values: Any = None,
         **options: Unpack[Options],
     ) -> None:
-        capacity = _queue_capacity(capacity)
+        capacity = queue_capacity(capacity)
         self._adopt(
             Request(kinds.PADDING_FIFO_QUEUE, dtypes, shapes, capacity, padding_values, **checked(self, options)).open()
         )

@@ -10,6 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from shmstage import _core
+from shmstage._base.arguments import Deadline
 from shmstage._base.errors import PeerLostError
 from shmstage._broker import files, messages
 from shmstage._broker.description import Description
@@ -84,18 +85,27 @@ class Internals:
 
         self._handle.callbacks.on_wait = on_wait
 
+    def take_turn(self, deadline: Deadline) -> _core.ByteLock | None:
+        """Takes a lock that one thread of one process has at a time, or returns None at the deadline.
+
+        It lasts until it is released or dropped, or its process dies.
+        """
+        for _ in files.pauses(deadline.left()):
+            try:
+                return _core.ByteLock(self._core.fd, _core.BYTE_TURN)
+            except BlockingIOError:
+                pass
+        return None
+
     @contextlib.contextmanager
     def turn(self, timeout: float | None) -> Iterator[bool]:
-        """Takes a lock that one thread of one process has at a time, until it leaves or dies.
-
-        It yields False at the timeout.
-        """
-        for _ in files.pauses(timeout):
-            with files.exclusively(self._core.fd, _core.BYTE_TURN) as is_ours:
-                if is_ours:
-                    yield True
-                    return
-        yield False
+        """Has that lock for a block. It yields False at the timeout."""
+        lock = self.take_turn(Deadline(timeout))
+        try:
+            yield bool(lock)
+        finally:
+            if lock:
+                lock.release()
 
     def add_to_counter(self, which: int) -> int:
         return self._core.add_to_counter(which, 0)

@@ -1,16 +1,19 @@
 """How an op reaches its container: by name, through a cache of handles."""
 
 import contextlib
+import copy
 import dataclasses
 import os
-from collections.abc import Callable, Hashable
+import types
+from collections.abc import Callable
 from typing import Any, TypedDict
 
-from shmstage._base.arguments import Deadline
+import numpy as np
+
+from shmstage._base.arguments import Deadline, flag
 from shmstage._base.errors import AlreadyExistsError, DeadlineExceededError, InvalidArgumentError
-from shmstage._broker import abandoned, files, kinds, names
-from shmstage._containers.base import find, wrap
-from shmstage._containers.internals import Internals
+from shmstage._broker import abandoned, files, handle, kinds, names
+from shmstage._containers.base import wrap
 from shmstage._containers.options import Request
 from shmstage._schema import dtypes as dtype_rules
 from shmstage._schema import elements
@@ -24,6 +27,11 @@ class Where(TypedDict, total=False):
     memory_limit: int | str | None
     container: str
     shared_name: str
+    temporary: bool | None
+
+
+WHERE: Where = {"capacity": None, "memory_limit": None, "container": "", "shared_name": "", "temporary": None}
+MOST_CALLS = 32  # that are remembered for one name
 
 
 @dataclasses.dataclass
@@ -34,33 +42,73 @@ class _Known:
 
 ANY_DTYPES = object()
 _known: dict[tuple[str, str], _Known] = {}
-_by_call: dict[Hashable, Internals] = {}
+NAMESPACE = b"SHMSTAGE_CONTAINER"
+environment = vars(os.environ)["_data"]  # its own `get` would cost as much as the whole op
 
 
-def call_key(kind: kinds.Kind, expected: elements.Expected | None, where: Where) -> Hashable:
-    """A key that is equal for calls that find the same container.
+class Call:
+    """What an op's arguments have led to: the container's handle, and the components in the form that it takes."""
 
-    Options go by their repr, as a bad 2.0 would equal a good 2.
+    __slots__ = ("components", "core", "dtypes", "handle", "indices", "join", "namespace", "types", "where")
+
+    def __init__(self, container: Any, components: Any = None, join: Callable[[Any], Any] | None = None) -> None:
+        self.handle, self.core, self.components, self.join = container._handle, container._core, components, join
+
+
+class Calls:
+    """The calls that one op has had. One that is repeated need not check its arguments, or look for its container.
+
+    Attributes:
+        last: The latest that was found, if comparing its arguments by `==` is enough. The quickest ops try it first.
     """
-    return kind.name, expected, repr(where), os.environ.get("SHMSTAGE_CONTAINER")
+
+    def __init__(self) -> None:
+        self.clear()
+        _all_calls.append(self)
+
+    def clear(self) -> None:
+        self._by_name: dict[Any, list[Any]] = {}
+        self.last: Any = types.SimpleNamespace(where=None)
+
+    def find(self, where: Any, dtypes: Any, indices: Any) -> Call | None:
+        try:
+            for call in self._by_name[where.get("shared_name")]:
+                if (
+                    call.where == where
+                    and call.dtypes == dtypes
+                    and call.indices == indices
+                    and call.namespace == environment.get(NAMESPACE)
+                    and (not call.types or call.types == _types_in(where))  # as a bad 2.0 equals a good 2
+                    and not call.core.unlinked
+                ):
+                    self.last = self.last if call.types else call
+                    return call  # type: ignore[no-any-return]
+        except (KeyError, TypeError, ValueError):  # it is new, or has arguments that cannot be compared
+            pass
+        return None
+
+    def keep(self, call: Any, where: Any, dtypes: Any, indices: Any) -> Call:
+        if not isinstance(indices, np.ndarray):
+            call.where, call.dtypes, call.indices = where, copy.copy(dtypes), copy.copy(indices)
+            has_numbers = any(type(value) is not str for value in where.values())
+            call.namespace, call.types = environment.get(NAMESPACE), has_numbers and _types_in(where)
+            name = where.get("shared_name")
+            self._by_name[name] = [call, *self._by_name.get(name, ())][:MOST_CALLS]
+        return call  # type: ignore[no-any-return]
 
 
-def found_before(call: Hashable) -> Internals | None:
-    """The container that `remember` was given for this key, unless that is gone."""
-    found = _by_call.get(call)
-    return None if found is None or found.is_unlinked() else found
+_all_calls: list[Calls] = []
 
 
-def remember(call: Hashable, container: Any) -> Internals:
-    found = _by_call[call] = Internals(container)
-    return found
+def _types_in(where: Any) -> list[type]:
+    return [*map(type, where.values())]
 
 
-def _name_or_default(kind_name: str, shared_name: str) -> dict[str, Any]:
+def _name_or_default(kind_name: str, shared_name: str, temporary: bool | None) -> dict[str, Any]:
     named = bool(names.checked_name("shared_name", shared_name))
     return {
         "shared_name": shared_name if named else f"shmstage.default.{kind_name}",
-        "temporary": None if named else True,
+        "temporary": (None if named else True) if temporary is None else flag("temporary", temporary),
     }
 
 
@@ -78,6 +126,7 @@ class Lookup:
         memory_limit: int | str | None = None,
         container: str = "",
         shared_name: str = "",
+        temporary: bool | None = None,
         **unknown: object,
     ) -> None:
         if unknown:
@@ -94,7 +143,8 @@ class Lookup:
             "capacity": capacity,
             "memory_limit": memory_limit,
             "container": names.resolve_container(container),
-            **_name_or_default(f"Ordered{kind.name}" if ordered else kind.name, shared_name),
+            **_name_or_default(f"Ordered{kind.name}" if ordered else kind.name, shared_name, temporary),
+            "is_for_an_op": True,
         }
         self._key = self._options["container"], self._options["shared_name"]
 
@@ -106,12 +156,13 @@ class Lookup:
             for key, stale in list(_known.items()):
                 if stale.container._core.unlinked:
                     _known.pop(key, None)
-                    _by_call.clear()
-            if self._options["temporary"]:
-                abandoned.remove_some(names.Address.of(*self._key))
-            if (found := find(*self._key)) is None:
+                    for calls in _all_calls:
+                        calls.clear()
+            abandoned.remove_some(address := names.Address.of(*self._key))
+            if (found := handle.find(address)) is None:
                 return None
-            known = _known[self._key] = _Known(found)
+            found.look_for_broken_run()
+            known = _known[self._key] = _Known(wrap(found))
         if (asked := (self._kind.name, self.expected, repr(self._options))) not in known.matched:
             self._require_match(known.container)
             known.matched.add(asked)

@@ -13,7 +13,7 @@ from shmstage._broker.kinds import Kind
 from shmstage._schema import dtypes as dtype_rules
 from shmstage._schema.schema import Schema
 
-OnPeerLost = Literal["raise", "wait"]
+OnPeerLost = Literal["raise", "wait", "ignore"]
 
 
 class Options(TypedDict, total=False):
@@ -27,12 +27,14 @@ class Options(TypedDict, total=False):
     producers: int | None
     mode: int
     on_peer_lost: OnPeerLost
+    on_full: Literal["wait", "drop_oldest"] | None
 
 
-def is_patient(on_peer_lost: Any) -> bool:
-    if not isinstance(on_peer_lost, str) or on_peer_lost not in ("raise", "wait"):
-        raise refuse("on_peer_lost", on_peer_lost, '"raise" or "wait"')
-    return on_peer_lost == "wait"
+def peer_lost_rule(on_peer_lost: Any) -> tuple[bool, bool]:
+    """A core's `is_patient` and `ignores_lost`."""
+    if not isinstance(on_peer_lost, str) or on_peer_lost not in ("raise", "wait", "ignore"):
+        raise refuse("on_peer_lost", on_peer_lost, '"raise", "wait" or "ignore"')
+    return on_peer_lost == "wait", on_peer_lost == "ignore"
 
 
 def checked(container: object, options: Options) -> Options:
@@ -69,7 +71,9 @@ class Request:
     producers: int | None = None
     mode: int = 0o600
     on_peer_lost: str = "raise"
+    on_full: str | None = None
     subscribers: int | None = None
+    is_for_an_op: bool = False
     address_range: int = 0  # by default as large as memory
     id: str = ""  # by default a random one
 
@@ -81,10 +85,24 @@ class Request:
             "subscribers": None if self.subscribers is None else integer("subscribers", self.subscribers),
         }
 
-    def open(self) -> handle.Handle:
+    def _drops_oldest(self, limits: dict[str, int]) -> bool:
+        if not isinstance(self.on_full, str | None) or self.on_full not in (None, "wait", "drop_oldest"):
+            raise refuse("on_full", self.on_full, '"wait" or "drop_oldest"')
+        if self.on_full != "drop_oldest":
+            return False
+        if not self.kind.may_drop:
+            remedy = "Subscribe with depth= instead." if self.kind.is_broadcast else "Use a StagingArea or a Queue."
+            raise InvalidArgumentError(f'a {self.kind.name} cannot have on_full="drop_oldest". {remedy}')
+        if not limits["capacity"] and not limits["memory_limit"]:
+            raise InvalidArgumentError(
+                'with no limit it is never full. Give on_full="drop_oldest" a capacity or a memory_limit.'
+            )
+        return True
+
+    def open(self, fill: handle.Fill | None = None) -> handle.Handle:
         schema = Schema.parse(self.dtypes, self.shapes, self.padding_values)
         limits: dict[str, Any] = {name: value or 0 for name, value in self.limits().items()}
-        patient = is_patient(self.on_peer_lost)
+        patient, ignores_lost = peer_lost_rule(self.on_peer_lost)
         if self.if_exists not in (None, "attach", "error", "replace"):
             raise refuse("if_exists", self.if_exists, '"attach", "error", "replace" or None')
         if integer("mode", self.mode, most=0o777) & 0o600 != 0o600:
@@ -103,20 +121,22 @@ class Request:
             shared_name=name,
             temporary=(self.temporary is not None and flag("temporary", self.temporary)) or not name,
             until_finished=self.temporary is None and bool(name),
+            until_empty=self.temporary is None and bool(name) and self.is_for_an_op,
+            drops_oldest=self._drops_oldest(limits),
             ordered=flag("ordered", self.ordered),
             schema=schema.to_json(),
             **limits,
         )
         address = names.Address.of(self.container, name) if name else None
         opened = handle.create(
-            description, address, self.mode, self.if_exists or ("attach" if patient else None), self.address_range
+            description, address, self.mode, self.if_exists or ("attach" if patient else None), self.address_range, fill
         )
         try:
             self.require_match(opened, schema)
         except InvalidArgumentError:
             opened.detach()
             raise
-        opened.core.is_patient = patient
+        opened.core.is_patient, opened.core.ignores_lost = patient, ignores_lost
         return opened
 
     def require_match(self, opened: handle.Handle, schema: Schema) -> None:
@@ -126,6 +146,8 @@ class Request:
             return
         pairs: dict[str, Any] = {"kind": (stored.kind.name, self.kind.name), "ordered": (stored.ordered, self.ordered)}
         pairs |= {name: (getattr(stored, name), value) for name, value in self.limits().items() if value is not None}
+        if self.on_full is not None:
+            pairs["on_full"] = ("drop_oldest" if stored.drops_oldest else "wait", self.on_full)
         if self.dtypes is not None:
             pairs["dtypes"] = (_named_dtypes(existing), _named_dtypes(schema))
         if self.shapes is not None:

@@ -53,7 +53,7 @@ def _packed(items: Any) -> Arrays:
 class SharedList(Sequence[T]):
     """An immutable list that is stored once, however many processes read it. Each lookup unpickles a private item.
 
-    multiprocessing sends a handle to it, and any other pickle has the items. Reading it trusts its builder.
+    A task or a child process gets a handle to it, and any other pickle has the items. Reading it trusts its builder.
 
     Args:
         items: Any iterable of picklable items, which is read once, or a function that returns one.
@@ -119,7 +119,7 @@ class SharedList(Sequence[T]):
     def _open(self, store: ListStore) -> None:
         from multiprocessing.reduction import ForkingPickler
 
-        ForkingPickler.register(type(self), _as_handle)
+        ForkingPickler.register(type(self), as_handle)
         pickles, borders = (view.data for view in store.views())
         self._store, self._pickles, self._starts, self._ends = store, pickles, borders[:-1], borders[1:]
 
@@ -148,7 +148,7 @@ class SharedList(Sequence[T]):
         return f"<shmstage.SharedList of {len(self)} items>"
 
 
-def _as_handle(items: SharedList[Any]) -> tuple[Any, ...]:
+def as_handle(items: SharedList[Any]) -> tuple[Any, ...]:
     return object.__new__, (type(items),), items._attributes()
 
 

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from shmstage._base.arguments import Deadline, byte_count, flag, integer, refuse, seconds
+from shmstage._base.arguments import byte_count, flag, integer, refuse, seconds
 from shmstage._base.errors import InvalidArgumentError, PeerLostError
 from shmstage._base.memory_file import create_memory_file
 from shmstage._base.process import describe_exit, start_module
@@ -137,7 +137,7 @@ class DeviceEmulator:
                 ) from None
             raise
         self._owner, self._table.trace = os.getpid(), trace
-        host.device_count(self._settings.container, False, Deadline(0))  # from now on, its death is news
+        host.device_count(self._settings.container, False)  # from now on, its death is news
         return self
 
     def __exit__(self, failure: object, *details: object) -> None:

@@ -18,6 +18,7 @@ from shmstage._base.errors import (
     warn_caller,
 )
 from shmstage._broker import files
+from shmstage._broker.names import resolve_container
 from shmstage._containers.base import find
 from shmstage._containers.staging import StagingArea
 from shmstage._device.feeds import CONTROL, INTERRUPTION, Area, Control, Outfeed, feed_name, label
@@ -37,7 +38,7 @@ def device_lost(container: str, ordinal: int, outfeed: Outfeed) -> PeerLostError
     return PeerLostError(f"{label(container, ordinal)} (pid {lost.pid}) {outcome}", lost.pid, lost.traceback)
 
 
-def _device_count(container: str, feeding: bool) -> int:
+def device_count(container: str, feeding: bool) -> int:
     """How many devices the emulator has, or 0 if there is none.
 
     A dead one's outfeed can be read, and those who knew it hear of its death.
@@ -49,7 +50,7 @@ def _device_count(container: str, feeding: bool) -> int:
             return 0
         control = _controls[container] = Control(area)
     identity, count = control.description.id, control.device_count
-    if count and control.is_role_taken():
+    if count and identity not in _seen_alive and control.is_role_taken():
         _seen_alive.add(identity)
     return count if not feeding or identity in _seen_alive else 0
 
@@ -77,8 +78,13 @@ def _await_emulator(container: str, deadline: Deadline, attempt: Callable[[], T 
     raise DeadlineExceededError(f"timed out waiting for {label(container)}: no emulator is running. {advice}")
 
 
-def device_count(container: str, feeding: bool, deadline: Deadline) -> int:
-    return _await_emulator(container, deadline, functools.partial(_device_count, container, feeding))
+def all_feeds(container: str, side: str, deadline: Deadline, check: Callable[[], object]) -> list["Feed"]:
+    """Finds every device's feed. Before it waits for an emulator, it has `check` look at the call's arguments."""
+    container = resolve_container(container)
+    if not (count := device_count(container, side == "infeed")):
+        check()
+        count = _await_emulator(container, deadline, functools.partial(device_count, container, side == "infeed"))
+    return [connect(container, side, ordinal, deadline.left())[0] for ordinal in range(count)]
 
 
 def connect(container: str, side: str, ordinal: int, timeout: float | None) -> tuple["Feed", float | None]:
@@ -88,11 +94,11 @@ def connect(container: str, side: str, ordinal: int, timeout: float | None) -> t
         return feed, timeout
 
     def attempt() -> Feed | None:
-        if 0 < (count := _device_count(container, side == "infeed")) <= ordinal:
+        if 0 < (count := device_count(container, side == "infeed")) <= ordinal:
             raise InvalidArgumentError(f"device_ordinal is {ordinal}, but {label(container)} has 0 to {count - 1}")
         area = find(container, feed_name(side, ordinal)) if count else None
         # Asked again, because a new emulator may have begun to replace the feeds.
-        return Feed(container, side, ordinal, area) if area and _device_count(container, side == "infeed") else None
+        return Feed(container, side, ordinal, area) if area and device_count(container, side == "infeed") else None
 
     deadline = Deadline(timeout)
     feed = _feeds[container, side, ordinal] = _await_emulator(container, deadline, attempt)

@@ -15,7 +15,8 @@ from shmstage._schema.elements import expectation, require_list
 def _own_device(op: str, container: str) -> Device:
     if (device := current.get()) is None:
         raise InvalidArgumentError(
-            f"{op} works only inside a device program. The host feeds infeed and drains outfeed."
+            f"{op} works only inside a device program, in the thread that runs it. The host feeds infeed and drains "
+            "outfeed."
         )
     if container not in ("", device.settings.container):
         raise refuse("container", container, f"this device's own, {device.settings.container!r}")
@@ -27,7 +28,7 @@ def _connect(side: str, ordinal: Any, container: str, timeout: float | None) -> 
         ordinal = integer("device_ordinal", ordinal, -(2**63))
     on_host = current.get() is None
     if ordinal < 0 if on_host else ordinal != -1:
-        raise refuse("device_ordinal", ordinal, "0 or more on the host, and -1 only inside a device program")
+        raise refuse("device_ordinal", ordinal, "0 or more on the host, and -1 only inside a device program's thread")
     if on_host:
         return host.connect(resolve_container(container), side, ordinal, timeout)
     device = _own_device(side, container)

@@ -15,7 +15,7 @@ import xxhash
 
 from shmstage._base import torch_internals
 from shmstage._base.errors import Error
-from shmstage._containers import codec
+from shmstage._containers import codec, shared_array, shared_list
 from shmstage._containers.array_map import ArrayMap
 
 RETURNED, RAISED, UNSENT, LOST, LOOK = range(5)
@@ -24,7 +24,7 @@ NOTHING = np.empty(0, np.int64)
 SHARED_BYTES = 1 << 20  # from which an array is sent once for all the tasks that take it
 
 
-class ReplyPickler(codec.Pickler):
+class ReplyPickler(codec.MessagePickler):
     most_arrays = codec.Pickler.most_arrays - 1
 
 
@@ -38,9 +38,13 @@ def _shared_tensor(storage: Any, dtype: Any, layout: tuple[Any, ...], kind: type
 
 
 class TaskPickler(ReplyPickler):
-    """A tensor that the program has shared stays shared, as in the standard classes. Its task keeps it alive."""
+    """What the program has shared stays shared, as tensors do in the standard classes. Its task keeps it alive."""
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is shared_array.SharedArray:
+            return shared_array.as_handle(value, is_kept=True)
+        if shared_list.SharedList in type(value).__mro__:
+            return shared_list.as_handle(value)
         if torch := sys.modules.get("torch"):
             if type(value) is torch.UntypedStorage and value.device.type == "cpu" and value.is_shared():
                 return torch_internals.reduce_shared_storage(value)

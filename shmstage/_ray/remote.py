@@ -10,19 +10,27 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from shmstage._base.arguments import integer
-from shmstage._base.errors import Error
+from shmstage._base.errors import Error, InvalidArgumentError
 from shmstage._broker.description import Description
 from shmstage._containers import aio
 from shmstage._containers.base import CLASSES, failure_text, until_closed
-from shmstage._containers.codec import pack, unpack_taken
+from shmstage._containers.codec import Pickler, pack, unpack_taken
 from shmstage._containers.fifo import batch_reader
 from shmstage._containers.internals import area_like
 from shmstage._containers.lease import ComingLease, Lease
 from shmstage._containers.objects import patience
+from shmstage._containers.shared_array import SharedArray
 from shmstage._ray.lease import RemoteLease
 from shmstage._ray.link import Link
 
 _producers = itertools.count()
+
+
+class _Pickler(Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is SharedArray:
+            raise InvalidArgumentError("a SharedArray cannot be shared with another node. Send np.asarray() of it.")
+        return super().reducer_override(value)
 
 
 class _LocalReservation:
@@ -110,7 +118,7 @@ class _Methods:
 
     # A Queue's objects cross as arrays, so the actor never needs their classes.
     def _put(self, obj: Any, block: bool = True, timeout: float | None = None) -> Any:
-        return self._call("_give", pack(obj), timeout=patience(block, timeout))
+        return self._call("_give", pack(obj, _Pickler), timeout=patience(block, timeout))
 
 
 class Remote(_Methods):

@@ -214,6 +214,8 @@ def _from_python(value: Any, dtype: DType | None) -> NDArray[Any]:
 
 def to_array(value: Any, dtype: DType | None) -> NDArray[Any]:
     """An array that casts to `dtype` without loss. It shares memory with `value` where it can."""
+    if dtype is not None and type(value) in (np.float64, np.complex128):  # which are Python numbers too
+        value = value.item()
     if isinstance(value, np.generic) or not isinstance(value, _LEAVES + _SEQUENCES):
         array = _as_array(value)
         if dtype is not None:

@@ -33,8 +33,8 @@ _ADDRESS = struct.Struct("<Ii16s")  # a user, -1 and a name; or a process, its d
 ADDRESS_BYTES = _ADDRESS.size
 
 
-class _Pickler(codec.Pickler):
-    most_arrays = codec.Pickler.most_arrays - 1
+class _Pickler(codec.MessagePickler):
+    most_arrays = codec.MessagePickler.most_arrays - 1
 
 
 def pack(value: Any, ours: NDArray[Any]) -> list[Any]:

@@ -19,6 +19,7 @@ from shmstage import _core
 from shmstage._broker import creation, files
 from shmstage._broker.names import Address
 from tests.conformance import samples, samples_in_use
+from tests.conformance.samples_of_shared_state import VALUES
 from tests.helpers import DATA, KINDS, Child, assert_same, die, path_of, snapshot
 
 FOLDERS = sorted(DATA.glob("format-*"))
@@ -79,6 +80,24 @@ def test_a_stored_segment_opens_whole_and_goes_on_working(folder, kind):
         assert container.dequeue_many(3)[0][:, -1, 0].tolist() == [9, 1, 1]
     else:
         assert_same([e[1] if kind == "MapStagingArea" else e for e in container], [*ELEMENTS, ELEMENTS[1]])
+
+
+def test_stored_shared_state_opens_whole():
+    for name in ("dropping", "depth", "array", "ops"):
+        restore(DATA / "format-2", name)
+    (area := shmstage.attach("dropping", "stored")).put(5)
+    assert [area.get() for _ in range(3)] == [3, 4, 5] and area.stats().dropped == 3
+    assert_same(shmstage.attach("depth", "stored").subscribe(latest=True).get(), {"step": 2, "weights": VALUES})
+    assert_same(shmstage.attach("array", "stored").copy(), VALUES)
+    with pytest.raises(shmstage.AlreadyExistsError):
+        shmstage.ops.stage([VALUES], shared_name="ops", container="stored")
+    assert_same(shmstage.ops.unstage(["float32"], shared_name="ops", container="stored"), [VALUES])
+
+
+def test_a_broadcast_from_before_depth_refuses_only_that():
+    restore(DATA / "format-2", "Broadcast")
+    with pytest.raises(shmstage.InvalidArgumentError, match="too old for subscribe"):
+        shmstage.attach("Broadcast", "stored").subscribe(depth=2)
 
 
 def stored_tickets(path):

@@ -8,11 +8,16 @@ from tests.crash.scenarios import LARGE, starving
 from tests.helpers import assert_sound, element, number_of, snapshot
 
 
+def subscribed(stream, latest):
+    """`latest` may also be a depth."""
+    return stream.subscribe(latest) if isinstance(latest, bool) else stream.subscribe(depth=latest)
+
+
 class Victim:
     """A subscriber that has put two elements, and read none."""
 
     def __init__(self, stream, size, latest):
-        self.stream, self.size, self.subscription = stream, size, stream.subscribe(latest)
+        self.stream, self.size, self.subscription = stream, size, subscribed(stream, latest)
         for number in range(2):
             stream.put(element(number, size))
 
@@ -43,7 +48,8 @@ def clear(victim):
 
 
 # The operation, the size of elements, whether the victim wants the latest, whether the survivor is an ordinary
-# subscriber, and what the survivor may then read: with nothing done, and at the end.
+# subscriber (a number in either place is a depth), and what the survivor may then read: with nothing done, and at
+# the end.
 CASES = [
     (put, 8, False, True, [[0, 1], [0, 1, 2]]),
     (put, LARGE, True, False, [[1], [2]]),
@@ -59,6 +65,13 @@ CASES = [
     (unsubscribe, 8, False, True, [[0, 1]]),
     (unsubscribe, LARGE, False, False, [[1]]),
     (clear, 8, False, True, [[0, 1], []]),
+    (put, 8, 1, 2, [[0, 1], [1, 2]]),
+    (put, LARGE, False, 1, [[1], [2]]),
+    (get, 8, 2, 1, [[1]]),
+    (get_that_fails, 8, 2, True, [[0, 1]]),
+    (get_that_fails, 8, False, 2, [[0, 1]]),
+    (unsubscribe, LARGE, 2, 1, [[1]]),
+    (clear, 8, 1, 2, [[0, 1], []]),
 ]
 
 
@@ -74,7 +87,7 @@ def what_is_left(stream, survivor):
 
 def crash(step, operation, size, latest, is_ordinary):
     stream, victims = shmstage.Broadcast(["int64", "uint8"], capacity=3), []
-    survivor = stream.subscribe(not is_ordinary)
+    survivor = subscribed(stream, not is_ordinary if isinstance(is_ordinary, bool) else is_ordinary)
     killed = is_killed_at(step, lambda: operation(*victims), lambda: victims.append(Victim(stream, size, latest)))
     return killed, what_is_left(stream, survivor)
 

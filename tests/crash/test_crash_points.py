@@ -14,6 +14,11 @@ def test_a_kill_at_any_step_of_a_broadcast_costs_the_other_subscribers_nothing(d
     assert drive("allocations", module="broadcasts") > 1
 
 
+def test_a_kill_at_any_step_of_an_insert_that_drops_does_both_or_neither(drive):
+    assert drive("operations", module="dropping") > 300
+    assert drive("allocations", module="dropping") > 1
+
+
 def test_a_kill_while_filling_a_cache_or_building_a_list_tears_nothing_and_blocks_nobody(drive):
     assert drive("datasets") > 100
 

@@ -8,7 +8,9 @@ import pytest
 from tests.helpers import ROOT, finish, start
 
 
-@pytest.mark.parametrize("options", [[], ["--spare-readers"], ["--leases"]])
+@pytest.mark.parametrize(
+    "options", [[], ["--spare-readers"], ["--leases"], ["--drop-oldest", "--kind=PaddingFIFOQueue"], ["--kind=Pool"]]
+)
 def test_a_short_stress_run_balances_its_books(options, monkeypatch):
     # Under tools/sanitize, freed memory that is held in quarantine would look like a leak.
     monkeypatch.setenv("ASAN_OPTIONS", os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=1")

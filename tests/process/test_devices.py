@@ -147,6 +147,16 @@ def test_a_batch_is_sharded_and_gathered_along_any_axis():
         assert (a[:, 0].tolist(), b.tolist()) == ([0, 0, 1, 1, 2, 2], [[0, 1, 2]] * 2)
 
 
+def test_each_device_gets_a_scalar_and_sends_its_own():
+    def step():
+        rows, rate = ops.infeed_dequeue_tuple(["i8", "f8"], [(2,), ()])
+        ops.outfeed_enqueue(rate * rows.sum())
+
+    with DeviceEmulator(step, 2):
+        ops.infeed_enqueue_sharded([np.arange(4), 0.5])
+        assert ops.outfeed_dequeue_sharded(["f8"], [()])[0].tolist() == [0.5, 2.5]
+
+
 def test_a_sharded_timeout_keeps_the_devices_in_step():
     with DeviceEmulator(num_devices=2, capacity=1):
         for number in range(3):

@@ -92,7 +92,7 @@ def test_bad_arguments_neither_wait_nor_create():
 def test_queue_ops_return_the_queue():
     ops.fifo_queue(["int32"], [(3,)], 4, shared_name="q").enqueue([X])
     assert_same(shmstage.attach("q").dequeue_many(1), (X[None],))
-    assert type(ops.padding_fifo_queue(["int32"], [(-1,)], shared_name="p")) is shmstage.PaddingFIFOQueue
+    assert isinstance(ops.padding_fifo_queue(["int32"], [(-1,)], shared_name="p"), shmstage.PaddingFIFOQueue)
 
 
 def test_default_containers_are_one_per_kind_and_temporary():

@@ -18,6 +18,7 @@ import nodes
 import release
 import services
 import sharing
+import state
 import streams
 import sweep
 import training
@@ -39,6 +40,7 @@ CASES = (
     | images.CASES
     | training.CASES
     | services.CASES
+    | state.CASES
     | nodes.CASES
 )
 RELEASED = "(released)"

@@ -150,6 +150,8 @@ class Zmq(Transport):
 class Iceoryx2(Transport):
     """Loaned samples, read in place, with a polling subscriber. Each producer keeps to one consumer."""
 
+    overflows = False
+
     def create(self) -> None:
         import iceoryx2
 
@@ -162,7 +164,7 @@ class Iceoryx2(Transport):
         builder = self.node.service_builder(self.iox.ServiceName.new(f"{self.name}-{consumer}"))
         builder = builder.publish_subscribe(self.payload).payload_alignment(self.iox.Alignment.new(64))
         builder = builder.max_publishers(self.producers).max_subscribers(subscribers).history_size(0)
-        return builder.subscriber_max_buffer_size(self.depth).enable_safe_overflow(False).open_or_create()
+        return builder.subscriber_max_buffer_size(self.depth).enable_safe_overflow(self.overflows).open_or_create()
 
     def sender(self, producer: int) -> Callable[[Array], object]:
         builder = self._service(producer % self.consumers).publisher_builder()

@@ -18,6 +18,7 @@ from workers import KINDS
 )
 @click.option("--leases", is_flag=True, help="Consumers lease, so that no loss is excused.")
 @click.option("--fast-path", is_flag=True, help="Nearly all calls are plain, and most must go through the fast path.")
+@click.option("--drop-oldest", is_flag=True, help="Inserts never wait, and what they drop must be counted.")
 @click.option("--processes", type=click.IntRange(4, 1024), default=6, help="Half produce, and half consume.")
 @click.option("--threads", type=click.IntRange(1, 64), default=2, help="In each process.")
 @click.option(
@@ -35,8 +36,10 @@ from workers import KINDS
 @click.option("--spare-readers", is_flag=True, help="Kill and interrupt only producers, so that no loss is excused.")
 @click.option("--max-stall", type=float, default=1.0, help="Seconds without a delivery that count as a failure.")
 def main(kinds: tuple[str, ...], max_stall: float, **settings: Any) -> None:
-    left_out = ["Broadcast", "Service", "Pool"] * (settings["leases"] or settings["fast_path"])
-    left_out += ["MapStagingArea"] * settings["fast_path"]
+    left_out = ["Broadcast", "Service", "Pool"] * (
+        settings["leases"] or settings["fast_path"] or settings["drop_oldest"]
+    )
+    left_out += ["MapStagingArea"] * (settings["fast_path"] or settings["drop_oldest"])
     if unfit := [kind for kind in kinds if kind in left_out]:
         raise click.BadParameter(f"{unfit[0]} does not go with these options", param_hint="--kind")
     kinds = kinds or tuple(kind for kind in KINDS if kind not in left_out)

@@ -1,5 +1,6 @@
 """One run: workers are started, harassed and replaced, and at the end the books must balance."""
 
+import contextlib
 import dataclasses
 import itertools
 import operator
@@ -37,6 +38,7 @@ class Settings:
     spare_readers: bool
     leases: bool
     fast_path: bool
+    drop_oldest: bool
 
 
 class Usage(NamedTuple):
@@ -56,7 +58,9 @@ class Run:
         largest = max(*settings.sizes, *workers.ALIKE)
         self.memory_limit = 8 * largest + 1024
         options = {"memory_limit": self.memory_limit, "shared_name": self.name, "temporary": True}
+        options |= {"on_full": "drop_oldest"} if settings.drop_oldest else {}
         self.container = workers.create(kind, CAPACITY, **options)
+        self.recorder, self.recorded = self.container.subscribe(depth=5) if kind == "Broadcast" else None, 0
         self.ledger = books.Ledger(settings.processes * settings.threads + 1, largest, settings.seed)
         self.pids: dict[int, int] = {}
         self.stopped: dict[int, float] = {}
@@ -142,6 +146,13 @@ class Run:
         committed = Internals(self.container).committed_bytes()
         return Usage(committed, sum(each.rss - each.shared for each in memory), sum(p.num_fds() for p in lasting))
 
+    def _record(self, most: int) -> None:
+        """Reads a subscription with a depth, which must get or count every element."""
+        with contextlib.suppress(TimeoutError):
+            for _ in range(most if self.recorder else 0):
+                self.ledger.check_whole(self.ledger.strands - 1, *self.recorder.get(True, timeout=0))
+                self.recorded += 1
+
     def _supervise(self) -> None:
         start = moved = now = time.monotonic()
         delivered = 0
@@ -149,6 +160,7 @@ class Run:
             time.sleep(self.random.uniform(0, 2 * self.settings.interval))
             self._harass()
             self._replace_the_dead()
+            self._record(2)
             self._resume(now := time.monotonic())
             if delivered != (delivered := self.ledger.total(books.DELIVERED)):
                 moved = now
@@ -194,8 +206,19 @@ class Run:
         unseen, leased, settling = (
             ledger.count(books.ACKNOWLEDGED, state) for state in (books.NOT_SEEN, books.LEASED, books.SETTLING)
         )
+        unseen -= min(self.container.stats().dropped, unseen)
         excused = min(settling if self.settings.leases else unseen, ledger.total(books.EXCUSED))
         return excused, unseen + leased + settling - excused
+
+    def _miscounted(self) -> int:
+        """By how much the counts of dropped or missed elements differ from what the books allow."""
+        info = self.container.stats()
+        if self.recorder:
+            with self.recorder:
+                self._record(5)
+            return abs(info.total_in - self.recorded - self.recorder.missed)
+        outcomes, states = (books.ACKNOWLEDGED, books.UNKNOWN), (books.NOT_SEEN, books.LEASED, books.SETTLING)
+        return max(info.dropped - sum(itertools.starmap(self.ledger.count, itertools.product(outcomes, states))), 0)
 
     def facts(self) -> dict[str, object]:
         early, late = self.peaks()
@@ -223,6 +246,7 @@ class Run:
             if self.container.size():
                 last.take(1, 1)
                 last.check_held()
+        miscounted = self._miscounted()
         total, (excused, lost) = self.ledger.total, self._missing()
         redelivered, seen = self.container.stats().redelivered, Internals(self.container).snapshot()
         facts = self.facts() | {
@@ -234,9 +258,12 @@ class Run:
             "torn": total(books.TORN),
             "reordered": total(books.REORDERED),
             "refused, yet delivered": self.ledger.count(books.REFUSED, books.DONE),
+            "dropped or missed, miscounted": miscounted,
             "crashed": self.crashes,
             "leaked": ", ".join(self._leaks()) or 0,
         }
+        if self.settings.drop_oldest:
+            facts["dropped"] = seen.dropped
         if self.settings.leases:
             facts["redelivered"], faults["attempts miscounted"] = redelivered, total(books.MISCOUNTED)
         if self.settings.fast_path:

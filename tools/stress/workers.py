@@ -168,8 +168,9 @@ class SubscribingStrand(Strand):
 
     def _subscribe(self) -> Any:
         self.ledger.due[self.number], self.last_serials = books.NOTHING_DUE, {}
-        subscription = self.container.subscribe(latest := self.random.random() < 0.25)
-        if not latest:
+        options = self.random.choice([{}, {}, {}, {"latest": True}, {"depth": 3}, {"depth": 20}])
+        subscription = self.container.subscribe(**options)
+        if not options:
             self.ledger.due[self.number] = self.ledger.counters[:, books.NEXT]
         return subscription
 

@@ -78,12 +78,26 @@ static char *map(Handle *self, char *at, u64 offset, u64 length, bool is_private
     return start == MAP_FAILED ? NULL : start;
 }
 
+/* A process that has used up vm.max_map_count may not even replace a mapping. So one is kept, to be given up then. */
+static void *spare_mapping = MAP_FAILED;
+
+static void keep_a_spare_mapping(void) {
+    if (spare_mapping == MAP_FAILED)
+        spare_mapping = mmap(NULL, os_page(), PROT_NONE, MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+}
+
 /* If the system refuses, it may have removed the old mapping already, so that is made again. */
 bool alias_make_private(Handle *self, char *start, u64 offset, u64 length) {
     if (map(self, start, offset, length, true))
         return true;
-    map(self, start, offset, length, false);
-    return false;
+    if (spare_mapping != MAP_FAILED)
+        munmap(spare_mapping, os_page());
+    spare_mapping = MAP_FAILED;
+    bool is_private = map(self, start, offset, length, true);
+    if (!is_private)
+        map(self, start, offset, length, false);
+    keep_a_spare_mapping();
+    return is_private;
 }
 
 char *alias_map_private_alone(Handle *self, u64 offset, u64 length) {
@@ -126,9 +140,24 @@ static void unuse(Alias *alias) {
     free(alias);
 }
 
+/* Whether a private mapping counts whole against a limit, so that a shared alias might not be made private in time. */
+static bool are_private_mappings_charged(void) {
+    static char overcommit;
+    if (!overcommit) {
+        int fd = open("/proc/sys/vm/overcommit_memory", O_RDONLY | O_CLOEXEC);
+        if (read(fd, &overcommit, 1) != 1)
+            overcommit = '0';
+        if (fd >= 0)
+            close(fd);
+    }
+    struct rlimit data;
+    return overcommit == '2' || (!getrlimit(RLIMIT_DATA, &data) && data.rlim_cur != RLIM_INFINITY);
+}
+
 /* It leaves room for the file to grow. */
 static Alias *alias_new(Handle *self, bool is_private) {
-    Alias *alias = calloc(1, sizeof *alias);
+    keep_a_spare_mapping();
+    Alias *alias = spare_mapping == MAP_FAILED || are_private_mappings_charged() ? NULL : calloc(1, sizeof *alias);
     if (!alias)
         return NULL;
     alias->users = 1;

@@ -164,7 +164,7 @@ static PyObject *conclude(Handle *self, const Wait *w, Read *read, PyObject *res
 
 /* `args` is (n, patience, up_to, max_wait, with_shapes). The caller has checked them, and that every rank is known. */
 static PyObject *read_rows(Handle *self, PyObject *const *args, PyObject *const *terms) {
-    Wait own, *w = call_begin(self, &own, args[1]);
+    Wait own, *w = call_begin_read(self, &own, args[1]);
     if (!w)
         return NULL;
     Batch batch = {self, w, PyMem_Calloc((size_t)self->component_count, sizeof(Output)), args[4] == Py_True, 0};

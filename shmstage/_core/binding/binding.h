@@ -80,16 +80,17 @@ typedef struct Handle {
     Component *components; /* NULL without a schema */
     Py_ssize_t component_count;
 
-    Status state;         /* ST_OK, or why calls are refused */
-    u64 users;            /* calls and holds that need the mapping */
-    const char *problem;  /* what ST_DAMAGED is about */
-    bool verified;        /* its first critical section has checked the segment */
-    bool is_in_run;       /* it locks BYTE_IN_RUN */
-    bool knows_ml_dtypes; /* it has decoded such a dtype, so the package is there */
-    u64 next_maintenance; /* when this handle next does its share of the maintenance */
-    u64 spin;             /* how long a call spins before it sleeps */
-    u64 free_bytes;       /* what the file system had left... */
-    u64 free_bytes_at;    /* ...when the heap had this many bytes of pages */
+    Status state;           /* ST_OK, or why calls are refused */
+    u64 users;              /* calls and holds that need the mapping */
+    const char *problem;    /* what ST_DAMAGED is about */
+    bool verified;          /* its first critical section has checked the segment */
+    bool is_in_run;         /* it locks BYTE_IN_RUN */
+    bool knows_ml_dtypes;   /* it has decoded such a dtype, so the package is there */
+    u64 next_maintenance;   /* when this handle next does its share of the maintenance */
+    u64 next_look_for_lost; /* with `ignores_lost`: when it next looks for producers to warn of */
+    u64 spin;               /* how long a call spins before it sleeps */
+    u64 free_bytes;         /* what the file system had left... */
+    u64 free_bytes_at;      /* ...when the heap had this many bytes of pages */
 
     PyObject *receipts; /* if it is a list, each read that removes something adds a Receipt to it */
     u64 leased;         /* elements, over its open leases */
@@ -182,7 +183,8 @@ extern PyTypeObject WaiterType;
 extern PyObject *WouldBlock;
 static inline u64 nanoseconds(double seconds) { return seconds < 1e9 ? (u64)(seconds * 1e9) : FOREVER; }
 bool wait_prepare(Handle *self, Wait *w, PyObject *timeout);
-Wait *call_begin(Handle *self, Wait *own, PyObject *patience); /* unless it fails, call_end must follow */
+Wait *call_begin(Handle *self, Wait *own, PyObject *patience);      /* unless it fails, call_end must follow */
+Wait *call_begin_read(Handle *self, Wait *own, PyObject *patience); /* likewise */
 bool call_on_fast_path(Handle *self, Wait *w, Shortcut *shortcut, void *argument); /* if it fails, call_drive is next */
 Status call_drive(Handle *self, Wait *w, Operation *operation, void *argument);
 PyObject *call_end(Handle *self, Wait *w, Status status, PyObject *result); /* raises `status`, or returns `result` */
@@ -192,6 +194,7 @@ PyObject *call_simply(Handle *self, PyObject *patience, Operation *operation, vo
 void call_undo_read(Handle *self, const Wait *w, Read *read, const Hold *subscription);
 void call_withdraw(Handle *self, Wait *w); /* leaves the wait queue, and gives up its reservation */
 PyObject *raise_status(Handle *self, Status status, const Wait *w);
+PyObject *raise_too_old(Handle *self, const char *call);
 bool require_format_2(Handle *self, const char *call);
 
 /* hold.c */

@@ -32,6 +32,17 @@ bool wait_prepare(Handle *self, Wait *w, PyObject *timeout) {
     return true;
 }
 
+/* It comes before a call takes anything, since a warning may be raised. */
+static bool warn_of_lost_producers(Handle *self) {
+    if (self->state || !(ticket_exists(&self->s, TICKET_LOST) || self->s.h->producers_replaced) ||
+        os_coarse_now() < self->next_look_for_lost)
+        return true;
+    self->next_look_for_lost = os_coarse_now() + POLL_INTERVAL;
+    PyObject *done = PyObject_CallMethod(self->callbacks, "warn_of_lost_producers", "O", self);
+    Py_XDECREF(done);
+    return done != NULL;
+}
+
 Wait *call_begin(Handle *self, Wait *own, PyObject *patience) {
     bool resumed = Py_IS_TYPE(patience, &WaiterType);
     if (!resumed && !wait_prepare(self, own, patience))
@@ -42,6 +53,10 @@ Wait *call_begin(Handle *self, Wait *own, PyObject *patience) {
     }
     self->users++;
     return resumed ? &((Waiter *)patience)->wait : own;
+}
+
+Wait *call_begin_read(Handle *self, Wait *own, PyObject *patience) {
+    return !self->s.ignores_lost || warn_of_lost_producers(self) ? call_begin(self, own, patience) : NULL;
 }
 
 static SideKind awaited_side(const Wait *w) { return w->want.kind == TICKET_WRITER ? SIDE_GET : SIDE_PUT; }
@@ -147,9 +162,13 @@ bool call_on_fast_path(Handle *self, Wait *w, Shortcut *shortcut, void *argument
     return false;
 }
 
+static bool is_for_the_next_element(const Segment *s, Want want) {
+    return want.kind == TICKET_READER || (want.kind == TICKET_WATCHER && s->storage->is_broadcast);
+}
+
 /* Whether finding a dead peer could end this wait. It needs no lock, as the tickets of the dead do not change. */
 static bool may_wait_for_the_dead(const Segment *s, const Wait *w) {
-    return w->want.kind != TICKET_READER || EXTENDED(s, leased) || ticket_exists(s, TICKET_READER) ||
+    return !is_for_the_next_element(s, w->want) || EXTENDED(s, leased) || ticket_exists(s, TICKET_READER) ||
            ticket_exists(s, TICKET_WRITER) || ticket_exists(s, TICKET_RESERVATION) || ticket_exists(s, TICKET_PRODUCER);
 }
 
@@ -241,8 +260,9 @@ void call_undo_read(Handle *self, const Wait *w, Read *read, const Hold *subscri
 
 PyObject *raise_status(Handle *self, Status status, const Wait *w) {
     Want want = w ? w->want : (Want){0};
-    /* A program that polls meets this one all the time, so it is not told who else is attached. */
-    bool is_poll = status == ST_TIMEOUT && w && !w->timeout && want.kind == TICKET_READER;
+    /* A program that polls meets this one all the time, so it is not told who else is attached, unless one is lost. */
+    bool is_poll = status == ST_TIMEOUT && w && !w->timeout && is_for_the_next_element(&self->s, want) &&
+                   !(self->s.is_patient && ticket_exists(&self->s, TICKET_LOST));
     PyObject *error = is_poll ? PyObject_CallMethod(self->callbacks, "not_there_yet", "KKK", want.elements,
                                                     EXTENDED(&self->s, leased), counts_now(&self->s).size)
                               : PyObject_CallMethod(self->callbacks, "error", "OiLziKKL", self, (int)status,
@@ -255,14 +275,14 @@ PyObject *raise_status(Handle *self, Status status, const Wait *w) {
     return NULL;
 }
 
-bool require_format_2(Handle *self, const char *call) {
-    if (self->s.extension)
-        return true;
+PyObject *raise_too_old(Handle *self, const char *call) {
     self->problem = call;
     raise_status(self, ST_TOO_OLD, NULL);
     self->problem = NULL;
-    return false;
+    return NULL;
 }
+
+bool require_format_2(Handle *self, const char *call) { return self->s.extension || raise_too_old(self, call); }
 
 PyObject *call_end(Handle *self, Wait *w, Status status, PyObject *result) {
     if (status == ST_WAIT) {

@@ -150,7 +150,7 @@ static PyObject *deliver(Handle *self, const Request *request, Read *read, Copyi
 }
 
 static PyObject *read_one(Handle *self, Request *request, PyObject *patience) {
-    Wait own, *w = call_begin(self, &own, patience);
+    Wait own, *w = call_begin_read(self, &own, patience);
     if (!w)
         return NULL;
     _Alignas(LINE) char buffer[SMALL_RECORD];
@@ -192,7 +192,7 @@ static PyObject *read_one(Handle *self, Request *request, PyObject *patience) {
         if (result && read.refused && !explain_refusal(self, request, result, record_flags))
             result = NULL;
     } while (result && read.refused);
-    if (result && !read.removed)
+    if (result && !read.removed && !is_peek)
         segment_mark(&self->s, MARK_READ);
     return call_end(self, w, ST_OK, result);
 }

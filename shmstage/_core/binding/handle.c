@@ -234,6 +234,7 @@ PyTypeObject HandleType = {
         },
     .tp_members = (PyMemberDef[]){{"fd", T_INT, offsetof(Handle, s.fd), READONLY, NULL},
                                   {"is_patient", T_BOOL, offsetof(Handle, s.is_patient), 0, NULL},
+                                  {"ignores_lost", T_BOOL, offsetof(Handle, s.ignores_lost), 0, NULL},
                                   {"receipts", T_OBJECT, offsetof(Handle, receipts), 0, NULL},
                                   {0}},
     .tp_getset = (PyGetSetDef[]){{"unlinked", (getter)get_unlinked, NULL, NULL, NULL},

@@ -109,7 +109,7 @@ static PyObject *live_peers(const Segment *s, const Tickets *seen, Py_ssize_t li
 static PyObject *describe_ticket(const Ticket *t, u64 now) {
     u64 kind = t->kind, since = t->since, traceback = kind_outlasts_owner(kind) ? t->traceback : 0;
     /* clang-format off */
-    return Py_BuildValue("{sK sK sK sK sK sL sL sK sK sK}",
+    return Py_BuildValue("{sK sK sK sK sK sL sL sK sK sK sK}",
                          "kind", kind,
                          "flags", t->flags,
                          "owner", t->owner,
@@ -117,6 +117,7 @@ static PyObject *describe_ticket(const Ticket *t, u64 now) {
                          "next_bytes", t->next_bytes,
                          "key_or_position", (long long)t->key,
                          "pid", (long long)t->pid,
+                         "since_ns", since,
                          "waited_ns", now > since ? now - since : 0,
                          "traceback_offset", traceback + LINE,
                          "traceback_length", traceback ? t->traceback_length : 0);
@@ -134,8 +135,8 @@ static PyObject *describe_tickets(const Tickets *seen) {
 METHOD(snapshot) {
     const Segment *s = &self->s;
     struct stat file;
-    if (!s->h || fstat(s->fd, &file))
-        return raise_status(self, self->state, NULL);
+    if (!s->h || fstat(s->fd, &file) || file.st_ino != self->mapping->inode)
+        return raise_status(self, self->state ? self->state : ST_NO_DESCRIPTOR, NULL);
     Header *h = s->h;
     /* Any allocation may start a collection, whose finalizers or other threads may detach this handle. */
     self->users++;
@@ -147,7 +148,7 @@ METHOD(snapshot) {
     Activity last = counts_activity(s, counts);
     u64 now = os_now();
     /* clang-format off */
-    PyObject *snapshot = Py_BuildValue("{sK sK sK sK sK sK sK sK sK sK sK sK sK sK "
+    PyObject *snapshot = Py_BuildValue("{sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK "
                                        "sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sN sN}",
                                        "size", counts.size,
                                        "incomplete", LOAD(h->shown.incomplete),
@@ -160,6 +161,7 @@ METHOD(snapshot) {
                                        "closed_by", h->closed_by,
                                        "closed_at_ns", h->closed_at,
                                        "producers_done", h->producers_done,
+                                       "producers_replaced", h->producers_replaced,
                                        "writers_blocked_ns", h->writers_blocked,
                                        "readers_blocked_ns", h->readers_blocked,
                                        "committed_bytes", (u64)file.st_blocks * 512,
@@ -170,6 +172,8 @@ METHOD(snapshot) {
                                        "fast_path_gets", fast_path_progress(s, SIDE_GET).elements,
                                        "leased", counts_leased(s),
                                        "returned", EXTENDED(s, returned),
+                                       "keeps_returning", (u64)counts_keep_returning(s, counts),
+                                       "dropped", EXTENDED(s, dropped),
                                        "discards", EXTENDED(s, discards),
                                        "subscriptions_met", EXTENDED(s, subscriptions_met),
                                        "marks", LOAD(h->marks),

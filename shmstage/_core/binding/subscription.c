@@ -3,24 +3,30 @@
 
 #include <structmember.h>
 
-static Status begin_ordinary(Segment *s, Call *call, void *subscription) {
-    return subscription_begin(s, false, &((Hold *)subscription)->ticket);
+typedef struct {
+    Hold *subscription;
+    bool latest;
+    u64 depth;
+} Beginning;
+
+static Status begin(Segment *s, Call *call, void *argument) {
+    Beginning *beginning = argument;
+    return subscription_begin(s, beginning->latest, beginning->depth, &beginning->subscription->ticket);
 }
 
-static Status begin_latest(Segment *s, Call *call, void *subscription) {
-    return subscription_begin(s, true, &((Hold *)subscription)->ticket);
-}
-
-/* (latest, patience) */
+/* (latest, depth or 0, patience) */
 METHOD(subscribe) {
     if (self->state)
         return raise_status(self, self->state, NULL);
+    u64 depth = PyLong_AsUnsignedLongLong(args[1]);
+    if (depth && !(self->s.extension->features & FEATURE_DEPTH))
+        return raise_too_old(self, "subscribe(depth=)");
     Hold *subscription = hold_new(self, &SubscriptionType);
     if (!subscription)
         return NULL;
     if (self->s.extension->subscriptions_met < self->s.extension->awaited_subscriptions)
         peer_sweep(&self->s); /* so that one which has only just died does not count */
-    PyObject *done = call_simply(self, args[1], args[0] == Py_True ? begin_latest : begin_ordinary, subscription);
+    PyObject *done = call_simply(self, args[2], begin, &(Beginning){subscription, args[0] == Py_True, depth});
     if (!done)
         Py_CLEAR(subscription);
     Py_XDECREF(done);

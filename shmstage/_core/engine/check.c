@@ -74,11 +74,17 @@ const char *check_header(const Segment *s, u64 file_size) {
                 EXTENDED(s, leased) <= file_size / LINE && EXTENDED(s, disordered) <= h->count &&
                 EXTENDED(s, heaped) <= EXTENDED(s, disordered),
             "ledger: the counts contradict each other");
+    REQUIRE(s->drops_oldest ? s->storage == &RING_STORAGE && s->extension->overflowing <= 1
+                            : !EXTENDED(s, dropped) && !EXTENDED(s, overflowing),
+            "ledger: it has dropped elements, but must not");
+    REQUIRE(EXTENDED(s, features) & FEATURE_DEPTH ? s->extension->history <= MIN(h->total_in, file_size / LINE)
+                                                  : !EXTENDED(s, history) && !EXTENDED(s, with_depth),
+            "broadcast: its history is wrong");
     if (s->storage->has_keys)
         REQUIRE(!h->ring && !h->claimed && !EXTENDED(s, disordered) && (h->complete_index || !h->count),
                 "index: missing");
     else
-        REQUIRE(!(h->ring_size & (h->ring_size - 1)) && h->count + h->reserved + EXTENDED(s, leased) <= h->ring_size &&
+        REQUIRE(!(h->ring_size & (h->ring_size - 1)) && ring_cells_needed(s) <= h->ring_size &&
                     h->ring_size <= file_size / 8 && !h->ring == !h->ring_size && !h->incomplete &&
                     !h->complete_index && !h->incomplete_index,
                 "ring: wrong size");
@@ -246,6 +252,9 @@ static const char *check_ring(Audit *a) {
                 "ring: its elements are out of order");
     }
     REQUIRE(claimed_bytes == h->claimed_bytes, "ledger: the claimed bytes are wrong");
+    REQUIRE(!a->s->drops_oldest || a->s->extension->clears ||
+                h->total_in == h->total_out + h->count + a->s->extension->dropped,
+            "ledger: an element is neither staged, read nor dropped");
     return NULL;
 }
 
@@ -417,18 +426,24 @@ static const char *check_tickets(Audit *a) {
 static const char *check_broadcast(Audit *a) {
     const Segment *s = a->s;
     const Header *h = s->h;
-    u64 subscriptions = 0, unread = 0, oldest = h->total_in - h->count;
+    u64 subscriptions = 0, with_depth = 0, unread = 0, oldest = h->total_in - h->count;
     FOR_LIST(s, t, TICKET_SUBSCRIPTION) {
         REQUIRE(t->serial <= h->total_in, "broadcast: a subscription is past the end");
-        subscriptions += !(t->flags & WANT_LATEST);
-        unread += t->flags & WANT_LATEST ? 0 : h->total_in - MAX(t->serial, oldest);
+        subscriptions += subscription_is_ordinary(t);
+        with_depth += t->flags & WANT_DEPTH && t->elements;
+        unread += subscription_is_ordinary(t) ? h->total_in - MAX(t->serial, oldest) : 0;
+    }
+    for (u64 serial = h->total_in - s->extension->history; serial < h->total_in; serial++) {
+        TRY(check_record(a, *ring_cell_of_serial(s, serial)));
+        REQUIRE(((Record *)AT(s, *ring_cell_of_serial(s, serial)))->serial == serial,
+                "broadcast: its history is wrong");
     }
     for (u64 i = 0; i < h->count; i++) {
         REQUIRE(ring_at(s, i)->serial == oldest + i && ring_at(s, i)->unread_by,
                 "broadcast: an element is out of place");
         unread -= ring_at(s, i)->unread_by;
     }
-    REQUIRE(!unread && subscriptions == s->extension->subscriptions,
+    REQUIRE(!unread && subscriptions == s->extension->subscriptions && with_depth == s->extension->with_depth,
             "broadcast: its counts are not those of its subscriptions");
     return s->extension->newest ? check_record(a, s->extension->newest) : NULL;
 }

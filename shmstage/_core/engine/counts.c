@@ -51,6 +51,11 @@ u64 counts_leased(const Segment *s) {
 /* Elements that have left for good. A lease that keeps coming back is no progress. */
 static u64 total_finished(const Segment *s, Counts now) { return now.total_out - counts_leased(s); }
 
+bool counts_keep_returning(const Segment *s, Counts now) {
+    return total_finished(s, now) == LOAD(s->h->noted_out) && EXTENDED(s, returned) != LOAD(s->h->noted_returned) &&
+           now.size + counts_leased(s);
+}
+
 /* A call that comes long after the last note takes a note first. So whatever has changed since did so soon after it. */
 Activity counts_activity(const Segment *s, Counts now) {
     const Header *h = s->h;
@@ -64,7 +69,10 @@ void counts_note(Segment *s) {
     Counts counts = counts_now(s);
     Activity last = counts_activity(s, counts);
     u64 now = os_now();
-    STORE(h->read_at, counts.size && last.read_at ? last.read_at : now);
+    bool is_returning = counts_keep_returning(s, counts);
+    if (!is_returning)
+        STORE(h->noted_returned, EXTENDED(s, returned));
+    STORE(h->read_at, (counts.size || is_returning) && last.read_at ? last.read_at : now);
     STORE(h->moved_at, last.moved_at ? last.moved_at : now);
     STORE(h->noted_in, counts.total_in);
     STORE(h->noted_out, total_finished(s, counts));

@@ -27,6 +27,8 @@ typedef struct {
     u64 read_at, moved_at;
 } Activity;
 Activity counts_activity(const Segment *s, Counts now);
+/* Whether elements have come back from leases, and none has left for good since. */
+bool counts_keep_returning(const Segment *s, Counts now);
 void counts_note(Segment *s); /* needs no lock. A handle that is in use calls it regularly, before a call. */
 
 /* segment.c. These need no lock. */

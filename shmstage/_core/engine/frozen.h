@@ -89,7 +89,12 @@ FROZEN(sizeof(Side) == 256 && IS_AT(Side, lock, 0) && IS_AT(Side, seen, 8) && IS
        SIDE_GET == 1 && SIDE_SHUT == 0 && SIDE_PAUSED == 1 && SIDE_FREE == 2);
 FROZEN(IS_AT(Side, acked, 64) && IS_AT(Side, leased_record, 72) && IS_AT(Side, leased_at, 80));
 
+FROZEN(IS_AT(Extension, dropped, 1200) && IS_AT(Extension, overflowing, 1208) && IS_AT(Extension, with_depth, 1216) &&
+       IS_AT(Extension, history, 1224) && WANT_DEPTH == 2048 && FEATURE_DROPS_OLDEST == 16 && FEATURE_DEPTH == 32 &&
+       FEATURE_ARRAY == 64 && FEATURE_UNTIL_EMPTY == 128);
+
 /* In any format */
+FROZEN(IS_AT(Header, producers_replaced, 7264) && IS_AT(Header, noted_returned, 7376) && WANT_IGNORE == 4096);
 FROZEN(IS_AT(Header, reservations, 7256) && IS_AT(Ticket, children, 144));
 FROZEN(IS_AT(Header, canary, 7368) && IS_AT(Header, marks, 104) && MARK_READ == 1 && MARK_END_TOLD == 2 &&
        FEATURE_MARKS == 8 && BYTE_IN_RUN == 6 && WANT_LEASE == 256 && BEGAN_CLOSED == 512);

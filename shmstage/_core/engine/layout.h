@@ -150,6 +150,8 @@ enum {
     WANT_LEASE = 256,    /* a batch that is leased, so an element that has come back makes one by itself */
     BEGAN_CLOSED = 512,  /* a producer that came after the close, so its failure says nothing of the stream */
     WANT_REPLACE = 1024, /* a reservation that takes the place of whatever its key has */
+    WANT_DEPTH = 2048,   /* a subscription that skips all but the newest `elements` */
+    WANT_IGNORE = 4096,  /* a reader to which a lost producer is one that has finished */
 };
 enum {
     OUTCOME_HELD = 0,
@@ -172,7 +174,7 @@ typedef struct {
         u64 subscription; /* a watcher's, if it has one */
         u64 traceback; /* a lost producer's or consumer's: a block whose text starts at its second cache line, or 0 */
     };
-    u64 elements; /* how many a waiter wants or wants room for, or a reservation or a lease has */
+    u64 elements; /* how many a waiter wants or wants room for, or a reservation or a lease has; a depth */
     union {
         u64 bytes;            /* of memory_limit, that a writer wants in all, or a reservation takes up */
         u64 traceback_length; /* of that text */
@@ -267,7 +269,7 @@ typedef struct {
 } Bins;
 
 enum {
-    MARK_READ = 1,     /* a read has returned an element without removing it, or has raised at the end of the stream */
+    MARK_READ = 1, /* a read other than a peek has left its element in place, or has raised at the end of the stream */
     MARK_END_TOLD = 2, /* it has raised so, and was not that of a subscription to the latest */
 };
 enum { OPEN = 0, CLOSED = 1, CANCELLED = 2 /* closed, and inserts that are under way fail */ };
@@ -329,6 +331,7 @@ typedef struct {
     u64 quick[QUICK_CLASSES];       /* by size in cache lines: freed blocks that are kept unmerged, for reuse */
     Bins bins[2];                   /* of the warm free blocks, and of the cold */
     u64 reservations;               /* the root of a tree of those that have keys */
+    u64 producers_replaced;         /* lost ones, whose place a new block has taken */
 
     /* The rest is outside the journal. */
     _Alignas(LINE) _Atomic u64 next_sweep; /* when someone should next look for dead peers */
@@ -341,17 +344,22 @@ typedef struct {
     _Atomic u64 moved_at;     /* when it was last read from or written to */
     _Alignas(LINE) _Atomic u64 role_word; /* from the handle with the role to the others; the engine ignores it */
     _Atomic u64 canary;                   /* readers raise it, to see that a private mapping still shows new stores */
+    _Atomic u64 noted_returned;           /* a hint: `returned` when it was last read from, or empty */
     _Alignas(LINE) Journal journals[JOURNALS];
     Peer peers[PEER_LIMIT];
 } Header;
 
 /* A process may use a segment only if it knows every feature that the segment has. */
 enum {
-    FEATURE_WHOLE_KEYS = 1, /* elements are stored by key, but with no masks: each is put and taken whole */
-    FEATURE_BROADCAST = 2,  /* elements are read through subscriptions */
-    FEATURE_FAST_PATH = 4,  /* a ring that may have a fast path */
-    FEATURE_MARKS = 8,      /* its lifetime may go by `marks`, so every reader must set them */
-    KNOWN_FEATURES = FEATURE_WHOLE_KEYS | FEATURE_BROADCAST | FEATURE_FAST_PATH | FEATURE_MARKS,
+    FEATURE_WHOLE_KEYS = 1,    /* elements are stored by key, but with no masks: each is put and taken whole */
+    FEATURE_BROADCAST = 2,     /* elements are read through subscriptions */
+    FEATURE_FAST_PATH = 4,     /* a ring that may have a fast path */
+    FEATURE_MARKS = 8,         /* its lifetime may go by `marks`, so every reader must set them */
+    FEATURE_DROPS_OLDEST = 16, /* a ring whose inserts never wait, and drop what is in their way */
+    FEATURE_DEPTH = 32,        /* a broadcast whose subscriptions may have a depth */
+    FEATURE_ARRAY = 64, /* the file goes on past the address range, with a SharedArray. The engine ignores that. */
+    FEATURE_UNTIL_EMPTY = 128, /* it goes with its last process once it is empty */
+    KNOWN_FEATURES = 255,
 };
 /* The free tickets of one late slab. They are used only when no earlier slab has any, so that it can empty. */
 typedef struct {
@@ -420,7 +428,11 @@ typedef struct {
     Progress counted[2];          /* by side: how much of its progress the ledger includes */
     u64 heaped;                   /* so many of the last `disordered` cells are a heap, whose root is the very last */
     u64 unused_parts[SLAB_LIMIT]; /* by late slab: a bit for each 64th of it that is known to have only free tickets */
-    u64 spare_ledger[106];        /* counts, and references to blocks */
+    u64 dropped;                  /* elements that inserts have ever dropped */
+    u64 overflowing;              /* 1 while an insert is dropping elements, which the next holder must finish */
+    u64 with_depth;               /* how many subscriptions have a depth */
+    u64 history; /* the ring keeps so many of the newest elements for those, and is a further holder of each */
+    u64 spare_ledger[102]; /* counts, and references to blocks */
 
     /* For protocols that do without the lock. Each has a pair of cache lines, as the CPU fetches them in pairs. */
     /* Any peer adds to the counters, as for a cache's hits. The engine ignores them. */

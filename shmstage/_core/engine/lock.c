@@ -72,6 +72,8 @@ bool lock_enter(Segment *s) {
         atomic_exchange(&s->h->needs_cleanup, 0);
         if (s->h->clearing)
             stream_clear(s);
+        if (EXTENDED(s, overflowing))
+            overflow_finish(s);
         tickets_clean_up(s);
     }
     return true;
@@ -80,6 +82,8 @@ bool lock_enter(Segment *s) {
 void lock_release(Segment *s) {
     Header *h = s->h;
     journal_commit(s);
+    if (s->storage->is_broadcast && s->extension->history)
+        subscriptions_trim_history(s);
     if (h->garbage)
         heap_collect_garbage(s);
     wait_queue_wake(s);

@@ -5,6 +5,7 @@ void segment_open(Segment *s) {
     const Identity *identity = &s->h->identity;
     s->extension = identity->version == 1 ? NULL : (Extension *)(s->h + 1);
     u64 features = EXTENDED(s, features);
+    s->drops_oldest = features & FEATURE_DROPS_OLDEST;
     s->storage = identity->key_components || features & FEATURE_WHOLE_KEYS ? &KEYED_STORAGE
                  : features & FEATURE_BROADCAST                            ? &BROADCAST_STORAGE
                                                                            : &RING_STORAGE;

@@ -28,7 +28,8 @@
     X(NO_SLOT)      /* there are PEER_LIMIT peers already */                                    \
     X(NO_ACCESS)    /* a forked child may not open the file */                                  \
     X(FORKED)       /* this is a forked child, and what the call holds is its parent's */       \
-    X(TOO_OLD)      /* the segment is of format 1, which cannot serve this call */              \
+    X(TOO_OLD)      /* the segment lacks a feature that this call needs */                      \
+    X(NO_DESCRIPTOR) /* the program has closed the handle's descriptor */                       \
     X(SETTLED)      /* this lease has been acknowledged or aborted already */                   \
     X(INHERITED)    /* this lease or subscription is that of the process which forked ours */   \
     X(UNSUBSCRIBED)                                                                             \
@@ -57,6 +58,8 @@ typedef struct {
     Journal *journal;     /* the one that we write */
     u64 detail;           /* the number that goes with the last Status */
     bool is_patient;      /* its calls have WANT_PATIENT */
+    bool ignores_lost;    /* its calls have WANT_IGNORE */
+    bool drops_oldest;    /* the segment has that feature */
     bool took_over;       /* the lock came from a dead holder, whose work is not yet undone */
     bool added;           /* this critical section has completed an element... */
     i64 added_key;        /* ...under this key */

@@ -2,7 +2,7 @@
  * For each kind of call, the first row that holds decides:
  *
  *   writer    the stream is cancelled                                       CLOSED
- *             a reader is waiting for its key                               go
+ *             a reader is waiting for its key, or the ring drops its oldest go
  *             a broadcast still awaits subscriptions                        block
  *             a broadcast has no ordinary subscription                      go in turn
  *             capacity is used up, with what those ahead want               block
@@ -23,7 +23,8 @@
  *             otherwise                                                     WAIT
  *
  * To block is NO_CONSUMER if the last consumer has ended, and otherwise WAIT. END is WAIT while a lease has
- * elements that the call could use. To a patient call, no producer has failed and no consumer has ended.
+ * elements that the call could use. To a patient call, no producer has failed and no consumer has ended. To one
+ * that ignores lost producers none has failed either, and they count towards those whose end closes the stream.
  */
 #include "delivery.h"
 
@@ -33,9 +34,21 @@ static bool is_anyone_inserting(const Segment *s) {
     return ticket_exists(s, TICKET_WRITER) || ticket_exists(s, TICKET_RESERVATION);
 }
 
-bool stream_has_ended(const Segment *s) {
-    return s->h->closed == CANCELLED || (s->h->closed && !is_anyone_inserting(s));
+/* A producer that starts late takes the place of a lost one, so those that are replaced count too. */
+static bool is_closed_to(const Segment *s, const Want *want) {
+    u64 awaited = s->h->identity.producers, ended = s->h->producers_done + s->h->producers_replaced;
+    if (s->h->closed || !(want->flags & WANT_IGNORE) || !awaited || ticket_exists(s, TICKET_PRODUCER))
+        return s->h->closed;
+    FOR_LIST(s, t, TICKET_LOST)
+        ended++;
+    return ended >= awaited;
 }
+
+static bool has_ended_for(const Segment *s, const Want *want) {
+    return s->h->closed == CANCELLED || (is_closed_to(s, want) && !is_anyone_inserting(s));
+}
+
+bool stream_has_ended(const Segment *s) { return has_ended_for(s, &(Want){0}); }
 
 static bool lacks_capacity(const Header *h, const Want *want, Ahead ahead) {
     u64 capacity = h->identity.capacity;
@@ -54,13 +67,13 @@ static Status block_writer(const Segment *s, const Want *want) {
 static Status end_unless_leased(const Segment *s) { return EXTENDED(s, leased) ? ST_WAIT : ST_END; }
 
 static bool has_lost_producer(const Segment *s, const Want *want) {
-    return ticket_exists(s, TICKET_LOST) && !(want->flags & WANT_PATIENT);
+    return ticket_exists(s, TICKET_LOST) && !(want->flags & (WANT_PATIENT | WANT_IGNORE));
 }
 
 static Status writer_admission(const Segment *s, const Want *want, Ahead ahead) {
     if (s->h->closed == CANCELLED)
         return ST_CLOSED;
-    if (want->flags & WANT_URGENT)
+    if (want->flags & WANT_URGENT || s->drops_oldest)
         return ST_OK;
     if (s->storage->is_broadcast && s->extension->subscriptions_met < s->extension->awaited_subscriptions)
         return block_writer(s, want);
@@ -88,7 +101,7 @@ static Status reader_admission(const Segment *s, const Want *want, Ahead ahead) 
         return go_in_turn(ahead);
     if (want->flags & WANT_LEASE && h->count > ahead.elements && record_was_leased(ring_at(s, ahead.elements)))
         return go_in_turn(ahead);
-    if (stream_has_ended(s))
+    if (has_ended_for(s, want))
         return can_make_do(h, want) ? go_in_turn(ahead) : end_unless_leased(s);
     if (!has_lost_producer(s, want) || h->count >= want->elements)
         return ST_WAIT;
@@ -99,8 +112,8 @@ static Status reader_admission(const Segment *s, const Want *want, Ahead ahead) 
 
 /* Writers of other keys do not count: they may be waiting for this very reader to give up and take those. */
 static bool can_no_longer_come(const Segment *s, const Want *want) {
-    return stream_has_ended(s) ||
-           (s->h->closed && !(want->flags & WANT_ANY) && key_has_no_writer(s, want->key_or_position));
+    return has_ended_for(s, want) ||
+           (is_closed_to(s, want) && !(want->flags & WANT_ANY) && key_has_no_writer(s, want->key_or_position));
 }
 
 static Status watcher_admission(const Segment *s, const Want *want) {

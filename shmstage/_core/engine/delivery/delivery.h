@@ -147,10 +147,17 @@ void lease_settle(Segment *s, Ticket *t, bool is_acked);
 
 /* ---- subscription.c ---- */
 
-Status subscription_begin(Segment *s, bool latest, Ticket **t); /* may commit */
-void subscription_end(Segment *s, Ticket *t);                   /* may commit */
-Want subscription_want(const Segment *s, const Ticket *t);      /* for the element that it reads next */
-void subscription_advance(Segment *s, Ticket *t, Record *read); /* past that element */
+static inline bool subscription_is_ordinary(const Ticket *t) { return !(t->flags & (WANT_LATEST | WANT_DEPTH)); }
+Status subscription_begin(Segment *s, bool latest, u64 depth, Ticket **t); /* may commit. A depth of 0 is none. */
+void subscriptions_trim_history(Segment *s);                               /* may commit */
+void subscription_end(Segment *s, Ticket *t);                              /* may commit */
+Want subscription_want(const Segment *s, const Ticket *t);                 /* for the element that it reads next */
+void subscription_advance(Segment *s, Ticket *t, Record *read);            /* past that element */
+
+/* ---- overflow.c: a ring that drops its oldest elements ---- */
+
+void overflow_begin(Segment *s);  /* in the transaction that has added an element, which it may commit */
+void overflow_finish(Segment *s); /* may commit */
 
 /* ---- discard.c ---- */
 

@@ -85,7 +85,7 @@ Status fast_path_put(Segment *s, void *insert) {
     /* The fast path may have been built anew while we waited to enter. */
     Status status = fast_path_takes(s, in->size) ? ask(s, SIDE_PUT, made, in->arrival.cost) : ST_FALLBACK;
     if (status)
-        return leave(own, status);
+        return leave(own, s->drops_oldest ? ST_FALLBACK : status);
     u64 position = own->first_spare + made.elements;
     Record *r = AT(s, *free_list_cell(s, position));
     r->cost = in->arrival.cost;

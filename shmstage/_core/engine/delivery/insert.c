@@ -72,6 +72,8 @@ Status insert_small(Segment *s, Call *call, void *insert) {
     add(s, r, effect);
     fast_path_note_insert(s, in->size);
     move_on(s, call, in);
+    if (s->drops_oldest)
+        overflow_begin(s);
     return ST_OK;
 }
 
@@ -85,7 +87,7 @@ Status insert_reserve(Segment *s, Call *call, void *insert) {
     Ticket *t = in->reservation = ticket_new(s, TICKET_RESERVATION, OFFSET(s, r));
     SET(s, t->flags, in->arrival.replaces ? WANT_REPLACE : 0);
     SET(s, t->elements, needs_capacity(effect));
-    SET(s, t->bytes, in->arrival.cost);
+    SET(s, t->bytes, s->drops_oldest ? 0 : in->arrival.cost); /* nothing is dropped for it until it is published */
     SET(s, t->key, in->arrival.key);
     if (s->storage->has_keys)
         reservations_add(s, t);
@@ -128,5 +130,7 @@ Status insert_publish(Segment *s, Call *call, void *insert) {
     add(s, r, effect);
     if (in->elements_left <= 1)
         wait_queue_leave(s, call);
+    if (s->drops_oldest)
+        overflow_begin(s);
     return ST_OK;
 }

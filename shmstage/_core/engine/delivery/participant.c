@@ -17,6 +17,7 @@ Status participant_begin(Segment *s, TicketKind kind, Ticket **t) {
     if (replaced) {
         if (replaced->traceback)
             heap_free(s, AT(s, replaced->traceback));
+        ADD(s, s->h->producers_replaced, kind == TICKET_PRODUCER);
         ticket_become(s, replaced, TICKET_FREE);
     }
     return ST_OK;

@@ -165,13 +165,16 @@ static Status undo_next(Segment *s, Read *read) {
     Selection selection = {read->record, .count = 1};
     if (t->serial != serial + 1)
         return ST_DUPLICATE;
-    if (!(t->flags & WANT_LATEST) && serial >= oldest) {
+    if (subscription_is_ordinary(t) && serial >= oldest) {
         ADD(s, ring_at(s, serial - oldest)->unread_by, 1);
-    } else if (!(t->flags & WANT_LATEST)) {
+    } else if (subscription_is_ordinary(t)) {
+        bool is_in_history = serial >= s->h->total_in - s->extension->history, is_held = read->hold || is_in_history;
+        if (is_in_history)
+            selection.first = AT(s, *ring_cell_of_serial(s, serial));
         Status status = s->storage->make_room_again(s, &selection);
-        if (status || (!read->hold && (status = copy_back(s, &selection))))
+        if (status || (!is_held && (status = copy_back(s, &selection))))
             return status;
-        ADD(s, selection.first->holders, read->hold ? ONE_HOLDER : 0);
+        ADD(s, selection.first->holders, is_held ? ONE_HOLDER : 0);
         SET(s, selection.first->unread_by, 1);
         s->storage->restore(s, &selection);
     }

@@ -110,11 +110,11 @@ Status wait_queue_ask(Segment *s, Call *call, const Want *want) {
     MAY_COMMIT(s);
     if (call->entry)
         show_presence(s, call->entry);
-    Want patient;
-    if (s->is_patient) {
-        patient = *want;
-        patient.flags |= WANT_PATIENT;
-        want = &patient;
+    Want flagged;
+    if (s->is_patient || s->ignores_lost) {
+        flagged = *want;
+        flagged.flags |= s->is_patient ? WANT_PATIENT : WANT_IGNORE;
+        want = &flagged;
     }
     Status status = admission_in_queue(s, call->entry, want);
     if (status != ST_WAIT && status != ST_DEFER && status != ST_NO_CONSUMER)

@@ -15,8 +15,8 @@ static Status resize(Segment *s, u64 size) {
     if (status)
         return status;
     u64 *cells = (u64 *)((char *)block + LINE);
-    for (u64 i = 0; i < h->count; i++)
-        SET_UNJOURNALLED(cells[(h->total_in - h->count + i) & (size - 1)], *ring_cell(s, i));
+    for (u64 serial = h->total_in - ring_cells_used(s); serial != h->total_in; serial++)
+        SET_UNJOURNALLED(cells[serial & (size - 1)], *ring_cell_of_serial(s, serial));
     if (h->ring)
         heap_free(s, AT(s, h->ring));
     SET(s, h->ring, OFFSET(s, block));
@@ -154,6 +154,24 @@ void ring_sort(Segment *s, u64 wanted) {
     else
         SET(s, x->disordered, 0);
     journal_commit(s);
+}
+
+/* The first claimed element moves into the cell that falls free, and the claim's reader sorts them again. */
+void ring_drop_first_unclaimed(Segment *s) {
+    Header *h = s->h;
+    Extension *x = s->extension;
+    Record *r = ring_at(s, h->claimed);
+    if (h->claimed) {
+        SET(s, *ring_cell(s, h->claimed), *ring_cell(s, 0));
+        SET(s, x->disordered, h->claimed);
+        SET(s, x->heaped, 0);
+    } else if (x->disordered) {
+        SUBTRACT(s, x->disordered, 1);
+    }
+    SUBTRACT(s, h->count, 1);
+    SUBTRACT(s, h->nbytes, r->cost);
+    ADD(s, x->dropped, 1);
+    record_drop(s, r, ONE_HOLDER);
 }
 
 void ring_drop_all(Segment *s) {

@@ -68,7 +68,13 @@ static inline u64 *ring_cell(const Segment *s, u64 position) {
     return ring_cell_of_serial(s, s->h->total_in - s->h->count + position);
 }
 static inline Record *ring_at(const Segment *s, u64 position) { return AT(s, *ring_cell(s, position)); }
-static inline u64 ring_cells_needed(const Segment *s) { return s->h->count + s->h->reserved + EXTENDED(s, leased); }
+/* How many of the newest elements have a cell. A broadcast's history may reach back further than what is staged. */
+static inline u64 ring_cells_used(const Segment *s) {
+    return s->storage->is_broadcast ? MAX(s->h->count, s->extension->history) : s->h->count;
+}
+static inline u64 ring_cells_needed(const Segment *s) {
+    return ring_cells_used(s) + s->h->reserved + EXTENDED(s, leased);
+}
 
 /* ring.c. Its members of Storage, which a broadcast shares. */
 Status ring_foresee(Segment *, const Arrival *, Effect *);
@@ -81,6 +87,10 @@ void ring_drop_all(Segment *);
 void ring_shrink(Segment *);
 /* May commit. Puts the oldest so many in order, if any were restored out of order. Nothing may be claimed. */
 void ring_sort(Segment *s, u64 wanted);
+void ring_drop_first_unclaimed(Segment *s); /* ring_sort must have put the oldest of them there */
+
+/* broadcast.c. May commit. Lets go of all but the newest so many elements of the history. */
+void broadcast_shorten_history(Segment *s, u64 length);
 
 /* free_list.c: the records that the fast path's gets have emptied, for its puts to fill */
 static inline u64 fast_path_size(const Segment *s) { /* needs no lock */
