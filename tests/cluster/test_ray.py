@@ -273,3 +273,19 @@ def test_a_lost_producer_is_peer_lost_after_what_it_had_put(node):
     with pytest.raises(shmstage.PeerLostError, match="was lost"):
         area.get()
     del task
+
+
+def test_shared_state_crosses_or_is_refused_with_the_reason():
+    def use(frames, weights):
+        frames.put(1), frames.put(2), weights.put({"step": 1}, timeout=5)
+        with pytest.raises(shmstage.InvalidArgumentError, match="another node"):
+            frames.put(shmstage.SharedArray([1]))
+        with pytest.raises(KeyError), frames.producing():
+            raise KeyError
+        return list(frames), frames.stats().dropped
+
+    frames = shmstage.Queue(1, on_full="drop_oldest", producers=1, on_peer_lost="ignore", shared_name="frames")
+    news = (weights := shmstage.Broadcast(object, shared_name="weights")).subscribe(depth=2)
+    assert ray.get(far(use, exposed(frames), exposed(weights))) == ([2], 1) and news.get() == {"step": 1}
+    with pytest.raises(shmstage.InvalidArgumentError, match="one host"):
+        shmstage.ray.expose(shmstage.SharedArray([1]))

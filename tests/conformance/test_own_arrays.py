@@ -188,3 +188,19 @@ def test_a_handle_that_has_gone_leaves_no_mapping_and_no_descriptor():
 
     before, after = Child(use).result()
     assert after[0] <= before[0] and after[1] <= before[1]
+
+
+@no_sanitizer
+@pytest.mark.parametrize(
+    "use_up",
+    [
+        "kept = []\ntry:\n while len(kept) < 1_100_000: kept.append(mmap.mmap(-1, 1))\nexcept Exception: pass",
+        "resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + (4 << 20),) * 2)",
+    ],
+    ids=["mappings", "ulimit -d"],
+)
+def test_a_childs_write_stays_its_own_when_no_further_private_mapping_can_be_made(use_up):
+    code = "import mmap, psutil, resource\nresource.setrlimit(resource.RLIMIT_DATA, (LIMIT,) * 2)\n"
+    code = code.replace("LIMIT", "1 << 40" if "DATA" in use_up else "-1")
+    code += f"(area := shmstage.StagingArea()).put(np.zeros(20000))\narray = area.get()\n{use_up}\n"
+    run_script(code + "if not os.fork(): array.fill(1), os._exit(0)\nos.wait(), os._exit(int(array[0]))")

@@ -111,3 +111,14 @@ def test_a_failed_read_that_cannot_put_its_key_back_says_so():
     with pytest.warns(RuntimeWarning, match="is lost"), fail_after(table, lambda: table.put(1, ["new"])):
         table.get(1)
     assert table.get(1) == (1, "new")
+
+
+def test_a_descriptor_that_the_program_has_closed_is_named():
+    code = """
+        queue = shmstage.Queue()
+        os.close(queue._core.fd)
+        with pytest.raises(shmstage.CancelledError, match="closed this handle's file descriptor"):
+            queue.stats()
+        os._exit(0)
+    """
+    run_script(code)

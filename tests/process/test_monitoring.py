@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+import sys
 import time
 import urllib.request
 
@@ -24,8 +25,10 @@ from tests.helpers import (
     path_of,
     run_script,
     shmstage_command,
+    start,
     start_script,
     stopped_lock_holder,
+    unshared,
     wait_until,
 )
 
@@ -318,3 +321,34 @@ def test_any_number_of_loaders_take_one_descriptor_and_leave_top_when_they_end()
         assert count() == 0
     """
     run_script(code)
+
+
+def test_a_lone_element_that_keeps_coming_back_is_a_stall_while_it_is_leased_too():
+    (queue := shmstage.Queue()).put(0)
+    queue.lease().abort()
+    with queue.lease():
+        wait_until(lambda: queue.stats().stalled_seconds > 0.2)
+    assert not queue.stats().stalled_seconds
+
+
+def test_a_new_container_with_as_many_puts_has_its_own_counters():
+    collector = shmstage.metrics.Collector()
+    for failures in (7, 2):
+        (queue := shmstage.Queue(shared_name="jobs", if_exists="replace")).put(0)
+        [queue.lease().abort() for _ in range(failures)]
+        families = {family.name: family for family in collector.collect()}
+        assert families["shmstage_redelivered_elements"].samples[0].value == failures
+
+
+def test_metrics_are_served_at_the_address_and_by_the_name_that_is_asked_for():
+    url = shmstage_command("metrics", "--port=0", "--host=localhost").stdout.readline().split()[1]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"{url}?name[]=shmstage_damaged_containers") as answer:
+        assert "//localhost:" in url and b"shmstage_damaged_containers" in answer.read()
+
+
+def test_health_fails_where_it_cannot_open_the_containers():
+    shmstage.Queue(shared_name="jobs")
+    remount = 'd=$SHMSTAGE_DIR; mount --bind $d $d && mount -o remount,ro,bind $d && exec "$@"'
+    health = start(*unshared("-m"), "sh", "-c", remount, "sh", sys.executable, "-m", "shmstage", "health")
+    assert "read-only mount" in health.communicate()[0] and health.returncode == 1

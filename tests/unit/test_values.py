@@ -217,3 +217,10 @@ def test_one_padding_value_fills_every_field_of_a_record():
     queue = shmstage.PaddingFIFOQueue(2, np.dtype([("x", "i4"), ("y", "f4")]), (-1,), padding_values=-1)
     queue.enqueue([(1, 2)]), queue.enqueue([(3, 4), (5, 6)])
     assert queue.dequeue_many(2).tolist() == [[(1, 2), (-1, -1)], [(3, 4), (5, 6)]]
+
+
+def test_numpys_double_goes_by_its_value_as_the_python_float_that_it_is():
+    (area := shmstage.StagingArea("float32")).put(np.float64(0.1))
+    assert area.get() == np.float32(0.1)
+    with pytest.raises(shmstage.InvalidArgumentError, match="out of range"):
+        area.put(np.float64(1e300))

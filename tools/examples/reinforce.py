@@ -89,7 +89,9 @@ def main(actor_count: int, count: int) -> None:
     killed = sum(process.join() or process.exitcode == -signal.SIGKILL for process in (server, *actors))
     click.echo(f"{len(lengths)} episodes learned from, {episodes.stats().dropped} dropped; {killed} actor killed")
     click.echo(f"Steps of each actor: {steps.tolist()}")
-    click.echo(f"An episode lasted {np.mean(lengths[:12]):.0f} steps at first, and {np.mean(lengths[-20:]):.0f} at last")
+    click.echo(
+        f"An episode lasted {np.mean(lengths[:12]):.0f} steps at first, and {np.mean(lengths[-20:]):.0f} at last"
+    )
 
 
 if __name__ == "__main__":
