@@ -6,7 +6,7 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -32,15 +32,15 @@ def has_state(value: Any) -> bool:
     return issubclass(type(value), kinds) and not issubclass(type(value), random.SystemRandom)
 
 
-def held_by(holder: Any) -> list[Any]:
-    """The random generators among an object's attributes, their attributes and their short lists, nearest first."""
+def held_by(holder: Any, is_wanted: Callable[[Any], bool] = has_state) -> list[Any]:
+    """The random generators, or whatever is wanted, among an object's attributes, their attributes and short lists."""
     queue = [holder]
     for value in itertools.islice(queue, MOST_SEARCHED):
         if type(value) in (list, tuple):
             queue += value if len(value) < 64 else ()
-        elif not isinstance(value, type | types.ModuleType) and not has_state(value):
+        elif not isinstance(value, type | types.ModuleType) and not is_wanted(value):
             queue += getattr(value, "__dict__", {}).values()
-    return list(filter(has_state, queue))
+    return list({id(value): value for value in queue if is_wanted(value)}.values())
 
 
 def get_state(generator: Any) -> Any:

@@ -1,8 +1,9 @@
 """Every private name of torch that we use. Nothing here imports torch before the program has."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 ITERATOR_FACTORY = "_get_iterator"  # the method by which a DataLoader makes its iterator
@@ -152,3 +153,29 @@ def change_count(tensor: Any) -> int:
 
 def collate_fn_of(iterator: Any) -> Any:
     return getattr(iterator, "_collate_fn", None)
+
+
+def settings_of_this_thread() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """A context that gives another thread the settings which torch keeps for each: of gradients, casts and devices."""
+    if not (torch := sys.modules.get("torch")):
+        return contextlib.nullcontext
+    has_grad, is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    casts = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+    modes = torch.overrides._get_current_function_mode_stack()  # one of which is the default device
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+    @contextlib.contextmanager
+    def applied() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if stream:
+                torch.cuda.set_stream(stream)  # and with it the device
+            stack.enter_context(torch.inference_mode(is_inference))
+            stack.enter_context(torch.set_grad_enabled(has_grad))
+            for kind, dtype in casts.items():
+                stack.enter_context(torch.autocast(kind, dtype))
+            for mode in modes:
+                torch._C._push_on_torch_function_stack(mode)
+                stack.callback(torch._C._pop_torch_function_stack)
+            yield
+
+    return applied

@@ -9,7 +9,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from types import FrameType
 from typing import NamedTuple
 
 from shmstage import _core
@@ -42,6 +41,8 @@ class Reference(NamedTuple):
 
 
 def _leave(core: _core.Handle, is_private: bool, mortal_name: Address | None) -> None:
+    if core in runs.writers:
+        runs.end(core, is_well=not runs.has_raised())
     core.detach(is_private)
     if mortal_name:
         abandoned.remove_if_abandoned(mortal_name)
@@ -55,8 +56,7 @@ class _AtExit(weakref.WeakSet["Handle"]):
     """
 
     is_installed = False
-    child_frame: FrameType | None = None
-    writers: dict[str, Handle]  # by id: the containers in which this process counts as an open writer
+    has_released = False
 
     def install(self) -> None:
         if not self.is_installed:
@@ -69,14 +69,12 @@ class _AtExit(weakref.WeakSet["Handle"]):
     def arm(self) -> None:
         from multiprocessing import util
 
-        self.is_installed, self.child_frame, self.writers = True, None, {}
-        for handle in self:
-            handle.is_writer = False
+        self.is_installed, self.has_released = True, False
         _core.note_exit(False)
         util.Finalize(None, self.release, exitpriority=-100)
 
     def release(self) -> None:
-        self._release(runs.is_ending_well(self.child_frame))
+        self._release(not runs.has_raised())
 
     def _release(self, ends_well: bool) -> None:
         # In multiprocessing's children this hook comes before their threads are joined.
@@ -85,12 +83,15 @@ class _AtExit(weakref.WeakSet["Handle"]):
             threading.Thread(target=self._release_after, args=(busy[0], ends_well), daemon=False).start()
             return
         _core.note_exit(True)
-        for handle in list(self.writers.values()) if ends_well else ():
-            handle.end_writing()
+        self.has_released = True
+        if ends_well:
+            runs.end_all()
         # Only the lock is given up. A detach would make blocked daemon threads raise as the process exits.
         for handle in list(self):
             if handle.mortal_name and handle.core.unlock_name():
                 abandoned.remove_if_abandoned(handle.mortal_name)
+        for forget in runs.at_exit:
+            forget()
 
     def _release_after(self, thread: threading.Thread, ends_well: bool) -> None:
         thread.join()
@@ -120,8 +121,6 @@ class Handle:
             _at_exit.add(self)
 
     def detach(self) -> None:
-        if self.is_writer and sys.exc_info()[1] is None:
-            self.end_writing()
         self._leave()
 
     def _counter(self, which: int) -> int:
@@ -173,20 +172,11 @@ class Handle:
             if self.holds_broken_run():
                 raise messages.broken_run_of_ops(self.description.label)
             self.join_run()
-        _at_exit.child_frame, writers = _at_exit.child_frame or runs.child_frame(), _at_exit.writers
-        for identity in [identity for identity, handle in writers.copy().items() if handle.core.unlinked]:
-            writers.pop(identity, None)
-        if self.address and not self.core.unlinked and writers.setdefault(self.description.id, self) is self:
-            was_writer, self.is_writer = self.is_writer, True
-            self.core.add_to_counter(runs.OPEN_WRITERS, int(not was_writer))
+        if not _at_exit.has_released and self.address and not self.core.unlinked:
+            runs.begin(self)
+        elif self.mortal_name and not self.core.unlinked and not files.is_named(self.core.fd, self.mortal_name.path):
+            raise CancelledError(f"{self.description.label} has gone as this process exits. Open it anew.")
         self.is_writer = True
-
-    def end_writing(self) -> None:
-        if _at_exit.writers.get(self.description.id) is self:
-            del _at_exit.writers[self.description.id]
-            self.is_writer = False
-            if not self.core.unlinked:
-                self.core.add_to_counter(runs.OPEN_WRITERS, -1)
 
     def unlink(self) -> None:
         if self.address:

@@ -89,6 +89,7 @@ class Snapshot(NamedTuple):
     returned: int
     keeps_returning: int  # elements have come back from leases, and none has left for good since
     dropped: int
+    history: int
     discards: int
     subscriptions_met: int
     marks: int

@@ -1,7 +1,9 @@
 """`shmstage run`: an unchanged program, and every Python below it, with shmstage.torch.enable() in force."""
 
+import contextlib
 import os
 import shutil
+import signal
 import sys
 import sysconfig
 from typing import Any
@@ -14,9 +16,21 @@ from shmstage._cache.disk_space import DECODED
 from shmstage._cache.run import RunOptions
 
 
+def _is_a_program(path: str) -> bool:
+    """Whether a file is one that the kernel runs, and is no script for Python."""
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path) and os.access(path, os.X_OK) and not path.endswith(".py"):
+            with open(path, "rb") as file:
+                line = file.readline(256)
+            return line.startswith(b"\x7fELF") or (line.startswith(b"#!") and b"python" not in line)
+    return False
+
+
 def _command(arguments: tuple[str, ...]) -> list[str]:
-    """The command line to run: Python's, unless the first argument is a command such as torchrun."""
+    """The command line to run: Python's, unless the first argument is a command such as torchrun or ./train.sh."""
     name = arguments[0]
+    if _is_a_program(name):
+        return list(arguments)
     if not name.startswith("-") and not any(map(os.path.isfile, (name, os.path.join(name, "__main__.py")))):
         folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
         if program := shutil.which(name, path=folders):
@@ -45,6 +59,8 @@ def run(arguments: tuple[str, ...], **given: Any) -> None:
     if options.cache_path:  # so that a bad folder is refused now
         Disk(options.cache_path, options.cache_disk_limit, DECODED, holds_pickles=False)
     environment |= options.environment()
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
+        signal.signal(number, signal.SIG_DFL)
     try:
         os.execve(command[0], command, environment)
     except OSError as error:

@@ -1,7 +1,7 @@
 """The memory behind SharedArrays in this process, and how long it is kept.
 
-It is mapped once, however many arrays show it. When the last of them goes, it may stay for a while: until each handle
-that was sent has been received, since the receiver needs a process that has it; and for the next task that takes it,
+It is mapped once, however many arrays show it. When the last of them goes, it may stay for a while: while handles
+of it are in transit, since their receivers need a process that has it; and for the next task that takes it,
 since mapping costs more than a task. In the second case it keeps no name alive.
 """
 
@@ -24,18 +24,17 @@ import numpy as np
 from shmstage import _core
 from shmstage._base.errors import NotFoundError
 from shmstage._broker import abandoned, array_file, files, handle
+from shmstage._containers.transit import UNPICKLING_SECONDS, Transit
 
 KEPT_SECONDS, LOOK_SECONDS = 0.5, 0.05
 _SENT = 0  # the counter of handles that have been sent
 
 
 class Memory:
-    """One array's mapping.
+    """One array's mapping. `origin` is the reference of the process that first had it."""
 
-    Each handle that is sent has a number, which its receiver writes to one of the file's receipts.
-    """
-
-    def __init__(self, opened: handle.Handle) -> None:
+    def __init__(self, opened: handle.Handle, origin: handle.Reference | None) -> None:
+        self._origin = origin or opened.reference()
         self.handle, self.id, schema = opened, opened.description.id, opened.callbacks.schema
         self.dtype, self.shape = schema.dtypes[0], schema.shapes[0]
         with files.os_errors(opened.description.label):
@@ -44,18 +43,22 @@ class Memory:
         self.interface = self._pages[array_file.VALUES_OFFSET :].__array_interface__
         self._temporary_name = opened.address if opened.description.temporary else None
         self._reference = 0, b""  # with the process that it is for
-        self._sent: dict[int, int] = {}  # by receipt: the latest number that this process has sent
+        self._sent: dict[str, Transit] = {}  # by the id of the container
         self.uses, self._left_at = 0, 0.0
         self._is_received = self._has_left_name = False
 
     def reference(self) -> bytes:
         if self._reference[0] != os.getpid():
-            self._reference = os.getpid(), pickle.dumps(self.handle.reference())
+            self._reference = os.getpid(), pickle.dumps((self.handle.reference(), self._origin))
         return self._reference[1]
 
-    def note_sent(self) -> int:
-        number = self.handle.core.add_to_counter(_SENT, 1)
-        self._sent[number % array_file.RECEIPTS] = number
+    def note_sent(self, container: handle.Handle | None) -> int:
+        number, route = self.handle.core.add_to_counter(_SENT, 1), container.description.id if container else ""
+        with _lock:
+            if route not in self._sent:
+                self._is_on_its_way()  # which forgets the routes that are done with
+                self._sent[route] = Transit(container)
+            self._sent[route].add(number, container)
         return number
 
     def note_received(self, number: int) -> None:
@@ -64,8 +67,7 @@ class Memory:
             self._receipts[number % array_file.RECEIPTS] = number
 
     def _is_on_its_way(self) -> bool:
-        self._sent, sent = {}, self._sent
-        self._sent.update({slot: number for slot, number in sent.items() if self._receipts[slot] < number})
+        self._sent = {route: each for route, each in self._sent.copy().items() if not each.is_over(self._receipts)}
         return bool(self._sent)
 
     def use(self) -> Use | None:
@@ -156,24 +158,37 @@ def _known(identity: str) -> Use | None:
     return memory.use() if (memory := _mapped.get(identity)) else None
 
 
-def use_of(opened: handle.Handle) -> Use:
+def use_of(opened: handle.Handle, origin: handle.Reference | None = None) -> Use:
     with _lock:
         if not (use := _known(opened.description.id)):
-            memory = _mapped[opened.description.id] = Memory(opened)
+            memory = _mapped[opened.description.id] = Memory(opened, origin)
             use = Use(memory)
         return use
 
 
-def received(identity: str, reference: bytes, descriptor: Any, number: int) -> Use:
+def _restored(sender: handle.Reference, origin: handle.Reference) -> handle.Handle:
+    for reference in (sender, origin):
+        with contextlib.suppress(NotFoundError):
+            return handle.restore(reference)
+    raise NotFoundError(
+        f"{sender.address.label} has gone with its last process, or is out of this one's sight. Keep the array in a "
+        "living process until its handle has been received, or send its values with np.asarray()."
+    )
+
+
+def received(identity: str, references: bytes, descriptor: Any, number: int) -> Use:
     """The memory of a handle that has arrived. `descriptor` is what `pass_to_new_process` gave."""
     if descriptor or not (use := _known(identity)):
-        where: handle.Reference = pickle.loads(reference)
-        try:
-            use = use_of(handle.restore_passed(where, descriptor.detach()) if descriptor else handle.restore(where))
-        except NotFoundError as error:
-            raise NotFoundError(
-                f"{where.address.label} has gone with its last process, or is out of this one's sight. Keep the array "
-                "in a living process until its handle has been received, or send its values with np.asarray()."
-            ) from error
+        sender, origin = pickle.loads(references)
+        opened = handle.restore_passed(sender, descriptor.detach()) if descriptor else _restored(sender, origin)
+        use = use_of(opened, origin)
     use.memory.note_received(number)
     return use
+
+
+def wait_for_receivers() -> None:
+    """Lets a process that is about to end wait until the handles that it has sent are opened."""
+    for _ in files.pauses(UNPICKLING_SECONDS):
+        with _lock:
+            if not any(memory._is_on_its_way() for memory in list(_mapped.values())):
+                return

@@ -55,7 +55,7 @@ class Broadcast(Container, kind=kinds.BROADCAST):
         self._core.put(self._packed(values), timeout)
 
     def _packed(self, values: Any) -> Any:
-        return pack(values, MessagePickler) if self._handle.description.kind.holds_objects else values
+        return pack(values, MessagePickler, self._handle) if self._handle.description.kind.holds_objects else values
 
     def _give(self, arrays: Any, *, timeout: float | None) -> None:
         self._core.put(arrays, timeout)

@@ -109,6 +109,7 @@ def _is_raw_bytes(dtype: np.dtype[Any]) -> bool:
 
 class Pickler(pickle.Pickler):
     most_arrays = COMPONENT_LIMIT  # any others stay in the pickle
+    destination: Any = None  # the handle of the container that the object is for, if that is known
 
     def __init__(self) -> None:
         self.frames: list[bytes] = []
@@ -187,12 +188,14 @@ class Pickler(pickle.Pickler):
         return pickling.strided_tensor, (self._tensor_memory, dtype, requires_grad, bits.shape, strides)
 
 
-def pack(value: Any, pickler_class: type[Pickler] = Pickler) -> list[Any]:
+def pack(value: Any, pickler_class: type[Pickler] = Pickler, destination: Any = None) -> list[Any]:
     if plain := pack_plain(value, pickler_class.most_arrays, _DUMPS, _STAND_IN):
         return plain
     # Making a pickler costs more than pickling a small object. One that is in use is in nobody else's reach.
     pickler = _idle.pop(pickler_class, None) or pickler_class()
+    pickler.destination = destination
     pickler.dump(value)
+    pickler.destination = None
     arrays, pickler.arrays, body = pickler.arrays, [None], b"".join(pickler.frames)
     sent, pickler.tensors = pickler.tensors, []
     arrays[0] = np.frombuffer(body, _BYTE)
@@ -239,7 +242,7 @@ class MessagePickler(Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is shared_array.SharedArray:
-            return shared_array.as_handle(value)
+            return shared_array.as_handle(value, self.destination)
         return Pickler.reducer_override(self, value)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from shmstage._base.arguments import Deadline, flag
 from shmstage._base.errors import AlreadyExistsError, DeadlineExceededError, InvalidArgumentError
-from shmstage._broker import abandoned, files, handle, kinds, names
+from shmstage._broker import abandoned, files, handle, kinds, names, runs
 from shmstage._containers.base import wrap
 from shmstage._containers.options import Request
 from shmstage._schema import dtypes as dtype_rules
@@ -100,6 +100,14 @@ class Calls:
 _all_calls: list[Calls] = []
 
 
+def _forget_calls() -> None:
+    for calls in _all_calls:
+        calls.clear()
+
+
+runs.at_exit += [_forget_calls, _known.clear]  # an op in a later exit handler must not use a container that has gone
+
+
 def _types_in(where: Any) -> list[type]:
     return [*map(type, where.values())]
 
@@ -156,8 +164,7 @@ class Lookup:
             for key, stale in list(_known.items()):
                 if stale.container._core.unlinked:
                     _known.pop(key, None)
-                    for calls in _all_calls:
-                        calls.clear()
+                    _forget_calls()
             abandoned.remove_some(address := names.Address.of(*self._key))
             if (found := handle.find(address)) is None:
                 return None

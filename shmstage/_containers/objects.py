@@ -58,7 +58,7 @@ class Queue(Container, Generic[Item], kind=kinds.QUEUE):
             queue.Full: There was no room in time.
             InvalidArgumentError: It holds a tensor that is inside an autograd graph.
         """
-        self._give(pack(obj, MessagePickler), block, timeout)
+        self._give(pack(obj, MessagePickler, self._handle), block, timeout)
 
     def _give(self, arrays: list[Any], block: bool = True, timeout: float | None = None) -> None:
         if self._closed_in:
@@ -170,7 +170,7 @@ class AioObjects(Aio, Generic[Item]):
     close = async_method(Queue.close)
 
     async def put(self, obj: Item, block: bool = True, timeout: float | None = None) -> None:
-        await self._give(pack(obj, MessagePickler), timeout=patience(block, timeout))
+        await self._give(pack(obj, MessagePickler, self._container._handle), timeout=patience(block, timeout))
 
     async def get(self, block: bool = True, timeout: float | None = None) -> Item:
         found: Item = unpack_taken(await self._take(timeout=patience(block, timeout)))

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 COMPARED_BYTES = 1 << 20  # at a time
 # The methods of ndarray that give a copy of the caller's class.
 _COPYING = (
-    "__copy__", "__deepcopy__", "argpartition", "argsort", "astype", "byteswap", "choose", "compress", "copy", "dot",
-    "flatten", "ravel", "repeat", "reshape", "round", "take",
+    "__copy__", "__deepcopy__", "argmax", "argmin", "argpartition", "argsort", "astype", "byteswap", "choose", "compress", "copy", "dot",
+    "flatten", "ravel", "repeat", "reshape", "round", "searchsorted", "take",
 )  # fmt: skip
 
 
@@ -151,8 +151,11 @@ def _opened(shape: Any, dtype: Any, values: Any, options: ArrayOptions) -> Share
     return array
 
 
-def as_handle(array: SharedArray, *, is_kept: bool = False) -> tuple[Any, ...]:
-    """The pickle recipe of a handle. With `is_kept`, the caller keeps the array until the handle has been received."""
+def as_handle(array: SharedArray, container: handle.Handle | None = None, *, is_kept: bool = False) -> tuple[Any, ...]:
+    """The pickle recipe of a handle, which may be meant for a container.
+
+    With `is_kept`, the caller keeps the array until the handle has been received.
+    """
     if not array.size or not (use := _use_behind(array)):
         return array.__reduce__()
     memory = use.memory
@@ -160,7 +163,7 @@ def as_handle(array: SharedArray, *, is_kept: bool = False) -> tuple[Any, ...]:
         memory.id,
         memory.reference(),
         handle.pass_to_new_process(memory.handle),
-        0 if is_kept else memory.note_sent(),
+        0 if is_kept else memory.note_sent(container),
     )
     address, is_read_only = array.__array_interface__["data"]
     dtype = None if array.dtype is memory.dtype else array.dtype

@@ -11,11 +11,13 @@ import numpy as np
 from shmstage._base.arguments import integer, refuse
 from shmstage._base.errors import InvalidArgumentError
 from shmstage._loader.core import Core
+from shmstage._loader.indexed import IndexedPlan
+from shmstage._loader.integrations.carried_options import EpochCounter, holders_for_a_copy
 from shmstage._loader.options import OptionKeywords, Options
 from shmstage._loader.order.chain import SamplerChain
-from shmstage._loader.order.position import EpochCounter
 from shmstage._loader.plan import Plan
 from shmstage._loader.stats import LoaderStats
+from shmstage._loader.streamed import StreamedPlan
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -23,7 +25,6 @@ if TYPE_CHECKING:
 T_co = TypeVar("T_co", covariant=True)
 
 FIXED_AS_IN_TORCH = frozenset(("batch_size", "batch_sampler", "sampler", "drop_last", "dataset", "persistent_workers"))
-_COUNTER_HOLDERS = ("sampler", "batch_sampler", "collate_fn")
 _ONLY_ARGUMENTS = OptionKeywords.__annotations__.keys() - {"max_restarts"}
 
 
@@ -35,25 +36,17 @@ def check_functions(*, collate_fn: Any, worker_init_fn: Any, generator: Any) -> 
         raise refuse("generator", generator, "a torch.Generator or a numpy.random.Generator")
 
 
-def counter_for(source: Any, dataset: Any) -> EpochCounter:
+def plan_class(*, stream: bool) -> type[Plan]:
+    return StreamedPlan if stream else IndexedPlan
+
+
+def counter_for(source: Any, dataset: Any, options: Options) -> EpochCounter:
     """The counter of the seeded sampler that a new loader is given, or else a new one."""
     if (seeded := SamplerChain(source).seeded) is None:
         return EpochCounter()
     seeded.require_fit(dataset)
+    seeded.allow_for_padding(options.pad_to_multiple_of or 1)
     return seeded.counter
-
-
-def _with_counter(holder: Any, old: EpochCounter, new: EpochCounter, copies: dict[int, Any]) -> Any:
-    """A sampler or a collate_fn, or a copy of it if it or a sampler inside it holds the old counter."""
-    if id(holder) not in copies:
-        copies[id(holder)], held = holder, getattr(holder, "__dict__", {})
-        changes = {"counter": new} if held.get("counter") is old else {}
-        if "sampler" in held and (inner := _with_counter(held["sampler"], old, new, copies)) is not held["sampler"]:
-            changes["sampler"] = inner
-        if changes:
-            vars(clone := copy.copy(holder)).update(changes)
-            copies[id(holder)] = clone
-    return copies[id(holder)]
 
 
 class BaseLoader(Generic[T_co]):
@@ -129,7 +122,5 @@ class BaseLoader(Generic[T_co]):
         """A loader that starts where this one stands. From then on neither moves the other."""
         clone, old = object.__new__(type(self)), self._shmstage.position.counter
         attributes, new = self.__getstate__(), copy.copy(old)
-        copies: dict[int, Any] = {}
-        holders = {name: _with_counter(attributes[name], old, new, copies) for name in _COUNTER_HOLDERS}
-        vars(clone).update(attributes | holders, _shmstage=self._shmstage.copy(new))
+        vars(clone).update(attributes | holders_for_a_copy(attributes, old, new), _shmstage=self._shmstage.copy(new))
         return clone

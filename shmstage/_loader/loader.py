@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from shmstage._base.arguments import flag, integer, refuse, seconds
 from shmstage._base.errors import warn_caller
-from shmstage._loader.base import FIXED_AS_IN_TORCH, BaseLoader, T_co, check_functions, counter_for
+from shmstage._loader.base import FIXED_AS_IN_TORCH, BaseLoader, T_co, check_functions, counter_for, plan_class
 from shmstage._loader.core import Core
-from shmstage._loader.options import OptionKeywords, Options, forbid
+from shmstage._loader.options import OptionKeywords, Options, forbid, with_each_option
 from shmstage._loader.order import sampling
 from shmstage._loader.plan import MOST_WORKERS, Plan, is_stream, uses_torch_generator
 from shmstage._loader.workers.pool import Pool
@@ -76,6 +76,7 @@ class Loader(BaseLoader[T_co]):
         DeadlineExceededError: In an epoch, no batch has come within `timeout`.
     """
 
+    @with_each_option
     def __init__(
         self,
         dataset: Any,
@@ -116,7 +117,7 @@ class Loader(BaseLoader[T_co]):
         check_functions(collate_fn=collate_fn, worker_init_fn=worker_init_fn, generator=generator)
         self._check_combination(stream, shuffle, sampler is not None, batch_sampler is not None, bool(shard))
 
-        counter = counter_for(sampler if batch_sampler is None else batch_sampler, dataset)
+        counter = counter_for(sampler if batch_sampler is None else batch_sampler, dataset, self._options)
         if stream:
             sampler = itertools.repeat(None)
         elif sampler is None and self._options.seed is not None:
@@ -129,7 +130,7 @@ class Loader(BaseLoader[T_co]):
             self.batch_size = None
         elif self.batch_size:
             self.batch_sampler = sampling.Batches(self.sampler, self.batch_size, self.drop_last)
-        self._stream = stream
+        self._plan_class = plan_class(stream=stream)
         self._pool: Pool | None = None
         self._shmstage = Core(counter, resumable=True)
 
@@ -166,7 +167,7 @@ class Loader(BaseLoader[T_co]):
         self._options = options
 
     def _plan(self) -> Plan:
-        return Plan.read(self, stream=self._stream, tensors=False, options=self._options, collate_fn=self.collate_fn)
+        return self._plan_class.read(self, tensors=False, options=self._options, collate_fn=self.collate_fn)
 
     def __len__(self) -> int:
         return self._plan().length()

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
-from shmstage._base.arguments import byte_count, flag, integer, refuse, seconds
+from shmstage._base.arguments import byte_count, flag, integer, refuse, seconds, spelled_out
 from shmstage._base.errors import InvalidArgumentError
 
 MOST_THREADS, MOST_MULTIPLE = 1024, 1 << 20
@@ -98,3 +98,6 @@ class Options:
         if stream or not batches:
             cause = "an iterable dataset" if stream else "batch_size=None"
             forbid(cause, max_errors=self.max_errors, num_threads=self.num_threads > 1)
+
+
+with_each_option = spelled_out(OptionKeywords, vars(Options()) | {"shard": False})

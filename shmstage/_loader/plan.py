@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from shmstage._adapters.reading import Reading
 from shmstage._base import torch_internals
@@ -15,13 +14,15 @@ from shmstage._cache import run
 from shmstage._cache.dataset import CachedDataset
 from shmstage._loader.batch.collate import Collator
 from shmstage._loader.batch.fetch import Fetcher, TimedCollate
-from shmstage._loader.batch.threads import Threads, loads_whole_batches
+from shmstage._loader.batch.threads import Threads
+from shmstage._loader.integrations import augmenters
 from shmstage._loader.options import Options
-from shmstage._loader.order import schedule
 from shmstage._loader.order.chain import SamplerChain
-from shmstage._loader.order.position import Rules
-from shmstage._loader.order.sampling import batch_count, rank_of_process
+from shmstage._loader.order.draws import Draws
+from shmstage._loader.order.position import Pass, Rules
+from shmstage._loader.order.schedule import Schedule
 from shmstage._loader.stats import LoaderStats, Setup
+from shmstage._loader.workers.pool import Pool
 from shmstage._loader.workers.receiver import Pinning
 
 MOST_WORKERS = 1024
@@ -40,13 +41,13 @@ def is_stream(dataset: Any, *, has_sampler: bool) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A loader's settings as a pass begins.
+    """A loader's settings as a pass begins. IndexedPlan and StreamedPlan add all that depends on the kind of dataset.
 
     Fields without a comment are the DataLoader's attributes of the same name.
     """
 
+    stream: ClassVar[bool]  # the dataset is iterable
     dataset: Any
-    stream: bool  # the dataset is iterable
     tensors: bool  # batches are torch's tensors, not arrays
     options: Options
     source: Any  # of each batch's indices: the batch sampler, or else the sampler
@@ -65,11 +66,10 @@ class Plan:
     pinning: Pinning | None = None
 
     @classmethod
-    def read(cls, loader: Any, *, stream: bool, tensors: bool, options: Options, collate_fn: Any) -> Plan:
+    def read(cls, loader: Any, *, tensors: bool, options: Options, collate_fn: Any) -> Plan:
         batches = loader.batch_sampler is not None
         return cls(
             dataset=loader.dataset,
-            stream=stream,
             tensors=tensors,
             options=options,
             source=loader.batch_sampler if batches else loader.sampler,
@@ -97,34 +97,59 @@ class Plan:
 
     @property
     def rank(self) -> int:
-        return rank_of_process()[0] if self.stream else self.samplers.rank
+        raise NotImplementedError
 
     @property
     def rules(self) -> Rules:
-        return Rules(
-            is_stream=self.stream,
-            keeps_seed=self.persistent_workers and (self.options.seed is None or self.stream),
-            keeps_streams=self.persistent_workers or not self.num_workers,
-            draw_to_end=functools.partial(schedule.draw_to_end, self.samplers, self.options.seed),
-        )
+        raise NotImplementedError
+
+    def length(self) -> int:
+        raise NotImplementedError
+
+    def schedule(self, draws: Draws, *, resumable: bool, afresh: bool) -> Schedule:
+        """`afresh` says that the pass has new workers, and resumes nothing."""
+        raise NotImplementedError
+
+    def in_process(self, current: Pass, schedule: Any, *, resumable: bool) -> Any:
+        """The iterator for a loader with no workers."""
+        raise NotImplementedError
+
+    def salt(self, resumed: Pass) -> int | None:
+        """A number that sets the workers' draws apart, if workers have drawn from this base seed before the state."""
+        raise NotImplementedError
+
+    def is_finished(self, saved: Pass) -> bool:
+        """Whether every batch of a pass is known to have been delivered."""
+        return False
+
+    def generators_to_save(self, saved: Pass) -> dict[str, Any] | None:
+        """The states of the global generators that the rest of a pass depends on."""
+        return None
+
+    @property
+    def can_use_threads(self) -> bool:
+        return False
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether workers get tasks in turn. If not, what their generators draw for a batch differs from run to run."""
+        return self.in_order
+
+    def can_reuse(self, pool: Pool) -> bool:
+        return pool.is_running() and pool.job.num_workers == self.num_workers
 
     def compared(self) -> dict[str, Any]:
         """What a loader must have in common with the one whose state it loads."""
         return {
-            "kind of dataset": "iterable" if self.stream else "map-style",
-            "dataset length": len(self.dataset) if not self.stream and hasattr(self.dataset, "__len__") else None,
+            "kind of dataset": "map-style",
+            "dataset length": None,
             "batch_size": self.batch_size,
             "drop_last": self.drop_last,
             "seed": self.options.seed,
             "world size": getattr(self.samplers.seeded, "num_replicas", 1),
-            "number of ranks": rank_of_process()[1] if self.stream else self.samplers.ranks,
-            "num_workers": self.num_workers if self.stream else None,
+            "number of ranks": 1,
+            "num_workers": None,
         }
-
-    def length(self) -> int:
-        if self.stream:
-            return batch_count(len(self.dataset), self.batch_size or 1, self.drop_last)
-        return len(self.source)
 
     def fetcher(self) -> Fetcher:
         collator = Collator.of(self.options, tensors=self.tensors, deferred=self.num_workers > 0)
@@ -143,6 +168,7 @@ class Plan:
             self._reading(is_collated=collate is collator and collator.deferred),
             # With max_errors, a sample that kills its worker must be met only in its own batch.
             collator if options.pad_to_multiple_of and not options.max_errors else None,
+            augmenters.seeders_of(self.dataset) if options.seed is not None and not self.num_workers else (),
         )
 
     def _reading(self, *, is_collated: bool) -> Reading:
@@ -153,10 +179,6 @@ class Plan:
         is_collated = is_collated and self.tensors and not (options.pad or options.return_shapes)
         fast_images = options.fast_images and run.options.fast_images
         return Reading(run.store(), fast_images, run.options.verify, dataset if is_collated else None)
-
-    @property
-    def can_use_threads(self) -> bool:
-        return self.batches and not self.stream and not loads_whole_batches(self.dataset)
 
     @property
     def uses_the_runs_cache(self) -> bool:

@@ -12,7 +12,7 @@ from shmstage._adapters.reading import READS_BEFORE_WARNING, counts, nothing_to_
 from shmstage._adapters.work import Work
 from shmstage._base.arguments import show_bytes
 from shmstage._base.errors import warn_caller
-from shmstage._loader.order.cursors import Task
+from shmstage._loader.order.cursors import NEXT_BATCH, Task
 
 NOTICEABLE_SHARE = 0.1
 SLOWEST_KEPT = 5
@@ -202,8 +202,8 @@ class CacheWatch:
             warn_caller(nothing_to_keep(dataset), UserWarning)
 
 
-def add_batch(stats: LoaderStats, task: Task | None, costs: Costs, work: Work | None) -> None:
-    """Adds one batch's costs to the stats. `task` is None for an iterable dataset."""
+def add_batch(stats: LoaderStats, task: Task, costs: Costs, work: Work | None) -> None:
+    """Adds one batch's costs to the stats."""
     stats.loading_seconds += costs.loading
     stats.collating_seconds += costs.collating
     stats.waiting_for_room_seconds += costs.waiting_for_room
@@ -218,6 +218,6 @@ def add_batch(stats: LoaderStats, task: Task | None, costs: Costs, work: Work | 
     seconds = costs.loading + costs.collating
     if len(stats.slowest) < SLOWEST_KEPT or seconds > stats.slowest[-1].seconds:
         # A sampler may refill the list that it has yielded.
-        indices = task and (task.indices.copy() if type(task.indices) is list else task.indices)
-        batch = SlowBatch(seconds, task.number if task else stats.batches, indices)
+        indices = task.indices.copy() if type(task.indices) is list else task.indices
+        batch = SlowBatch(seconds, stats.batches if task is NEXT_BATCH else task.number, indices)
         stats.slowest = tuple(sorted((*stats.slowest, batch), key=lambda slow: -slow.seconds)[:SLOWEST_KEPT])

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmstage._base.errors import CancelledError, DeadlineExceededError, OutOfRangeError
-from shmstage._containers import codec
+from shmstage._broker import runs
+from shmstage._containers import array_memory, codec
 from shmstage._containers.array_map import ArrayMap
 from shmstage._containers.lease import Lease
 from shmstage._pool import messages
@@ -86,6 +87,7 @@ class _Worker:
             del lease, arrays
             if self._status.doomed[self._number] == key:  # so that the kill cannot hit the next task
                 os._exit(1)
+        array_memory.wait_for_receivers()
         self.reply(0, messages.LOOK, None)
 
     def _serve(self, key: int, arrays: Any, pid: int) -> None:
@@ -99,6 +101,8 @@ class _Worker:
             return self._fail(key, messages.RAISED, error)
         if os.getpid() != pid:
             sys.exit()
+        if runs.writers:  # a task that returns has ended well, whatever becomes of this worker
+            runs.end_all()
         try:
             self.reply(key, messages.RETURNED, result)
         except self._job.caught as error:

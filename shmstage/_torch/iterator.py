@@ -14,37 +14,30 @@ from torch.utils.data import default_collate, default_convert
 from shmstage._base import torch_internals
 from shmstage._base.arguments import integer
 from shmstage._base.errors import CancelledError, warn_caller
-from shmstage._loader.base import BaseLoader
+from shmstage._loader.base import BaseLoader, plan_class
 from shmstage._loader.core import Core
-from shmstage._loader.options import Options
-from shmstage._loader.order.position import EpochCounter
+from shmstage._loader.integrations import carried_options
 from shmstage._loader.plan import MOST_WORKERS, Plan
 from shmstage._loader.workers.receiver import Pinning
 from shmstage._torch import report
-from shmstage._torch.rebuilding import CollateWithOptions
 from shmstage._workers.supervisor import can_start_workers
-
-_NO_OPTIONS = Options()
 
 
 def plan_of(loader: Any) -> Plan:
     """The plan of any DataLoader: ours, torch's, or one that a framework has rebuilt from ours."""
-    collate_fn, options = loader.collate_fn, _NO_OPTIONS
-    if isinstance(collate_fn, CollateWithOptions):
-        options, collate_fn = collate_fn.options, collate_fn.function
+    collate_fn, options = carried_options.split(loader.collate_fn)
     if collate_fn is (default_convert if loader.batch_sampler is None else default_collate):
         collate_fn = None
-    stream = torch_internals.is_iterable(loader)
-    return Plan.read(loader, stream=stream, tensors=True, options=options, collate_fn=collate_fn)
+    return plan_class(stream=torch_internals.is_iterable(loader)).read(
+        loader, tensors=True, options=options, collate_fn=collate_fn
+    )
 
 
 def _core_of(loader: Any, plan: Plan) -> Core:
     """A loader's Core. A loader of torch's gets one at its first pass, and so does a copy of such a loader."""
     attributes = vars(loader)  # not by setattr, which Lightning records and repeats on the loaders that it rebuilds
     if not isinstance(loader, BaseLoader) and attributes.get("_shmstage_owner") != id(loader):
-        holder = loader.collate_fn if plan.samplers.seeded is None else plan.samplers.seeded
-        is_ours = holder is plan.samplers.seeded or isinstance(holder, CollateWithOptions)
-        core = Core(holder.counter if is_ours else EpochCounter(), resumable=False)
+        core = Core(carried_options.counter_of_rebuild(plan.samplers.seeded, loader.collate_fn), resumable=False)
         attributes.update(_shmstage=core, _shmstage_owner=id(loader))
     found: Core = attributes["_shmstage"]
     return found

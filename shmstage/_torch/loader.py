@@ -14,7 +14,8 @@ from shmstage._base.arguments import integer, refuse, seconds
 from shmstage._base.errors import InvalidArgumentError, warn_caller
 from shmstage._loader.base import BaseLoader, T_co, check_functions, counter_for
 from shmstage._loader.core import Core
-from shmstage._loader.options import PADDING, OptionKeywords, Options, forbid
+from shmstage._loader.integrations import carried_options
+from shmstage._loader.options import PADDING, OptionKeywords, Options, forbid, with_each_option
 from shmstage._loader.order import sampling
 from shmstage._loader.order.chain import SamplerChain
 from shmstage._loader.plan import MOST_WORKERS, Plan, is_stream
@@ -33,19 +34,6 @@ class NoPrefetch(InvalidArgumentError, AssertionError):
     """`prefetch_factor` is 0. It is an AssertionError, as in torch."""
 
 
-def _inherited(options: Options, collate_fn: Any, dataset: Any) -> Options:
-    """The options that a new loader takes from its `collate_fn`.
-
-    A rebuild gets all of them, and a loader that only borrows it gets the padding.
-    """
-    if not isinstance(collate_fn, CollateWithOptions):
-        return options
-    carried = collate_fn.options.given()
-    if not collate_fn.was_made_for(dataset):
-        carried = {name: carried[name] for name in carried.keys() & PADDING}
-    return Options(**carried | options.given())
-
-
 def _plain(value: Any) -> Any:
     """A NumPy scalar as a Python one, since torch refuses those for some arguments."""
     return value.item() if isinstance(value, np.generic) else value
@@ -57,6 +45,7 @@ class DataLoader(BaseLoader[T_co], TorchLoader):  # type: ignore[misc]
     With torch's arguments alone, its epochs equal torch's bit for bit. `shmstage.Loader` describes the other arguments.
     """
 
+    @with_each_option
     def __init__(
         self,
         dataset: Any,
@@ -80,8 +69,8 @@ class DataLoader(BaseLoader[T_co], TorchLoader):  # type: ignore[misc]
         **keywords: Unpack[OptionKeywords],
     ) -> None:
         rank, world = sampling.rank_and_world(shard := keywords.get("shard", False))
-        options = _inherited(Options.checked(keywords), collate_fn, dataset)
-        collate_fn = collate_fn.function if isinstance(collate_fn, CollateWithOptions) else collate_fn
+        options = carried_options.inherited(Options.checked(keywords), collate_fn, dataset)
+        collate_fn, _ = carried_options.split(collate_fn)
         check_functions(collate_fn=collate_fn, worker_init_fn=worker_init_fn, generator=generator)
         options.require_default_collation(
             batches=batch_size is not None, custom_collate=collate_fn not in (None, default_collate)
@@ -89,7 +78,7 @@ class DataLoader(BaseLoader[T_co], TorchLoader):  # type: ignore[misc]
         source = sampler if batch_sampler is None else batch_sampler
         stream, seeded = is_stream(dataset, has_sampler=source is not None), SamplerChain(source).seeded
         options.require_indexed_batches(batches=batch_size is not None or batch_sampler is not None, stream=stream)
-        counter = counter_for(source, dataset)
+        counter = counter_for(source, dataset, options)
         if stream:
             shuffles_itself = torch_internals.is_instance(dataset, "IterDataPipe")
             forbid(
@@ -149,8 +138,7 @@ class DataLoader(BaseLoader[T_co], TorchLoader):  # type: ignore[misc]
         return plan_of(self)
 
     def _set_options(self, options: Options) -> None:
-        function = self.collate_fn.function if isinstance(self.collate_fn, CollateWithOptions) else self.collate_fn
-        assert function is not None
+        function, _ = carried_options.split(self.collate_fn)
         wrapper = CollateWithOptions(function, options, self._shmstage.position.counter, self.dataset)
         self.__dict__["collate_fn"] = wrapper if options.given() else function
 

@@ -1,7 +1,4 @@
-"""The objects that carry our options through a framework's rebuild of a loader.
-
-Lightning and Accelerate hand a new loader the old one's `collate_fn` and samplers, and drop what torch does not know.
-"""
+"""The `collate_fn` and the samplers that carry our options through a rebuild, as torch's classes need them."""
 
 from __future__ import annotations
 
@@ -15,22 +12,18 @@ from shmstage._base import torch_internals
 from shmstage._base.errors import warn_caller
 from shmstage._loader.batch.collate import Collator
 from shmstage._loader.integrations import torch_loader
+from shmstage._loader.integrations.carried_options import Carrier, EpochCounter
 from shmstage._loader.options import Options
 from shmstage._loader.order import sampling
-from shmstage._loader.order.position import EpochCounter
 
 
-class CollateWithOptions:
-    """The `collate_fn` of a loader that has options of ours. It stands in for `function`, and also pads."""
+class CollateWithOptions(Carrier):
+    """A Carrier that torch's own iterator can call, and that pads then too."""
 
     def __init__(self, function: Callable[[Any], Any], options: Options, counter: EpochCounter, dataset: Any):
-        self.function, self.options, self.counter = function, options, counter
-        self._dataset = dataset
+        super().__init__(function, options, counter, dataset)
         self._collator = Collator.of(options, tensors=True, deferred=False)
         self._has_warned = False
-
-    def was_made_for(self, dataset: Any) -> bool:
-        return self._dataset is dataset
 
     def __call__(self, samples: Any) -> Any:
         self.warn_if_torch_is_driving()
@@ -57,11 +50,6 @@ class CollateWithOptions:
     def __getstate__(self) -> dict[str, Any]:
         self.warn_if_torch_is_driving()
         return vars(self)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "function" not in vars(self):
-            raise AttributeError(name)
-        return getattr(self.function, name)
 
 
 def _before_fork() -> None:

@@ -1,5 +1,6 @@
 """`shmstage run --report`: what each loader of this process has done, on standard error at exit."""
 
+import contextlib
 import dataclasses
 import itertools
 import multiprocessing.util
@@ -30,20 +31,28 @@ class _Entry:
     It does not keep a loader alive.
     """
 
-    passes: int = 0
+    earlier_epochs: int = 0
+    length: int = 0  # of an epoch in batches, or 0 if that is unknown
     stats: LoaderStats | None = None  # of the latest pass; None if shmstage has not served it
     earlier_hits: int = 0
     earlier_misses: int = 0
+
+    def epochs_of_pass(self) -> int:
+        """How many epochs the latest pass has begun. One over an endless sampler serves many."""
+        return 0 if self.stats is None else max(-(-self.stats.batches // self.length) if self.length else 1, 1)
 
     def lines(self) -> list[str]:
         if self.stats is None:
             return ["Not served by shmstage: it has an iterator of its own, or workers that are not multiprocessing's."]
         hits = self.earlier_hits + self.stats.cache_hits
         reads = hits + self.earlier_misses + self.stats.cache_misses
-        lines = [f"Served by shmstage. Epochs: {self.passes}."]
+        lines = [f"Served by shmstage. Epochs: {self.earlier_epochs + self.epochs_of_pass()}."]
         if reads:
             lines.append(f"Cache hit rate: {hits / reads:.0%} of {reads} reads.")
-        return [*lines, "The last epoch:", *textwrap.indent(str(self.stats), "  ").splitlines()]
+        last = (
+            "epoch" if self.epochs_of_pass() == 1 else f"{self.epochs_of_pass()} epochs, which one iterator has served"
+        )
+        return [*lines, f"The last {last}:", *textwrap.indent(str(self.stats), "  ").splitlines()]
 
 
 _Key = tuple[str, int | None, str, int]  # the last tells apart loaders that are otherwise alike, and exist together
@@ -86,7 +95,9 @@ def served(loader: Any, stats: LoaderStats) -> None:
         if entry.stats:
             entry.earlier_hits += entry.stats.cache_hits
             entry.earlier_misses += entry.stats.cache_misses
-        entry.passes, entry.stats = entry.passes + 1, stats
+        entry.earlier_epochs, entry.stats = entry.earlier_epochs + entry.epochs_of_pass(), stats
+        with contextlib.suppress(TypeError, NotImplementedError):  # it has no length
+            entry.length = 0 if torch_internals.is_iterable(loader) else len(loader)
 
 
 def left_alone(loader: Any) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import gc
 import io
 import itertools
@@ -21,34 +22,36 @@ class OpenFile(NamedTuple):
     identity: os.stat_result
     flags: int
     offset: int
+    holder: io.FileIO | None  # if it can be written too
 
 
 def to_reopen(job: object) -> list[OpenFile]:
-    """The files that a forked worker must open anew: those that are only read, and those that the job holds and can
-    read.
+    """The files that a forked worker must open anew: those that are only read, and the job's that can be read.
 
     Call it just before the fork.
-
-    Other writers must go on sharing their offset, and our own descriptors are writers'.
     """
     found, held = [], _readable_files_of(job)
     for fd in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):  # it has been closed, or has no offset
             flags, identity = fcntl.fcntl(fd, fcntl.F_GETFL), os.fstat(fd)
-            is_read = flags & os.O_ACCMODE == os.O_RDONLY or (fd in held and not _is_standard_output(identity))
+            is_only_read = flags & os.O_ACCMODE == os.O_RDONLY
+            is_read = is_only_read or (fd in held and not _is_standard_output(identity))
             if is_read and stat.S_ISREG(identity.st_mode) and not _is_locked(fd):
-                found.append(OpenFile(fd, identity, flags, os.lseek(fd, 0, os.SEEK_CUR)))
+                found.append(
+                    OpenFile(fd, identity, flags, os.lseek(fd, 0, os.SEEK_CUR), None if is_only_read else held[fd])
+                )
     return found
 
 
-def _readable_files_of(job: object) -> set[int]:
-    """The descriptors among a job's attributes and their attributes, nearest first."""
+def _readable_files_of(job: object) -> dict[int, io.FileIO]:
+    """The files among a job's attributes and their attributes, by descriptor."""
     queue: list[Any] = [job]
-    found, seen = set(), {id(job)}
+    found: dict[int, io.FileIO] = {}
+    seen = {id(job)}
     for holder in itertools.islice(queue, MOST_OBJECTS):
         if issubclass(kind := type(holder), io.FileIO):  # every other file object has one inside
             with contextlib.suppress(ValueError):  # it is closed
-                found |= {holder.fileno()} if holder.readable() else set()
+                found |= {holder.fileno(): holder} if holder.readable() else {}
         is_large = issubclass(kind, list | tuple | dict | set) and len(holder) > MOST_ITEMS
         for part in () if is_large or issubclass(kind, _CODE) else gc.get_referents(holder):
             if type(part) not in (str, int, float) and id(part) not in seen:
@@ -71,12 +74,33 @@ def _is_locked(fd: int) -> bool:
     return False
 
 
+def _reopen(file: OpenFile, offset: int) -> None:
+    with contextlib.suppress(OSError):
+        if os.path.samestat(os.fstat(file.fd), file.identity):
+            own = os.open(f"/proc/self/fd/{file.fd}", file.flags & ~(os.O_NOFOLLOW | os.O_TMPFILE))
+            os.lseek(own, offset, os.SEEK_SET)
+            os.dup2(own, file.fd, os.get_inheritable(file.fd))
+            os.close(own)
+
+
+def _reopen_once_read(file: OpenFile, raw: io.FileIO) -> None:
+    """Keeps a file's offset shared, as a log's must be, until this process reads it or goes to a place in it."""
+    offset, names = file.offset, ("read", "readall", "readinto", "seek")
+
+    def call(name: str, *arguments: Any) -> Any:
+        nonlocal offset
+        if name == "seek" and arguments in ((0, os.SEEK_CUR), (0, os.SEEK_END)):  # as writers do
+            found = type(raw).seek(raw, *arguments)
+            offset = found if os.SEEK_END in arguments else offset
+            return found
+        if all([vars(raw).pop(each, None) for each in names]):  # noqa: C419
+            _reopen(file, offset)
+        return getattr(raw, name)(*arguments)
+
+    vars(raw).update({name: functools.partial(call, name) for name in names})
+
+
 def reopen(files: list[OpenFile]) -> None:
     """In the child, gives each file an offset of its own, under the same descriptor."""
     for file in files:
-        with contextlib.suppress(OSError):
-            if os.path.samestat(os.fstat(file.fd), file.identity):
-                own = os.open(f"/proc/self/fd/{file.fd}", file.flags & ~(os.O_NOFOLLOW | os.O_TMPFILE))
-                os.lseek(own, file.offset, os.SEEK_SET)
-                os.dup2(own, file.fd, os.get_inheritable(file.fd))
-                os.close(own)
+        _reopen_once_read(file, file.holder) if file.holder else _reopen(file, file.offset)

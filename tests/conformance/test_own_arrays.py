@@ -200,7 +200,7 @@ def test_a_handle_that_has_gone_leaves_no_mapping_and_no_descriptor():
     ids=["mappings", "ulimit -d"],
 )
 def test_a_childs_write_stays_its_own_when_no_further_private_mapping_can_be_made(use_up):
-    code = "import mmap, psutil, resource\nresource.setrlimit(resource.RLIMIT_DATA, (LIMIT,) * 2)\n"
-    code = code.replace("LIMIT", "1 << 40" if "DATA" in use_up else "-1")
+    code = "import mmap, psutil, resource\nresource.setrlimit(resource.RLIMIT_DATA, (MOST,) * 2)\n"
+    code = code.replace("MOST", "1 << 40" if "DATA" in use_up else "-1")
     code += f"(area := shmstage.StagingArea()).put(np.zeros(20000))\narray = area.get()\n{use_up}\n"
     run_script(code + "if not os.fork(): array.fill(1), os._exit(0)\nos.wait(), os._exit(int(array[0]))")

@@ -78,8 +78,8 @@ def test_a_patient_insert_waits_past_a_lost_consumer_and_past_one_that_has_finis
 
 def test_a_bad_on_peer_lost_creates_nothing():
     for call in (shmstage.Queue, shmstage.attach):
-        with pytest.raises(shmstage.InvalidArgumentError, match='"raise" or "wait"'):
-            call(shared_name="a", on_peer_lost="ignore")
+        with pytest.raises(shmstage.InvalidArgumentError, match='"raise", "wait" or "ignore"'):
+            call(shared_name="a", on_peer_lost="skip")
     assert not shmstage.list_containers()
 
 

@@ -37,6 +37,28 @@ class Stateful:
         self.start = state["done"]
 
 
+class Continuing:
+    """Each iter() goes on where the last was left, and set_epoch moves it."""
+
+    done = 0
+
+    def __iter__(self):
+        while True:
+            self.done += 1
+            yield self.done
+            if not self.done % 10:
+                return
+
+    def set_epoch(self, epoch):
+        self.done += 100 * epoch
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
 LOADERS = {
     "seed": lambda: Loader(Noisy(10), 3, True, seed=1),
     "shard": lambda: Loader(Noisy(20), 3, True, shard=(1, 2)),
@@ -138,3 +160,18 @@ def test_each_cycle_has_draws_of_its_own_and_leaves_the_next_epoch_as_it_is(kind
     for step in ["iter", "finish"] * 3:
         plainly.step(step)
     assert len(set(map(repr, cycled.seen))) == 9 and cycled.seen[::3] == plainly.seen
+
+
+@pytest.mark.parametrize("kind", [Continuing, Stateful])
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "persistent_workers": True, "prefetch_factor": 1}])
+@pytest.mark.parametrize("then", [[1], ["iter"], [1, "iter", "next", "break", 2], ["iter", "break", "iter"]])
+def test_a_stream_that_is_saved_after_a_break_goes_on_as_it_would_have(kind, workers, then):
+    whole, interrupted = (Run(lambda: Loader(kind(), 2, **workers)) for _ in range(2))
+    for run in (whole, interrupted):
+        for step in ["iter", "next", "next", "break", *then]:
+            run.step(step)
+        if run is interrupted:
+            run.restart("load twice")
+        for step in ["iter"] * (run.iterator is None) + ["finish"]:
+            run.step(step)
+    assert interrupted.seen == whole.seen

@@ -131,7 +131,7 @@ def test_imap_stays_only_so_far_ahead_of_its_reader():
 def test_a_map_may_read_another_whose_reader_had_fallen_behind(kind):
     with kind(2) as pool:
         next(rows := pool.imap(abs, range(4000)))
-        wait_until(lambda: len(getattr(rows, "ready", None) or rows._items) > results.UNREAD_RESULTS)
+        wait_until(lambda: len(rows.ready if kind is shmstage.Pool else rows._items) > results.UNREAD_RESULTS)
         assert list(pool.imap(abs, rows)) == list(range(1, 4000))
 
 

@@ -150,7 +150,7 @@ def test_ls_says_that_a_temporary_container_waits_for_its_first_reader():
         (lambda area: die(area.lease()), True),
         (lambda area: area.lease().ack(), False),
         (lambda area: area.get(), False),
-        (lambda area: area.peek(0), False),
+        (lambda area: area.peek(0), True),
     ],
 )
 def test_a_temporary_container_waits_only_until_somebody_has_read(use, stays):

@@ -65,3 +65,26 @@ def test_a_child_that_returns_has_ended_well(method, ending, is_well):
         with pytest.raises(shmstage.AlreadyExistsError):
             ops.stage([2], shared_name="run")
     assert ops.stage_size(["int64"], shared_name="run") == 1 + is_well
+
+
+@pytest.mark.parametrize("before", ["put(0); get()", "put(0)"])
+def test_an_op_in_an_exit_handler_loses_nothing_and_ends_well(before):
+    run_script(program("area", f"import atexit; atexit.register(put, 1); {before}"))
+    assert ops.stage_size(["int64"], shared_name="run") == 1 + ("get" not in before)
+    ops.stage([2], shared_name="run")
+
+
+def test_the_idle_workers_that_a_pool_ends_have_ended_well():
+    with shmstage.Pool(1) as pool:
+        pool.apply(stage_and, (abs, 0))
+    ops.stage([2], shared_name="run")
+    assert ops.stage_size(["int64"], shared_name="run") == 2
+
+
+def test_each_queue_counts_until_it_is_dropped():
+    body = "first, second = (ops.fifo_queue(['int64'], **where) for _ in range(2)); first.enqueue([1]); "
+    run_script(program("queue", body + "del first, second; os._exit(0)"))
+    start_script(program("queue", body + "second.enqueue([2]); first.detach(); os._exit(0)")).communicate()
+    with pytest.raises(shmstage.AlreadyExistsError):
+        (queue := ops.fifo_queue(["int64"], shared_name="run")).enqueue([3])
+    assert queue.size() == 3

@@ -16,7 +16,7 @@ from hypothesis.extra import numpy as arrays
 import shmstage
 from shmstage import SharedArray
 from shmstage._broker.names import Address
-from shmstage._containers import array_memory
+from shmstage._containers import array_memory, transit
 from tests.helpers import (
     START_METHODS,
     Child,
@@ -113,6 +113,33 @@ def test_one_that_its_sender_has_dropped_arrives_and_then_goes():
         wait_until(lambda: not mapped(identity) and not executor.submit(mapped, identity).result())
     (queue := shmstage.Queue()).put([SharedArray([3]), shmstage.SharedList("ab")])
     assert list(map(list, queue.get())) == [[3], ["a", "b"]]
+
+
+def test_its_sender_keeps_it_for_as_long_as_its_element_may_be_read(monkeypatch):
+    monkeypatch.setattr(transit, "UNPICKLING_SECONDS", 0)
+    queue, stream = shmstage.Queue(1, on_full="drop_oldest"), shmstage.Broadcast(object)
+    slow, names = stream.subscribe(), []
+    for put in (queue.put, queue.put, stream.put, stream.put):
+        names.append(id_of(array := SharedArray([len(names)])))
+        put(array)
+    del array
+    Child(lambda: die(lease := queue.lease(), lease.element, stream.subscribe(latest=True).get())).wait()
+    wait_until(lambda: not mapped(names[0]))
+    assert [queue.get()[0], slow.get()[0], slow.get()[0]] == [1, 2, 3]
+    stream.unlink()
+    wait_until(lambda: not any(map(mapped, names)))
+
+
+def test_it_outlasts_a_worker_that_retires_and_a_child_that_has_passed_it_on():
+    with shmstage.Pool(2, maxtasksperchild=1) as pool:
+        assert [array[0] for array in pool.map(SharedArray, [[0], [1], [2], [3]], 1)] == [0, 1, 2, 3]
+    queue, shared = shmstage.Queue(), SharedArray([1, 2])
+    Child(queue.put, shared[1:]).result()
+    assert Child(take_first, queue, method="spawn").result() == 2
+
+
+def take_first(queue):
+    return int(queue.get()[0])
 
 
 def test_a_handle_whose_array_has_gone_says_so():

@@ -37,7 +37,7 @@ area.get(timout=1)  # call-arg
 shmstage.attach("batches").whatever()
 shmstage.StagingArea("int8", shared_nmae="a")  # call-arg
 shmstage.FIFOQueue(1, "int8", if_exists="overwrite")  # arg-type
-shmstage.Broadcast("int8", on_peer_lost="ignore")  # arg-type
+shmstage.Broadcast("int8", on_peer_lost="skip")  # arg-type
 shmstage.StaginArea()  # attr-defined
 shmstage.SharedList(["a"])[0] + 1  # operator
 shmstage.ops.unstage(["int8"], name="a")  # call-arg

@@ -206,9 +206,9 @@ class Run:
         unseen, leased, settling = (
             ledger.count(books.ACKNOWLEDGED, state) for state in (books.NOT_SEEN, books.LEASED, books.SETTLING)
         )
-        unseen -= min(self.container.stats().dropped, unseen)
-        excused = min(settling if self.settings.leases else unseen, ledger.total(books.EXCUSED))
-        return excused, unseen + leased + settling - excused
+        missing = max(unseen + leased + settling - self.container.stats().dropped, 0)
+        excused = min(settling if self.settings.leases else unseen, ledger.total(books.EXCUSED), missing)
+        return excused, missing - excused
 
     def _miscounted(self) -> int:
         """By how much the counts of dropped or missed elements differ from what the books allow."""

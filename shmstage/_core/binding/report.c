@@ -148,7 +148,7 @@ METHOD(snapshot) {
     Activity last = counts_activity(s, counts);
     u64 now = os_now();
     /* clang-format off */
-    PyObject *snapshot = Py_BuildValue("{sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK "
+    PyObject *snapshot = Py_BuildValue("{sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK "
                                        "sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sN sN}",
                                        "size", counts.size,
                                        "incomplete", LOAD(h->shown.incomplete),
@@ -174,6 +174,7 @@ METHOD(snapshot) {
                                        "returned", EXTENDED(s, returned),
                                        "keeps_returning", (u64)counts_keep_returning(s, counts),
                                        "dropped", EXTENDED(s, dropped),
+                                       "history", EXTENDED(s, history),
                                        "discards", EXTENDED(s, discards),
                                        "subscriptions_met", EXTENDED(s, subscriptions_met),
                                        "marks", LOAD(h->marks),

@@ -3,7 +3,7 @@
 import dataclasses
 import reprlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from shmstage._adapters.reading import Reading
@@ -65,6 +65,13 @@ class Fetcher:
     threads: Threads | None
     reading: Reading
     rounder: Collator | None = None  # the collator, if it is to look at some samples before its first batch
+    seeders: Sequence[Callable[[int], object]] = ()  # of the transforms that have generators of their own
+
+    def seed(self, seed: int) -> None:
+        """Seeds all that a batch draws from."""
+        randomness.seed_for_dataset(seed)
+        for number, seeder in enumerate(self.seeders):
+            seeder(randomness.mixed(seed, number) % 2**32)
 
     def fetch(self, indices: Any, tolerance: Tolerance | None = None) -> Any:
         """A batch of a map-style dataset. An error gets a note of the samples that it came from."""

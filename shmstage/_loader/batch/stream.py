@@ -84,10 +84,22 @@ class Stream:
             self._resume(state)
             if not state.in_last_epoch:
                 return
-            self._drop_batch()  # lets the dataset reach its end, as it did before the state was saved
+            self._drop_batch()  # which may let the dataset reach its end, as it did before the state was saved
+            for told_epoch, batches in state.later_passes:
+                self._tell(told_epoch)
+                self._open()
+                for _ in range(batches):
+                    self._drop_batch()
+            self._tell(state.told_epoch)
         self._forget_loaded_state()
         self.state = StreamState(random=self._random())
         self._open()
+
+    def _tell(self, epoch: int | None) -> None:
+        """Ends a pass that was replayed. The dataset was told this epoch after it, which its state may have undone."""
+        self._forget_loaded_state()
+        if epoch is not None:
+            self._fetcher.dataset.set_epoch(epoch)
 
     def _open(self) -> None:
         self._batches, self._ran_out = iter(()), False  # what is left if iter() fails

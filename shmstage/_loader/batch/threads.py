@@ -3,8 +3,12 @@
 import bisect
 import contextlib
 import contextvars
+import functools
 import io
-from collections.abc import Callable, Iterable
+import queue
+import threading
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from shmstage._base import torch_internals
@@ -57,24 +61,52 @@ def _offsets(dataset: Any) -> dict[tuple[str, int], int]:
     return {} if found and any(hasattr(type(value), "acquire") for value in attributes.values()) else found
 
 
+def _serve(calls: queue.SimpleQueue[Callable[[], None] | None]) -> None:
+    while call := calls.get():
+        call()
+        del call
+    calls.put(None)  # for the next thread
+
+
+def _call(future: Any, settings: Callable[[], Any], function: Callable[[Any], Any], item: Any) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            with settings():
+                result = function(item)
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)
+
+
 class Threads:
-    """A loader's threads. They last as long as this object, so that a dataset can keep a connection in each."""
+    """A loader's threads. They last as long as this object, so that a dataset can keep a connection in each.
+
+    A ThreadPoolExecutor would refuse work once the main thread has ended.
+    """
 
     def __init__(self, dataset: Any, count: int, *, seeded: bool) -> None:
         self._dataset, self._count, self._seeded = dataset, count, seeded
-        self._executor: Any = None
+        self._calls: Any = None
+        self._started = 0
 
-    def _map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    def _map(self, function: Callable[[Any], Any], items: range) -> list[Any]:
         """Calls a function on each item in the threads.
 
         Every call has ended before it returns, or raises the first one's error.
         """
         from concurrent import futures
 
-        if self._executor is None:
-            self._executor = futures.ThreadPoolExecutor(self._count, "shmstage-load")
-        before = _offsets(self._dataset)
-        calls = [self._executor.submit(contextvars.copy_context().run, function, item) for item in items]
+        if self._calls is None:
+            self._calls = queue.SimpleQueue()
+            weakref.finalize(self, self._calls.put, None)
+        while self._started < min(self._count, len(items)):
+            threading.Thread(target=_serve, args=(self._calls,), name="shmstage-load", daemon=True).start()
+            self._started += 1
+        before, settings = _offsets(self._dataset), torch_internals.settings_of_this_thread()
+        calls = [futures.Future[Any]() for _ in items]
+        for call, item in zip(calls, items, strict=True):
+            self._calls.put(functools.partial(contextvars.copy_context().run, _call, call, settings, function, item))
         try:
             futures.wait(calls)
         finally:

@@ -23,9 +23,14 @@ def rank_and_world(dataset: Any) -> tuple[int, int] | None:
     return (module.get_rank(), module.get_world_size()) if (module := _distributed()) else (0, 1)
 
 
-def new_seed_group() -> Any:
-    """The group over which ranks agree on a seed, or None. Every rank must call this."""
-    return (module := _distributed()) and module.new_group(backend="gloo")
+class PipeSeeds:
+    """Draws the seeds of a loader's DataPipe. The ranks agree on each, so every rank must draw."""
+
+    _group: Any = None
+
+    def draw(self, generator: Any) -> int:
+        self._group = self._group or ((module := _distributed()) and module.new_group(backend="gloo"))
+        return torch_internals.draw_pipe_seed(generator, self._group)
 
 
 def apply_seed(dataset: Any, seed: int | None) -> None:

@@ -6,6 +6,7 @@ every epoch, while samples are shuffled within their buckets. Stored loader stat
 
 import heapq
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
@@ -16,8 +17,8 @@ from shmstage._base.arguments import INT64_MAX, flag, integer, refuse
 from shmstage._base.errors import InvalidArgumentError
 from shmstage._loader import integrations
 from shmstage._loader.integrations import lightning
+from shmstage._loader.integrations.carried_options import EpochCounter
 from shmstage._loader.order import randomness, sampling
-from shmstage._loader.order.position import EpochCounter
 
 BUCKET_WIDTH = 12  # a bucket spans a twelfth of its lengths, which pads them by about 4%
 PADDING_SHARE = 16  # a batch ends before shorter buckets would pad it by more than a sixteenth of max_tokens
@@ -26,7 +27,7 @@ UNDER_LIGHTNING = (
 )
 
 
-def _checked(lengths: Any, max_tokens: int) -> NDArray[np.int64]:
+def _checked(lengths: Any, max_tokens: int, when: str = "") -> NDArray[np.int64]:
     if not isinstance(lengths, Iterable) or isinstance(lengths, Mapping | Set):
         raise refuse("lengths", lengths, "an integer for each sample")
     given = lengths if hasattr(lengths, "__array__") else list(lengths)
@@ -42,7 +43,7 @@ def _checked(lengths: Any, max_tokens: int) -> NDArray[np.int64]:
         )
     if len(too_long := np.flatnonzero(array > max_tokens)):
         raise InvalidArgumentError(
-            f"sample {too_long[0]} has length {array[too_long[0]]}, above max_tokens={max_tokens} "
+            f"sample {too_long[0]} has length {array[too_long[0]]}{when}, above max_tokens={max_tokens} "
             f"({len(too_long)} in all). Raise max_tokens, or shorten such samples or leave them out."
         )
     return array.astype(np.int64)
@@ -137,10 +138,23 @@ class LengthBatches(sampling.Seeded):
             shard, f"{UNDER_LIGHTNING} Under Accelerate leave it out."
         )
         self._has_shard, self._epoch, self.counter = bool(shard), 0, EpochCounter()
-        checked = _checked(lengths, budget)
-        self._lengths = _rounded_up(checked) if shuffle else checked
-        self._sizes = _sizes(np.sort(self._lengths)[::-1], budget, most)
-        _borders(self._sizes, self.num_replicas)  # so that it is refused now
+        self._given, self._limits, self._multiple = _checked(lengths, budget), (budget, most), 1
+        self._lengths, self._sizes = self._planned(self._given)
+
+    def _planned(self, lengths: NDArray[np.int64]) -> tuple[NDArray[np.int64], list[int]]:
+        """The lengths that samples are sorted by, and the sizes of the batches."""
+        lengths = _rounded_up(lengths) if self._shuffle else lengths
+        sizes = _sizes(np.sort(lengths)[::-1], *self._limits)
+        _borders(sizes, self.num_replicas)  # which refuses too few samples now, and not in the first epoch
+        return lengths, sizes
+
+    def allow_for_padding(self, multiple: int) -> None:
+        """Counts each length as a loader's `pad_to_multiple_of` rounds it up. The loader calls this."""
+        if (multiple := math.lcm(multiple, self._multiple)) != self._multiple:
+            padded = _checked(
+                -(-self._given // multiple) * multiple, self._limits[0], f" when padded to a multiple of {multiple}"
+            )
+            (self._lengths, self._sizes), self._multiple = self._planned(padded), multiple
 
     @property
     def epoch(self) -> int:
@@ -193,8 +207,9 @@ class LengthBatches(sampling.Seeded):
         return (count + -count % self._ranks()) // self.num_replicas
 
     def __iter__(self) -> Iterator[list[int]]:
-        borders = _borders(self._sizes, ranks := self._ranks())
-        indices, numbers = np.arange(len(self._lengths)), np.arange(len(borders) - 1)
+        lengths, sizes = (self._lengths, self._sizes) if self.rounds_lengths else self._planned(self._given)
+        borders = _borders(sizes, ranks := self._ranks())
+        indices, numbers = np.arange(len(lengths)), np.arange(len(borders) - 1)
         steps = numbers.reshape(-1, ranks if self.aligns_ranks else 1)  # neighbours in length, one for each rank
         if self._shuffle:
             # NumPy keeps RandomState's stream from release to release.
@@ -203,6 +218,6 @@ class LengthBatches(sampling.Seeded):
             steps = steps[generator.permutation(len(steps))]
             # So that no rank always has the longest of its step.
             numbers = np.take_along_axis(steps, generator.random_sample(steps.shape).argsort(), 1).reshape(-1)
-        indices = indices[np.argsort(-self._lengths[indices], kind="stable")]
+        indices = indices[np.argsort(-lengths[indices], kind="stable")]
         ours = numbers[self.rank :: self.num_replicas].tolist()
         return (indices[borders[number] : borders[number + 1]].tolist() for number in ours)

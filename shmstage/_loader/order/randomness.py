@@ -40,6 +40,12 @@ def _seed(seed: int, seed_of_random: int) -> None:
             generator.manual_seed(seed)
 
 
+def seed_gpus_yet_to_start(seed: int) -> None:
+    """Has torch use this seed if CUDA starts in this process. That cannot be undone, so it is only for workers."""
+    if (torch := sys.modules.get("torch")) and not torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+
+
 def numpy_seed(seed: int) -> list[int]:
     return [seed % 2**32, seed >> 32]
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from shmstage._base.arguments import flag, integer
 from shmstage._base.errors import InvalidArgumentError
 from shmstage._loader import integrations
+from shmstage._loader.integrations.carried_options import EpochCounter
 from shmstage._loader.order import randomness
-from shmstage._loader.order.position import EpochCounter
 
 _CHUNK = 1 << 16
 
@@ -73,6 +73,7 @@ class Seeded:
     counter: EpochCounter
     counts_epochs = True  # each iteration takes the counter's next epoch. If not, the loader calls set_epoch.
     aligns_ranks = True  # ranks get like lengths in each step, except in the rest of an older state's epoch
+    rounds_lengths = True  # it allows for the loader's pad_to_multiple_of, with the same exception
 
     @property
     def epoch(self) -> int:
@@ -80,6 +81,9 @@ class Seeded:
 
     def set_epoch(self, epoch: int) -> None:
         self.counter.upcoming = integer("epoch", epoch)
+
+    def allow_for_padding(self, multiple: int) -> None:
+        """Is told the `pad_to_multiple_of` of its loader."""
 
     def require_fit(self, dataset: Any) -> None:
         """Raises if this sampler was not made for this dataset."""

@@ -1,7 +1,6 @@
 """A saved pass as versioned plain data, and the checks of one that is loaded."""
 
 import copy
-import dataclasses
 import pickle
 from collections.abc import Mapping
 from typing import Any
@@ -11,13 +10,14 @@ from shmstage._base.errors import InvalidArgumentError
 from shmstage._loader.order import randomness
 from shmstage._loader.order.chain import STATE_ERRORS, SamplerChain, first_number
 from shmstage._loader.order.cursors import IndexCursor, StreamCursor, StreamState, Task, checksum
-from shmstage._loader.order.position import Draws, Pass, Phase
+from shmstage._loader.order.position import Order, Pass, Phase, Seeds
 from shmstage._loader.order.schedule import other_order
 
-VERSION = 4
+VERSION = 5
 _NUMBERS = "a list of numbers"
 _FIELDS: dict[str, tuple[int, Any, Any]] = {
-    # The version that added it, its type, and its value where it does not apply. Only None allows None.
+    # The version that added it, its type, and its value where it does not apply.
+    # A field may be None only if None is that value.
     "epoch": (1, int, 0),
     "delivered": (1, int, 0),
     "also_delivered": (1, _NUMBERS, []),
@@ -39,15 +39,18 @@ _FIELDS: dict[str, tuple[int, Any, Any]] = {
     "to_discard": (2, int, 0),
     "repeat": (3, int, 0),
     "aligns_ranks": (4, bool, False),
+    "rounds_lengths": (5, bool, False),
 }
 _ONLY_WITHIN_AN_EPOCH = ("batch_size", "drop_last", "world size", "number of ranks", "num_workers")
+_SINCE_VERSION_5 = {"later_passes": (), "told_epoch": None}  # of a place
 _EXPECTED = "what a loader's state_dict() returned"
 
 
 def dump(saved: Pass, settings: dict[str, Any]) -> dict[str, Any]:
     """The state of a pass, as plain data. `settings` are what a loader must have in common with this one to load it."""
     cursor = saved.cursor
-    fields = {name: default for name, (_, _, default) in _FIELDS.items()} | vars(saved.draws)
+    fields = {name: default for name, (_, _, default) in _FIELDS.items()} | saved.order._asdict()
+    fields |= {"base_seed": saved.seeds.base, "pipe_seed": saved.seeds.pipe, "random_now": saved.random_at_save}
     fields |= {"epoch": saved.epoch, "repeat": saved.repeat, "delivered": cursor.delivered}
     fields |= {"dataset_epoch": saved.dataset_epoch, "spent_seeds": list(saved.spent_seeds)}
     if isinstance(cursor, StreamCursor):
@@ -82,28 +85,32 @@ def parse(state: Any, settings: dict[str, Any], samplers: SamplerChain) -> Pass:
         last = fields["last_batch"]
         latest = Task(last[0], checksum=last[-1]) if last else None
         cursor = IndexCursor(delivered, tuple(fields["also_delivered"]), latest, fields["finished"])
-    draws = Draws(**{field.name: fields[field.name] for field in dataclasses.fields(Draws)})
-    spent = tuple(fields["spent_seeds"])
-    saved = Pass(Phase.LOADED, cursor, fields["epoch"], fields["repeat"], draws, spent, fields["dataset_epoch"])
-    _require_sound(draws, len(fields["places"]), stored.get("num_workers") or 1)
-    if state["version"] == 1:
-        _complete_version_1(saved, samplers)
-    return saved
+    order, seeds = Order(*(fields[name] for name in Order._fields)), Seeds(fields["base_seed"], fields["pipe_seed"])
+    saved = Pass(Phase.LOADED, cursor, fields["epoch"], fields["repeat"], order, seeds, tuple(fields["spent_seeds"]))
+    saved = saved.copy(dataset_epoch=fields["dataset_epoch"], random_at_save=fields["random_now"])
+    _require_sound(saved, len(fields["places"]), stored.get("num_workers") or 1)
+    return _completed_version_1(saved, samplers) if state["version"] == 1 else saved
 
 
 def _plain(state: StreamState) -> dict[str, Any]:
     saved, random = (pickled and pickle.loads(pickled) for pickled in (state.saved, state.random))
-    return state._asdict() | {"saved": saved, "random": randomness.plain(random)}
+    later = list(map(list, state.later_passes))
+    return state._asdict() | {"saved": saved, "random": randomness.plain(random), "later_passes": later}
 
 
 def _checked_stream_state(plain: Any) -> StreamState | None:
     if plain is None:
         return None
+    plain = _SINCE_VERSION_5 | plain if isinstance(plain, dict) else plain
     if not isinstance(plain, dict) or plain.keys() != set(StreamState._fields):
         raise refuse("one of the state's places", plain, _EXPECTED)
     integer("the batches to skip in the state", plain["skip"])
     pickles = {name: None if plain[name] is None else pickle.dumps(plain[name]) for name in ("saved", "random")}
-    fields: dict[str, Any] = plain | pickles
+    try:
+        later = tuple((told, integer("a number of batches", batches)) for told, batches in plain["later_passes"])
+    except (TypeError, ValueError):
+        raise refuse("one of the state's places", plain, _EXPECTED) from None
+    fields: dict[str, Any] = plain | pickles | {"later_passes": later}
     return StreamState(**fields)
 
 
@@ -131,11 +138,12 @@ def _checked_fields(state: Any) -> dict[str, Any]:
     return fields
 
 
-def _require_sound(draws: Draws, stream_states: int, workers: int) -> None:
+def _require_sound(saved: Pass, stream_states: int, workers: int) -> None:
+    order = saved.order
     try:
-        if draws.first_draw is not None and draws.first_draw.keys() != {"global", "own"}:
+        if order.first_draw is not None and order.first_draw.keys() != {"global", "own"}:
             raise ValueError("its first draw is incomplete")
-        for states in (draws.global_random, draws.random_now, (draws.first_draw or {}).get("global")):
+        for states in (order.global_random, saved.random_at_save, (order.first_draw or {}).get("global")):
             with randomness.borrowed(randomness.restore_globals, states or {}):
                 pass
         if stream_states not in (0, workers):
@@ -144,24 +152,31 @@ def _require_sound(draws: Draws, stream_states: int, workers: int) -> None:
         raise InvalidArgumentError(f"the state is damaged ({error}). Start the epoch afresh.") from None
 
 
-def _complete_version_1(saved: Pass, samplers: SamplerChain) -> None:
-    """Fills in what version 1 lacks: spent seeds, samplers in wrappers, and the number of ranks."""
-    draws = saved.draws
-    saved.spent_seeds = (draws.base_seed,) if saved.epoch and draws.base_seed is not None else ()
+def _completed_version_1(saved: Pass, samplers: SamplerChain) -> Pass:
+    """Fills in what version 1 lacks: spent seeds, and the generators of samplers in wrappers."""
+    order, seed = saved.order, saved.seeds.base
     if len(samplers.all) > len(samplers.direct):
-        draws.generators = (draws.generators or []) + samplers.generator_states()[len(draws.generators or []) :]
+        known = order.generators or []
+        order = order._replace(generators=known + samplers.generator_states()[len(known) :])
+    _require_as_many_ranks(saved, samplers)
+    return saved.copy(order=order, spent_seeds=(seed,) if saved.epoch and seed is not None else ())
+
+
+def _require_as_many_ranks(saved: Pass, samplers: SamplerChain) -> None:
+    """Version 1 does not have their number, so this draws the first batch of the rank that saved it."""
+    order = saved.order
     sharded = (one for one in samplers.direct if first_number([one], "num_replicas") and one is not samplers.seeded)
     sampler = next(sharded, None)
-    if sampler is None or not saved.is_drawn or draws.rank == samplers.rank or draws.global_random is None:
+    if sampler is None or not saved.is_drawn or order.rank == samplers.rank or order.global_random is None:
         return
     # Rank 0 would refuse another number of ranks by its checksum. So must we, or it would wait for us.
-    epoch, sampler.rank = samplers.epoch(), draws.rank
+    epoch, sampler.rank = samplers.epoch(), order.rank
     try:
-        samplers.set_epoch(draws.sampler_epoch or 0)
-        with randomness.borrowed(randomness.restore_globals, draws.global_random):
+        samplers.set_epoch(order.sampler_epoch or 0)
+        with randomness.borrowed(randomness.restore_globals, order.global_random):
             first = next(iter(samplers.source), None)
     finally:
         sampler.rank = samplers.rank
         samplers.set_epoch(epoch or 0)
-    if checksum(first) != draws.first_batch:
+    if checksum(first) != order.first_batch:
         raise other_order()

@@ -131,6 +131,11 @@ class Pool:
         key = self._status.tasks[number]
         return self.pending[key].task if key in self.pending and not self._receiver.has(key) else None
 
+    def redo_one_by_one(self, key: int, left_out: tuple[int, ...]) -> None:
+        """Has a task's samples loaded singly when it is sent again, except those at these positions."""
+        task, inbox = self.pending[key]
+        self.pending[key] = Assignment(task._replace(left_out=left_out, one_by_one=True), inbox)
+
     def awaited_worker(self) -> int:
         """The worker that has the oldest task, or is to take it."""
         key, tasks = next(iter(self.pending)), list(self._status.tasks)

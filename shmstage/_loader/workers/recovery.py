@@ -7,6 +7,7 @@ from typing import Any
 from shmstage._base.errors import add_note, warn_caller
 from shmstage._loader.batch.fetch import NO_SAMPLE, show_indices
 from shmstage._loader.options import Options
+from shmstage._loader.order.cursors import NEXT_BATCH
 from shmstage._loader.stats import LoaderStats
 from shmstage._loader.workers.pool import Pool
 from shmstage._workers.failures import WorkerLost
@@ -45,7 +46,7 @@ class Recovery:
 
     def describe(self, number: int) -> str:
         task = self._pool.task_of(number)
-        loading = f" loading samples {show_indices(task.indices)}" if task and not self._pool.job.stream else ""
+        loading = f" loading samples {show_indices(task.indices)}" if task and task is not NEXT_BATCH else ""
         return f"worker {number} (pid {self._pool.supervisor.children[number].pid}){loading}"
 
     def _show_stack(self, number: int) -> None:
@@ -90,7 +91,7 @@ class Recovery:
     def _blame_its_sample(self, death: Death, text: str) -> None:
         """Blames a death on the sample that was being loaded.
 
-        One inside __getitems__ is excused with the sample that is next left out.
+        A death inside __getitems__ has no one sample. It is excused once some sample of that batch is left out.
         """
         status, pending = self._pool.supervisor.status, self._pool.pending
         key, position = status.tasks[death.number], status.steps[death.number]
@@ -103,4 +104,4 @@ class Recovery:
             count_error(self._stats, self._options, index, error, cause)
             self._excused_deaths += strikes.pop(position) + strikes.pop(NO_SAMPLE, 0)
             left_out += (position,)
-        pending[key] = pending[key]._replace(task=task._replace(left_out=left_out, one_by_one=True))
+        self._pool.redo_one_by_one(key, left_out)

@@ -31,7 +31,7 @@ from shmstage._loader.batch import records
 from shmstage._loader.batch.fetch import NO_SAMPLE, EmptyBatch, Exhausted, Fetcher, Tolerance
 from shmstage._loader.batch.records import NOTHING_TO_NOTE, Note
 from shmstage._loader.batch.stream import Stream
-from shmstage._loader.integrations import datapipes, hugging_face
+from shmstage._loader.integrations import augmenters, datapipes, hugging_face
 from shmstage._loader.order import randomness
 from shmstage._loader.order.cursors import StreamState
 from shmstage._loader.stats import Costs, Meter
@@ -107,7 +107,8 @@ class _Work:
         self.max_errors, self.collate = job.max_errors, job.fetcher.collate
         self._round, self._dataset_epoch = -1, job.dataset_epoch
         self._resumed_state = job.stream_states[number] if job.stream_states else None
-        # A resumed stream must be as it was, so only its global generators may change.
+        # A stream may have seeded itself from the base seed, and must resume as it was. So its salt changes only the
+        # global generators.
         base_seed = job.base_seed if job.salt is None or job.stream else randomness.mixed(job.base_seed, job.salt)
         dataset = job.fetcher.dataset
         if job.with_torch or torch_internals.is_loaded():
@@ -120,6 +121,7 @@ class _Work:
         _info = WorkerInfo(number, job.num_workers, base_seed + number, dataset)
         if job.seeded:
             randomness.seed_for_dataset(base_seed + number)
+            randomness.seed_gpus_yet_to_start(base_seed + number)
         else:
             randomness.seed_as_torch_worker(base_seed, number)
         datapipes.apply_seed(dataset, job.pipe_seed)
@@ -128,7 +130,8 @@ class _Work:
             job.worker_init_fn(number)
         if job.salt is not None:
             randomness.branch_off(randomness.mixed(job.salt, number))
-        self._fetcher = dataclasses.replace(job.fetcher, dataset=dataset)
+        seeders = augmenters.seeders_of(dataset) if job.seeded else ()  # only now, as worker_init_fn may set them
+        self._fetcher = dataclasses.replace(job.fetcher, dataset=dataset, seeders=seeders)
         self._fetcher.reading.keep_hooks()
         work.take()  # what the parent had done
         self._stream = Stream(self._fetcher, resumable=job.resumable, in_worker=True) if job.stream else None
@@ -137,7 +140,8 @@ class _Work:
         if of_round[0] != self._round:
             self._begin(of_round)
         if seed is not None:
-            randomness.seed_for_dataset(seed)
+            self._fetcher.seed(seed)
+            randomness.seed_gpus_yet_to_start(seed)
         return self._stream.fetch() if self._stream else self._fetcher.fetch(indices, tolerance)
 
     def is_resuming(self) -> bool:

@@ -157,7 +157,10 @@ void wait_queue_leave(Segment *s, Call *call) {
     call->entry = NULL;
 }
 
-static bool has_news_for_all(const Segment *s) { return s->h->closed || ticket_exists(s, TICKET_LOST); }
+static bool has_news_for_all(const Segment *s) {
+    return s->h->closed || ticket_exists(s, TICKET_LOST) ||
+           (s->h->identity.producers && s->h->producers_replaced && !ticket_exists(s, TICKET_PRODUCER));
+}
 
 /* Usually a waiter that must go on waiting holds up all those behind it. With `may_overtake`, that is not so. */
 static void wake_in_order(Segment *s, TicketKind kind, bool may_overtake) {
