@@ -67,7 +67,8 @@ def _joining(schema: Schema, label: str) -> Callable[[Any], Any] | None:
 
 
 def _whole(container: Any) -> Call:
-    return Call(container, None, _joining(container._callbacks.schema, container._handle.description.label))
+    inside = Internals(container)
+    return Call(container, None, _joining(inside.schema, inside.description.label))
 
 
 @_op

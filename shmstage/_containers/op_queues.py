@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
+from shmstage._base.errors import CancelledError
 from shmstage._broker import kinds
 from shmstage._containers.base import wrap
 from shmstage._containers.fifo import AioQueue, FIFOQueue, PaddingFIFOQueue, queue_capacity
@@ -13,10 +14,28 @@ from shmstage._containers.reservation import Reservation
 Q = TypeVar("Q", bound="Fifo")
 
 
+_kept: dict[str, FIFOQueue] = {}  # by id. A program may drop its queue, and be killed only later.
+
+
+def _is_done_with(queue: FIFOQueue) -> bool:
+    try:
+        return not queue.size()
+    except CancelledError:
+        return True
+
+
+def _keep(queue: FIFOQueue) -> None:
+    for identity in [identity for identity, each in _kept.copy().items() if _is_done_with(each)]:
+        _kept.pop(identity, None)
+    if not (description := queue._handle.description).temporary:
+        _kept.setdefault(description.id, queue)
+
+
 class Fifo(FIFOQueue):
     def _note_insert(self) -> None:
         if not self._handle.is_writer:
             self._handle.begin_writing()
+            _keep(self)
 
     def enqueue(self, values: Any, *, timeout: float | None = None) -> None:
         self._note_insert()

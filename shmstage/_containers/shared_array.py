@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 COMPARED_BYTES = 1 << 20  # at a time
 # The methods of ndarray that give a copy of the caller's class.
 _COPYING = (
-    "__copy__", "__deepcopy__", "argmax", "argmin", "argpartition", "argsort", "astype", "byteswap", "choose", "compress", "copy", "dot",
-    "flatten", "ravel", "repeat", "reshape", "round", "searchsorted", "take",
+    "__copy__", "__deepcopy__", "argmax", "argmin", "argpartition", "argsort", "astype", "byteswap", "choose",
+    "compress", "copy", "dot", "flatten", "ravel", "repeat", "reshape", "round", "searchsorted", "take",
 )  # fmt: skip
 
 

@@ -4,6 +4,7 @@ import itertools
 
 import accelerate
 import datasets
+import numpy as np
 import pytest
 import torch
 import webdataset
@@ -155,3 +156,31 @@ def test_workers_of_another_kind_are_left_to_torch():
         print([batch.tolist() for batch in threaded])
     """
     assert run_script(code) == "[[0, 1], [2, 3]]\n" * 2
+
+
+class Transformed:
+    def __init__(self, transform, call):
+        self.transform, self.call = transform, call
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return self.call(self.transform, np.full((1, 8, 8), 0.5, np.float32))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_seed_reaches_transforms_that_have_generators_of_their_own(monkeypatch):
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
+    import albumentations
+    from monai import transforms
+
+    for make, call in (
+        (lambda: transforms.Compose([transforms.RandGaussianNoise(1)]), lambda compose, image: compose(image).numpy()),
+        (
+            lambda: albumentations.Compose([albumentations.GaussNoise(p=1)]),
+            lambda chain, x: chain(image=x[0])["image"],
+        ),
+    ):
+        epochs = [plain(DataLoader(Transformed(make(), call), seed=1, num_workers=count)) for count in (0, 1, 2)]
+        assert epochs[0] == epochs[1] == epochs[2] and len(set(map(repr, epochs[0]))) == 4

@@ -1,5 +1,6 @@
 """enable(), disable() and `shmstage run`, and loaders that are rebuilt as frameworks rebuild them."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import warnings
 import pytest
 
 import shmstage
+from shmstage._cache import run
 from tests.helpers import ROOT, finish, shmstage_command, small_shm, start
 from tests.loader.datasets import Counting, Cursed, Noisy, plain
 
@@ -165,3 +167,23 @@ def test_under_run_a_descendant_outlives_a_killed_worker_with_a_small_dev_shm(tm
 def test_under_run_our_own_import_may_be_what_imports_torch(module):
     code = f"import {module}, torch; print(type(iter(torch.utils.data.DataLoader([1]))).__module__)"
     assert finish(shmstage_command("run", "-c", code)).startswith("shmstage")
+
+
+def test_run_takes_a_commands_path_and_gives_it_the_signals_of_a_shell(tmp_path):
+    (script := tmp_path / "train.sh").write_text("#!/bin/sh\nwhile :; do echo line; done | head -1\n")
+    script.chmod(0o700)
+    runs = shmstage_command("run", script), shmstage_command("run", sys.executable, "-c", "print('line')")
+    assert list(map(finish, runs)) == ["line\n"] * 2
+
+
+def test_the_report_counts_the_epochs_of_an_endless_sampler(monkeypatch, enabled):
+    from shmstage._torch import report
+
+    class Endless(torch.utils.data.DataLoader):
+        def __len__(self):
+            return 2
+
+    monkeypatch.setattr(run, "options", run.RunOptions(report=True))
+    monkeypatch.setattr(report, "_pid", os.getpid())  # so that nothing is printed at exit
+    list(itertools.islice(loader := Endless(range(2), batch_sampler=itertools.repeat([0])), 6))
+    assert "Epochs: 3." in report._entry_of(loader).lines()[0]

@@ -160,3 +160,21 @@ def test_a_worker_that_hangs_is_reported_once_with_its_stack_and_its_sample(monk
 def test_a_loader_refuses_a_context_that_is_not_multiprocessings():
     with pytest.raises(shmstage.InvalidArgumentError, match="multiprocessing_context"):
         Loader(range(4), num_workers=1, multiprocessing_context=threading)
+
+
+def test_workers_keep_every_line_of_a_log_that_could_be_read_too():
+    with tempfile.NamedTemporaryFile("w+") as log:
+        dataset = Calls(lambda index: print(index, file=log, flush=True) or index, 40)
+        dataset.log = log
+        list(Loader(dataset, 4, num_workers=2, multiprocessing_context="fork"))
+        log.seek(0)
+        assert sorted(map(int, log)) == list(range(40))
+
+
+def test_the_seed_reaches_a_gpu_that_starts_inside_a_workers_load(monkeypatch):
+    cuda, seeds = pytest.importorskip("torch").cuda, []
+    monkeypatch.setattr(cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(cuda, "manual_seed_all", seeds.append)
+    dataset, options = Calls(lambda _: seeds[-1], 4), {"seed": 1, "multiprocessing_context": "fork"}
+    one, two = (list(Loader(dataset, None, num_workers=count, **options)) for count in (1, 2))
+    assert one == two and len(set(one)) == 4 and not seeds

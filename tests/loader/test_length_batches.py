@@ -149,13 +149,13 @@ def test_a_state_of_version_2_finishes_its_epoch_in_the_order_that_it_began(rank
 def test_no_batch_passes_max_tokens_once_the_loader_has_padded_it():
     lengths = [1 + number % 40 for number in range(200)]
     samples, options = [np.ones(length) for length in lengths], {"pad_to_multiple_of": 16}
-    loader = shmstage.Loader(samples, batch_sampler=shmstage.LengthBatches(lengths, 100), **options)
+    loader = Loader(samples, batch_sampler=LengthBatches(lengths, 100), **options)
     assert max(sizes := [batch.size for batch in loader]) <= 100 and len(sizes) == len(loader)
-    with pytest.raises(shmstage.InvalidArgumentError, match="when padded to a multiple of 16"):
-        shmstage.Loader(samples, batch_sampler=shmstage.LengthBatches(lengths, 40), **options)
+    with pytest.raises(InvalidArgumentError, match="when padded to a multiple of 16"):
+        Loader(samples, batch_sampler=LengthBatches(lengths, 40), **options)
 
     # The rest of an epoch from before state 5 has the batches that it began with.
-    earlier = shmstage.Loader(samples, batch_sampler=shmstage.LengthBatches(lengths, 100), pad=True)
+    earlier = Loader(samples, batch_sampler=LengthBatches(lengths, 100), pad=True)
     next(epoch := iter(earlier))
     loader.load_state_dict(earlier.state_dict() | {"version": 4})
     assert [batch.sum(1).tolist() for batch in loader] == [batch.sum(1).tolist() for batch in epoch]

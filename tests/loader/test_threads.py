@@ -9,7 +9,8 @@ import pytest
 
 from shmstage import CachedDataset, InvalidArgumentError, Loader
 from shmstage._loader.stats import LoaderStats, Setup
-from tests.helpers import PATIENCE
+from tests.helpers import PATIENCE, run_script
+from tests.loader.test_inherited import Calls
 
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
 _barrier = threading.Barrier(4)
@@ -175,3 +176,29 @@ def test_with_a_seed_a_dataset_that_draws_from_its_own_generator_is_refused_too(
     (dataset := Seldom(lambda index: dataset.generator.random())).generator = np.random.default_rng(0)
     with pytest.raises(InvalidArgumentError, match="seed= could not hold"):
         epoch(dataset, num_threads=4, seed=0)
+
+
+def test_threads_have_the_callers_settings():
+    torch = pytest.importorskip("torch")
+
+    def settings(_):
+        return torch.is_grad_enabled(), torch.ones(1).device.type, torch.is_autocast_enabled("cpu"), np.geterr()["over"]
+
+    loader = Loader(Calls(settings, 4), 2, collate_fn=set, num_threads=2)
+    batches, plain = iter(loader), settings(0)
+    with torch.no_grad(), torch.device("meta"), torch.autocast("cpu"), np.errstate(over="raise"):
+        assert next(batches) == {(False, "meta", True, "raise")}
+    assert next(batches) == {plain}
+
+
+def test_threads_go_on_once_the_main_thread_has_ended():
+    code = """
+        import threading
+        def train():
+            for batch in shmstage.Loader(range(8), 4, num_threads=2):
+                print(batch), has_begun.set(), threading.main_thread().join()
+        has_begun = threading.Event()
+        threading.Thread(target=train).start()
+        has_begun.wait()
+    """
+    assert run_script(code) == "[0 1 2 3]\n[4 5 6 7]\n"

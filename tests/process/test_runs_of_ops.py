@@ -81,9 +81,9 @@ def test_the_idle_workers_that_a_pool_ends_have_ended_well():
     assert ops.stage_size(["int64"], shared_name="run") == 2
 
 
-def test_each_queue_counts_until_it_is_dropped():
+def test_a_queue_that_is_detached_has_ended_well_and_hides_no_other():
     body = "first, second = (ops.fifo_queue(['int64'], **where) for _ in range(2)); first.enqueue([1]); "
-    run_script(program("queue", body + "del first, second; os._exit(0)"))
+    run_script(program("queue", body + "first.detach(); os._exit(0)"))
     start_script(program("queue", body + "second.enqueue([2]); first.detach(); os._exit(0)")).communicate()
     with pytest.raises(shmstage.AlreadyExistsError):
         (queue := ops.fifo_queue(["int64"], shared_name="run")).enqueue([3])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import pydoc
 import re
 import sys
 
@@ -93,3 +94,10 @@ def test_attach_checks_the_kind():
             with pytest.raises(shmstage.InvalidArgumentError, match=text):
                 shmstage.attach("queue", kind=kind)
         assert len(queue.stats().peers) == 1
+
+
+def test_help_shows_each_option_of_the_loaders_and_the_ops_with_its_default():
+    assert "max_restarts=3" in str(inspect.signature(shmstage.Loader))
+    assert "seed=None" in pydoc.render_doc(shmstage.Loader)
+    for name in shmstage.ops.__all__:
+        assert "**" not in str(inspect.signature(getattr(shmstage.ops, name)))
