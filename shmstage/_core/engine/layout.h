@@ -354,7 +354,7 @@ enum {
     FEATURE_WHOLE_KEYS = 1,    /* elements are stored by key, but with no masks: each is put and taken whole */
     FEATURE_BROADCAST = 2,     /* elements are read through subscriptions */
     FEATURE_FAST_PATH = 4,     /* a ring that may have a fast path */
-    FEATURE_MARKS = 8,         /* its lifetime may go by `marks`, so every reader must set them */
+    FEATURE_MARKS = 8,         /* every reader must set `marks`, and the fast path may hold a lease's ticket */
     FEATURE_DROPS_OLDEST = 16, /* a ring whose inserts never wait, and drop what is in their way */
     FEATURE_DEPTH = 32,        /* a broadcast whose subscriptions may have a depth */
     FEATURE_ARRAY = 64, /* the file goes on past the address range, with a SharedArray. The engine ignores that. */

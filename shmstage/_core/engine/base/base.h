@@ -2,6 +2,31 @@
  * Only the journal needs the lock. */
 #pragma once
 
+/* Memory ordering. The code is written for weak ordering, as on aarch64. This list comes from review, not from a run
+ * on such a machine.
+ *
+ * - The lock: acquiring compare-and-swap; releasing store. All else under the lock is ordered by it, and so are
+ *   payloads, which are written before they are published and read after they are taken.
+ * - A side's lock, and its count: as the lock; a releasing store, and acquiring loads. A record and its cell are
+ *   written before the count that the other side reads. The model fails without any one of the releasing stores.
+ * - Taking over: sequentially consistent, after a probe. The kernel's release of the dead holder's file lock orders
+ *   its stores before the probe. Owner ids never repeat.
+ * - Journal: entry, then a releasing count, then a releasing value. No value can be seen changed without its entry.
+ * - Commit: releasing store, then a fence. Plain stores to a freed block stay behind it.
+ * - A ticket's outcome, and the flag that calls for cleanup: release, then exchange on both sides. Whoever clears
+ *   the flag sees every outcome that was set before it.
+ * - Peer slots: byte lock, then a sequentially consistent swap. An id is alive before it is visible.
+ * - Extent, and the count of ticket slabs: release and acquire. Each is raised only after the memory exists and its
+ *   transaction has committed.
+ * - Freeing a slab, against a scan without the lock: a full fence on both sides. The count is lowered before the
+ *   scanners' byte is probed, and read after it is locked.
+ * - Unlink or detach, against a call that is about to sleep: a full fence on both sides. One sees the ticket, or the
+ *   other sees the flag.
+ * - A key that a get timed out on: release and acquire. The key is stored before its flag.
+ * - Counts shown without the lock: release and acquire, word by word. They are hints. Every decision is taken again
+ *   under the lock.
+ */
+
 #include "engine/layout.h"
 
 #define MICROSECOND ((u64)1000)
