@@ -1,8 +1,6 @@
 """A backend for joblib, and so for scikit-learn's `n_jobs=`. It needs the `joblib` extra.
 
-shmstage.joblib.register()
-with joblib.parallel_config(backend="shmstage"):
-    GridSearchCV(model, grid, n_jobs=8).fit(X, y)
+Call `register()`, and then work inside `with joblib.parallel_config(backend="shmstage"):`.
 """
 
 import functools
