@@ -95,7 +95,7 @@ def test_an_unchanged_script_reaches_the_same_losses_under_run_with_a_cache(tmp_
 def test_the_learner_goes_on_when_an_actor_is_killed():
     out, err = (run := example("reinforce.py", "--episodes=30")).communicate(timeout=PATIENCE)
     learned, dropped, killed = numbers(r"(\d+) episodes learned from, (\d+) dropped; (\d+) actor", out)
-    assert not run.returncode and learned + dropped >= 60 and killed == 1 and err.count("has finished") == 1
+    assert not run.returncode and learned + dropped >= 60 and killed == 1 and err.count("died. It counts") == 1
 
 
 def test_images_are_mapped_in_order_though_workers_are_killed(tmp_path):

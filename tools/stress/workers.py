@@ -169,6 +169,8 @@ class SubscribingStrand(Strand):
     def _subscribe(self) -> Any:
         self.ledger.due[self.number], self.last_serials = books.NOTHING_DUE, {}
         options = self.random.choice([{}, {}, {}, {"latest": True}, {"depth": 3}, {"depth": 20}])
+        if not self.own[books.DELIVERED]:  # so that even a short run has subscriptions that may skip nothing
+            options = {}
         subscription = self.container.subscribe(**options)
         if not options:
             self.ledger.due[self.number] = self.ledger.counters[:, books.NEXT]
