@@ -13,7 +13,7 @@ import joblib
 from joblib._parallel_backends import AutoBatchingMixin, FallbackToBackend, LokyBackend, SequentialBackend
 from joblib.externals.loky.backend import get_context
 
-from shmstage._pool import arguments, pool, worker
+from shmstage._pool import arguments, messages, pool, worker
 from shmstage._pool.future import Future
 
 __all__ = ["register"]
@@ -64,6 +64,7 @@ class _Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[m
         self._settings: weakref.WeakKeyDictionary[Any, tuple[Any, ...]] = weakref.WeakKeyDictionary()
         self._workers: dict[Any, _Workers] = {}
         self._futures: dict[Any, Any] = {}
+        self._hashed: dict[Any, tuple[pool.Pool, messages.Hashed]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = {"nesting_level": self.nesting_level, "inner_max_num_threads": self.inner_max_num_threads}
@@ -99,7 +100,11 @@ class _Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[m
         parallel = getattr(callback, "parallel", self.parallel)
         future: Future[Any] = Future(workers := self._pool_of(parallel))
         workers.start(all_workers=True)
-        workers.submit(future, (func, (), {}))
+        # joblib draws several batches from the program's iterable at once. One reading of an array serves them all.
+        owner, hashed = self._hashed.pop(parallel, (None, {}))
+        workers.submit(future, (func, (), {}), hashed := hashed if owner is workers else {})
+        if not parallel._ready_batches.empty():
+            self._hashed[parallel] = workers, hashed
         self._futures[future] = parallel
         future.add_done_callback(self._futures.pop)
         if callback:
@@ -110,6 +115,7 @@ class _Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[m
         return future.result()
 
     def stop_call(self) -> None:
+        self._hashed.clear()
         for parallel in self._workers.copy():
             if not parallel._running and (workers := self._workers.pop(parallel, None)) and workers.pool.shared:
                 workers.pool.shared.latest = []

@@ -83,6 +83,10 @@ class _Stored:
         self.key = key
 
 
+Hashed = dict[Any, tuple[Any, _Stored]]
+"""Arrays by their address and layout, each with its stored copy. Holding an array keeps its address its own."""
+
+
 def _discard(arrays: ArrayMap, key: int) -> None:
     try:  # noqa: SIM105, as contextlib may have gone at exit
         arrays._core.discard(key, 1.0, False)
@@ -98,17 +102,26 @@ class SharedArguments:
         self._stored: weakref.WeakValueDictionary[Any, _Stored] = weakref.WeakValueDictionary()
         self.latest: list[_Stored] = []
 
-    def set_apart(self, arrays: list[Any]) -> tuple[Any, list[_Stored]]:
-        """Takes the large ones out of a task's arrays. It returns the task's last array, and what it must keep."""
-        places, kept = [], []
+    def _store(self, array: Any) -> _Stored:
+        content = xxhash.xxh3_128_digest(array.reshape(-1).view(np.uint8)), array.dtype, array.shape
+        if not (stored := self._stored.get(content)):
+            stored = _Stored(next(self._keys))
+            weakref.finalize(stored, _discard, self.arrays, stored.key).atexit = False
+            self.arrays._core.put_key(stored.key, [array], None, None)
+            self._stored[content] = stored
+        return stored
+
+    def set_apart(self, arrays: list[Any], hashed: Hashed) -> tuple[Any, list[_Stored]]:
+        """Takes the large ones out of a task's arrays. It returns the task's last array, and what it must keep.
+
+        Those in `hashed` were read after this task was made, and are not read again. It is left with this task's.
+        """
+        places, kept, earlier = [], [], hashed.copy()
+        hashed.clear()
         for place, array in enumerate(arrays):
             if array.nbytes >= SHARED_BYTES and array.flags.c_contiguous:
-                content = xxhash.xxh3_128_digest(array.reshape(-1).view(np.uint8)), array.dtype, array.shape
-                if not (stored := self._stored.get(content)):
-                    stored = _Stored(next(self._keys))
-                    weakref.finalize(stored, _discard, self.arrays, stored.key).atexit = False
-                    self.arrays._core.put_key(stored.key, [array], None, None)
-                    self._stored[content] = stored
+                where = array.ctypes.data, array.dtype, array.shape
+                _, stored = hashed[where] = earlier.get(where) or (array, self._store(array))
                 arrays[place] = NOTHING
                 places.append((place, stored.key))
                 kept.append(stored)

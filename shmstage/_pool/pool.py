@@ -149,7 +149,7 @@ class Pool:
         if self.is_closing:
             raise RuntimeError("cannot schedule new futures after shutdown")
 
-    def submit(self, task: Task, call: tuple[Any, Any, Any]) -> None:
+    def submit(self, task: Task, call: tuple[Any, Any, Any], hashed: messages.Hashed | None = None) -> None:
         """Pickles a call and sends it. If it cannot be sent, that is the task's error."""
         if not self._is_started:
             self.start()
@@ -158,7 +158,9 @@ class Pool:
             self._wait_for_bytes()
         try:
             arrays = codec.pack(call, self._pickler)
-            places, stored = self.shared.set_apart(arrays) if self.shared else (messages.NOTHING, None)
+            places, stored = messages.NOTHING, None
+            if self.shared:
+                places, stored = self.shared.set_apart(arrays, {} if hashed is None else hashed)
         except Exception as error:
             return task.settle(None, error)
         task.key, task.kept, task.nbytes = next(self._keys), (call, stored), sum(map(_NBYTES, arrays))

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ from shmstage._workers.failures import Failure
 from shmstage._workers.status import Status
 
 IDLE_SECONDS = 0.3  # with no task, after which a worker sleeps until the pool is busy again
+LARGE_BYTES, BACKLOG_BYTES = 64 << 10, 8 << 20  # of a reply, and of such replies that the pool has yet to read
+PAUSES, PAUSE_SECONDS = 100, 0.0002
 STARTING, READY, INITIALIZER_RAISED = range(3)  # a worker's step
 
 
@@ -123,7 +126,16 @@ class _Worker:
         self._trailer[0], self._trailer[1] = key, outcome
         arrays.append(self._trailer)
         self._status.timed[self._number] = 0  # only now, since pickling runs the user's code too
+        if len(arrays) > 2 or arrays[0].nbytes > LARGE_BYTES:
+            self._let_the_pool_catch_up(sum(array.nbytes for array in arrays))
         self._channels.replies._core.put(arrays, None)
+
+    def _let_the_pool_catch_up(self, nbytes: int) -> None:
+        """Waits briefly while large replies are unread, since more would take fresh pages, which are slow."""
+        for _ in range(PAUSES * (nbytes > LARGE_BYTES)):
+            if (self._channels.replies._core.shown(False)[0] - 1) * nbytes < BACKLOG_BYTES:
+                return
+            time.sleep(PAUSE_SECONDS)
 
 
 def main(number: int, status: Status, open_job: Callable[[], Job], change: None, channels: Channels) -> None:

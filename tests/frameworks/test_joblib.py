@@ -68,6 +68,17 @@ def test_a_large_array_is_sent_once_unless_it_changes_and_each_task_has_its_own(
     assert set(totals) == {1 << 18, 1 << 19} and shared.stats().total_in == 2 and not shared.size()
 
 
+def test_no_task_gets_an_array_as_it_was_before_the_task_was_made():
+    def calls():
+        for number in range(40):
+            array[:] = number
+            yield delayed(np.max)(array)
+
+    array, run = np.zeros(1 << 18), Parallel(2, backend="shmstage", batch_size=2)
+    for _ in range(2):
+        assert all(number <= seen < number + 8 for number, seen in enumerate(run(calls())))
+
+
 def test_it_takes_max_attempts_and_task_timeout(tmp_path):
     with joblib.parallel_config("shmstage", n_jobs=2, max_attempts=2, task_timeout=5):
         assert Parallel()([delayed(tasks.die_once)(tmp_path / "died")]) == ["again"]

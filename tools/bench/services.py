@@ -149,7 +149,7 @@ def memory_of_calls() -> Figures:
 
 
 def image(_: Any) -> Any:
-    return IMAGE
+    return IMAGE.copy()  # one pickle would hold the same array only once for a whole batch
 
 
 def first_of(array: Any, _: Any) -> Any:
@@ -175,12 +175,15 @@ def pool_map(is_ours: bool, function: Callable[[Any], Any], count: int, chunksiz
 def parallel(backend: str, function: Callable[..., Any], count: int, nbytes: int) -> Figures:
     """With joblib's defaults, which batch quick tasks. With `nbytes`, every task takes one array of that size."""
     import joblib
+    from joblib.externals.loky import get_reusable_executor
 
     os.environ["PYTHONPATH"] = os.pathsep.join([os.path.dirname(__file__), *sys.path])  # its workers are not forked
     shmstage.joblib.register()
     shared, call = [np.ones(nbytes // 8)] if nbytes else [], joblib.delayed(function)
     with joblib.Parallel(WORKERS, backend=backend, return_as="generator") as run:
-        return _rate(lambda: collections.deque(run(call(*shared, number) for number in range(count)), 0), count)
+        figures = _rate(lambda: collections.deque(run(call(*shared, number) for number in range(count)), 0), count)
+    get_reusable_executor(reuse=True).shutdown()  # or loky's workers would stay for five minutes
+    return figures
 
 
 def _family() -> list[Any]:
