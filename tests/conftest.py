@@ -114,6 +114,15 @@ def _own_directory(monkeypatch):
 
 
 @pytest.fixture
+def forking(monkeypatch):
+    """Makes fork the default here and in scripts, as it is before Python 3.14, for tests whose workers run closures."""
+    monkeypatch.setattr(
+        multiprocessing.context._default_context, "_actual_context", multiprocessing.get_context("fork")
+    )
+    monkeypatch.setattr(helpers, "set_up", "import multiprocessing; multiprocessing.set_start_method('fork'); ")
+
+
+@pytest.fixture
 def enabled():
     shmstage.torch.enable()
     yield

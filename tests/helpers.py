@@ -145,10 +145,13 @@ def start(*command, **options):
     return started[-1]
 
 
+set_up = ""  # code that each script begins with
+
+
 def start_script(code, *args, prefix=(), **options):
     preamble = "import os, sys, time, numpy as np, pytest, shmstage\n" * ("pytest." in code)
     preamble = preamble or "import os, sys, time, numpy as np, shmstage\n"
-    return start(*prefix, sys.executable, "-c", preamble + textwrap.dedent(code), *args, **options)
+    return start(*prefix, sys.executable, "-c", set_up + preamble + textwrap.dedent(code), *args, **options)
 
 
 def finish(process, patience=PATIENCE):

@@ -223,7 +223,7 @@ def test_so_does_a_kernel_that_fails_its_comparison_at_the_start(wrong_kernel):
 
 @needs_kernels
 @pytest.mark.parametrize("workers", [0, 1])
-def test_verify_raises_at_a_difference_though_the_dataset_catches_it(wrong_kernel, monkeypatch, workers):
+def test_verify_raises_at_a_difference_though_the_dataset_catches_it(wrong_kernel, monkeypatch, workers, forking):
     monkeypatch.setattr(shmstage._cache.run, "options", shmstage._cache.run.RunOptions(verify=True))
     with pytest.raises(DataLossError, match=r"Image.resize\(\(20, 16\)"):
         list(Loader(Calls(lambda index: outcome(resized, index) and 0, 2), 2, num_workers=workers, max_errors=9))

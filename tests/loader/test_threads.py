@@ -91,7 +91,7 @@ def test_with_a_seed_a_cache_does_not_hide_a_draw_in_a_thread(freeze):
 
 
 @WORKERS
-def test_an_error_names_its_sample_or_is_left_out(workers):
+def test_an_error_names_its_sample_or_is_left_out(workers, forking):
     dataset, options = Seldom(lambda index: 1 // (index != 11) * index), {"num_workers": workers, "num_threads": 4}
     with pytest.raises(ZeroDivisionError) as raised:
         epoch(dataset, **options)
@@ -121,7 +121,7 @@ def test_where_threads_cannot_help_they_are_refused_or_warned_of():
 
 
 @WORKERS
-def test_stats_count_the_reads_of_a_cache_and_the_time_that_the_dataset_is_blocked(workers):
+def test_stats_count_the_reads_of_a_cache_and_the_time_that_the_dataset_is_blocked(workers, forking):
     def slow(index):
         threading.Event().wait(0.002)
         return index

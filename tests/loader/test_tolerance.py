@@ -139,7 +139,7 @@ class Drawing(Spoilt):
         return [1000 * self[index] + random.randrange(1000) for index in indices]
 
 
-def test_samples_that_each_kill_once_stay_and_their_batch_has_the_same_draws(tmp_path):
+def test_samples_that_each_kill_once_stay_and_their_batch_has_the_same_draws(tmp_path, forking):
     options = {"num_workers": 1, "seed": 0, "max_errors": 3}
     faults = {index: once(die, tmp_path / str(index)) for index in (1, 3)}
     assert run(Loader(Drawing(faults), 4, **options))[0] == run(Loader(Drawing({}), 4, **options))[0]
@@ -151,13 +151,13 @@ def test_an_error_that_comes_and_goes_inside_getitems_ends_nothing():
     assert ([sample // 1000 for sample in batches[0]], warned) == (list(range(12)), [])
 
 
-def test_looking_for_a_bad_sample_does_not_use_up_worker_timeout():
+def test_looking_for_a_bad_sample_does_not_use_up_worker_timeout(forking):
     faults = dict.fromkeys(range(3), lambda: time.sleep(0.25)) | {3: corrupt}
     loader = Loader(SpoiltTogether(faults), 4, num_workers=1, max_errors=1, worker_timeout=2, collate_fn=np.array)
     assert (run(loader)[0][0], loader.stats().restarts) == ([0, 1, 2], 0)
 
 
-def test_the_replay_of_a_resumed_stream_is_no_hang(tmp_path):
+def test_the_replay_of_a_resumed_stream_is_no_hang(tmp_path, forking):
     class SlowTheSecondTime:
         def __iter__(self):
             for number in range(4):
@@ -171,13 +171,13 @@ def test_the_replay_of_a_resumed_stream_is_no_hang(tmp_path):
     assert run(resumed)[0] == [[3]]
 
 
-def test_a_read_that_hangs_once_costs_no_sample(tmp_path):
+def test_a_read_that_hangs_once_costs_no_sample(tmp_path, forking):
     loader = Loader(Spoilt({5: once(hang, tmp_path / "hung")}), 6, num_workers=2, worker_timeout=1, max_errors=1)
     assert run(loader)[0] == [list(range(6)), list(range(6, 12))]
     assert (loader.stats().restarts, loader.stats().errors) == (1, 0)
 
 
-def test_waiting_for_room_is_no_hang_and_stats_say_where_the_time_went():
+def test_waiting_for_room_is_no_hang_and_stats_say_where_the_time_went(forking):
     class Slow(Spoilt):
         def __getitem__(self, index):
             time.sleep(0.03 * (index == 4))
@@ -197,7 +197,7 @@ def test_waiting_for_room_is_no_hang_and_stats_say_where_the_time_went():
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_stats_name_the_slowest_batch_by_the_loaders_own_clock(workers, monkeypatch):
+def test_stats_name_the_slowest_batch_by_the_loaders_own_clock(workers, monkeypatch, forking):
     def take_an_hour():
         monkeypatch.setattr(time, "monotonic", lambda clock=time.monotonic: clock() + 3600)
 
@@ -209,7 +209,7 @@ def test_stats_name_the_slowest_batch_by_the_loaders_own_clock(workers, monkeypa
     )
 
 
-def test_stopping_the_whole_job_is_no_hang():
+def test_stopping_the_whole_job_is_no_hang(forking):
     code = """
         import signal
         gate = shmstage.attach("gate")

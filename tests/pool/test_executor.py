@@ -346,7 +346,7 @@ def test_a_shared_tensor_stays_shared_as_an_argument(strategy):
     assert run_script(code) == "[[0.0, 0.0, 0.0], [1.0, 2.0, 3.0]] [0.0, 0.0, 0.0]\n"
 
 
-def test_an_error_that_is_frozen_or_from_a_module_being_imported_arrives(tmp_path):
+def test_an_error_that_is_frozen_or_from_a_module_being_imported_arrives(tmp_path, forking):
     module = """import dataclasses, shmstage
 @dataclasses.dataclass(frozen=True)
 class Refused(Exception):
@@ -425,7 +425,7 @@ def test_an_executor_that_has_ended_leaves_no_thread_or_descriptor():
     assert Child(job).result() == ([1] * 5, 0)
 
 
-def test_one_that_was_made_before_a_fork_works_in_the_child(kind):
+def test_one_that_was_made_before_a_fork_works_in_the_child(kind, forking):
     def job():
         with executor:
             return executor.submit(os.getppid).result() == os.getpid()

@@ -76,7 +76,7 @@ def test_without_its_template_a_pool_goes_on_until_it_needs_a_replacement():
         assert "forks replacements" in str(executor.submit(tasks.die_if, True).exception())
 
 
-def test_a_killed_owner_takes_its_template_and_a_replacement_that_is_stuck_with_the_gil():
+def test_a_killed_owner_takes_its_template_and_a_replacement_that_is_stuck_with_the_gil(forking):
     code = """
         import ctypes, signal
         def stuck():
@@ -95,7 +95,7 @@ def test_a_killed_owner_takes_its_template_and_a_replacement_that_is_stuck_with_
 
 
 @pytest.mark.parametrize("handler", ["signal.SIG_IGN", "reap"])
-def test_workers_end_and_are_replaced_whoever_reaps_them(handler):
+def test_workers_end_and_are_replaced_whoever_reaps_them(handler, forking):
     code = f"""
         import contextlib, signal
         def reap(*_):

@@ -282,7 +282,7 @@ def jobs_of(pid):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_top_shows_a_loader_that_waits_for_its_data(workers):
+def test_top_shows_a_loader_that_waits_for_its_data(workers, forking):
     code = f"""
         import shmstage, time
         class Stuck:

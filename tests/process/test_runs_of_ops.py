@@ -74,7 +74,7 @@ def test_an_op_in_an_exit_handler_loses_nothing_and_ends_well(before):
     ops.stage([2], shared_name="run")
 
 
-def test_the_idle_workers_that_a_pool_ends_have_ended_well():
+def test_the_idle_workers_that_a_pool_ends_have_ended_well(forking):
     with shmstage.Pool(1) as pool:
         pool.apply(stage_and, (abs, 0))
     ops.stage([2], shared_name="run")

@@ -123,8 +123,8 @@ def test_its_sender_keeps_it_for_as_long_as_its_element_may_be_read(monkeypatch)
         names.append(id_of(array := SharedArray([len(names)])))
         put(array)
     del array
+    wait_until(lambda: not mapped(names[0]))  # first, since a lease that comes back may be of any earlier element
     Child(lambda: die(lease := queue.lease(), lease.element, stream.subscribe(latest=True).get())).wait()
-    wait_until(lambda: not mapped(names[0]))
     assert [queue.get()[0], slow.get()[0], slow.get()[0]] == [1, 2, 3]
     stream.unlink()
     wait_until(lambda: not any(map(mapped, names)))

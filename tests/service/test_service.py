@@ -400,7 +400,7 @@ def test_under_ulimit_v_a_server_keeps_hundreds_of_clients_and_large_replies_arr
     run_script(code)
 
 
-def test_a_stopped_clients_replies_leave_shared_memory_for_others():
+def test_a_stopped_clients_replies_leave_shared_memory_for_others(forking):
     code = """
         import multiprocessing, signal
         service = shmstage.Service("crowded")
