@@ -6,6 +6,7 @@ import pydoc
 import re
 import sys
 
+import numpy as np
 import pytest
 
 import shmstage
@@ -82,7 +83,8 @@ def test_help_explains_every_argument_field_and_method(kind):
         names += [*Options.__annotations__, "Lifetime"]
     assert [name for name in names if name[0] != "_" and not re.search(rf"\b{name}:", kind.__doc__)] == []
     members = inspect.getmembers(kind, lambda each: inspect.isroutine(each) or isinstance(each, property))
-    members = [(name, member) for name, member in members if name != "Process"]  # the standard Pool's own
+    inherited = {"Process", *(dir(np.ndarray) if kind is shmstage.SharedArray else ())}  # from Pool and from NumPy
+    members = [(name, member) for name, member in members if name not in inherited]
     assert [name for name, member in members if not name.startswith("_") and not inspect.getdoc(member)] == []
 
 
