@@ -179,3 +179,26 @@ def settings_of_this_thread() -> Callable[[], contextlib.AbstractContextManager[
             yield
 
     return applied
+
+
+@contextlib.contextmanager
+def seeding_a_gpu_that_starts(seed: int) -> Iterator[None]:
+    """If CUDA starts in this block, its generator has this seed until the block ends, and then the program's own."""
+    cuda: Any = sys.modules.get("torch.cuda")
+    if not cuda or cuda.is_initialized():
+        yield
+        return
+
+    def seed_it() -> None:
+        generator = cuda.default_generators[cuda.current_device()]
+        undo.callback(generator.set_state, generator.get_state())
+        generator.manual_seed(seed)
+
+    # torch queues seeds until CUDA starts. The program's come first, then ours, and then any that the block sets.
+    earlier = cuda._lazy_seed_tracker
+    later = type(earlier)()
+    later.get_calls = lambda: [*earlier.get_calls(), (seed_it, []), *later.call_order]
+    with contextlib.ExitStack() as undo:
+        undo.callback(setattr, cuda, "_lazy_seed_tracker", earlier)
+        cuda._lazy_seed_tracker = later
+        yield

@@ -73,7 +73,7 @@ class _Iterator(InProcessIterator):
         self._task, seed, options = task, task.seed, self._plan.options
         tolerance = Tolerance(options.max_errors - self.stats.errors) if options.max_errors else None
         try:
-            with contextlib.nullcontext() if seed is None else randomness.borrowed(self._fetcher.seed, seed):
+            with contextlib.nullcontext() if seed is None else randomness.seeded(self._fetcher.seed, seed):
                 # The dataset gets a copy, since one that sorts its list would change the checksum.
                 batch = self._fetcher.fetch(task.indices.copy() if task.checksum is None else task.indices, tolerance)
         except Exception:

@@ -10,6 +10,7 @@ import click
 import cliffs
 import costs
 import devices
+import gpu
 import history
 import images
 import inputs
@@ -37,6 +38,7 @@ CASES = (
     | history.CASES
     | devices.CASES
     | loaders.CASES
+    | gpu.CASES
     | images.CASES
     | training.CASES
     | services.CASES

@@ -31,7 +31,7 @@ class Rounding:
         # Not evenly spaced, which could be in step with a pattern.
         indices = np.random.RandomState(0).choice(len(dataset), SURVEYED) if len(dataset) > SURVEYED else None
         own = Generators(held_by(dataset)).snapshot()
-        with randomness.borrowed(randomness.seed_for_dataset, 0):
+        with randomness.seeded(randomness.seed_for_dataset, 0):
             for index in range(len(dataset)) if indices is None else indices.tolist():
                 with contextlib.suppress(Exception):  # the batch that has this sample reports that
                     collate(load([index]))

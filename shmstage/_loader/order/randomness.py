@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from shmstage._base import torch_internals
 from shmstage._base.generators import get_state, global_generators, set_state
 
 T = TypeVar("T")
@@ -117,3 +118,10 @@ def borrowed(start: Callable[[T], None], argument: T) -> Iterator[None]:
         generators = global_generators()
         for name, state in saved.items():
             set_state(generators[name], state)
+
+
+@contextlib.contextmanager
+def seeded(start: Callable[[int], None], seed: int) -> Iterator[None]:
+    """As `borrowed`, for a `start` that seeds. The seed also reaches a GPU that the block is the first to use."""
+    with borrowed(start, seed), torch_internals.seeding_a_gpu_that_starts(seed):
+        yield

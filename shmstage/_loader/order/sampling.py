@@ -128,14 +128,14 @@ def seeded_draws(source: Callable[[], Iterable[Any]], seed: int, epoch: int) -> 
     It may draw from the global generators at any time, so they are seeded for each batch.
     """
     epoch_seed = randomness.mixed(seed, epoch)
-    with randomness.borrowed(randomness.seed_for_sampler, epoch_seed):
+    with randomness.seeded(randomness.seed_for_sampler, epoch_seed):
         batches = started(source())
         drawn = list(itertools.islice(batches, 1))
     number = 0
     while drawn:
         yield drawn[0]
         number += 1
-        with randomness.borrowed(randomness.seed_for_sampler, randomness.mixed(epoch_seed, number)):
+        with randomness.seeded(randomness.seed_for_sampler, randomness.mixed(epoch_seed, number)):
             drawn = list(itertools.islice(batches, 1))
 
 
