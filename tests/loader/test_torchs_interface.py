@@ -349,6 +349,30 @@ def test_a_seed_covers_the_generator_of_a_gpu_that_is_in_use(monkeypatch):
     assert run(1) == run(2) and len(set(run(1))) == 4
 
 
+def test_a_seed_covers_a_gpu_that_starts_inside_a_load_and_leaves_it_the_programs_seed(monkeypatch):
+    """torch's own code starts CUDA here, over a stand-in for the driver."""
+    cuda, generator = torch.cuda, torch.Generator()
+    for name, value in {"_cuda_init": int, "_cuda_getDeviceCount": int, "_cuda_getDevice": int}.items():
+        monkeypatch.setattr(torch._C, name, value, raising=False)
+    for name, value in {"_cudart": True, "default_generators": [generator]}.items():
+        monkeypatch.setattr(cuda, name, value)
+
+    def draw(*_):
+        cuda.init()
+        return torch.rand(1, generator=generator).item()
+
+    def run(is_started):
+        fresh = {"_initialized": False, "_queued_calls": [], "_lazy_seed_tracker": type(cuda._lazy_seed_tracker)()}
+        for name, value in fresh.items():
+            monkeypatch.setattr(cuda, name, value)
+        cuda.manual_seed(7)
+        if is_started:
+            cuda.init()
+        return list(DataLoader(range(3), seed=0, collate_fn=draw)), draw()
+
+    assert run(False) == run(True)
+
+
 def test_spawned_workers_load_whatever_the_default_device_is():
     loader = DataLoader(data.TensorDataset(torch.arange(4)), 2, num_workers=1, multiprocessing_context="spawn", seed=0)
     with torch.device("meta"):
