@@ -16,6 +16,7 @@ import images
 import inputs
 import loaders
 import nodes
+import programs
 import release
 import services
 import sharing
@@ -42,6 +43,7 @@ CASES = (
     | images.CASES
     | training.CASES
     | services.CASES
+    | programs.CASES
     | state.CASES
     | nodes.CASES
 )
@@ -79,17 +81,19 @@ def table(case: Case, results: Results) -> Table:
 
 
 def draw(path: Path, measured: dict[str, Results]) -> None:
-    """One bar for each case that has peers: the ratio to the best of them."""
+    """One bar for each of our contenders that has peers: the ratio to the best of them."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     bars = {}
     for key, results in measured.items():
-        compared = ratios(CASES[key], results)
-        peers = {name: ratio for name, ratio in compared.items() if not name.startswith(("(", "shmstage"))}
-        if peers and next(iter(results)).startswith("shmstage") and key not in nodes.CASES:
-            best = min(peers, key=peers.__getitem__)
-            bars[CASES[key].title] = peers[best], f"{number(peers[best])}x {best}"
+        ours = [name for name in results if name.startswith("shmstage") and key not in nodes.CASES]
+        peers = {name: result for name, result in results.items() if not name.startswith(("(", "shmstage"))}
+        for name in ours:
+            if compared := ratios(CASES[key], {name: results[name]} | peers):
+                best = min(compared, key=compared.__getitem__)
+                title = CASES[key].title + name.removeprefix("shmstage") * (len(ours) > 1)
+                bars[title] = compared[best], f"{compared[best]:.1f}x {best}"
     figure = Figure(figsize=(8, 0.8 + 0.3 * len(bars)), layout="constrained")
     axes = figure.subplots()
     drawn = axes.barh(list(bars), [ratio for ratio, _ in bars.values()], color="#3572a5", log=True)

@@ -123,16 +123,16 @@ def albumented(root: Path, _: Path) -> Pipeline:
     return Samples(len(files), load), {"shuffle": True}
 
 
-PIPELINES: dict[str, Callable[[Path, Path], Pipeline]] = {
-    "tv_v1": partial(torchvision, "train"),
-    "tv_v1_eval": partial(torchvision, "eval"),
-    "tv_v2_recipe": partial(torchvision, "recipe"),
-    "timm_train": partial(timm, True),
-    "timm_eval": partial(timm, False),
-    "hf_set_transform": hugging_face,
-    "webdataset_pil": web,
-    "cifar_50k": cifar,
-    "albumentations_cv2": albumented,
+PIPELINES: dict[str, tuple[str, Callable[[Path, Path], Pipeline]]] = {
+    "tv_v1": ("torchvision, training", partial(torchvision, "train")),
+    "tv_v1_eval": ("torchvision, evaluation", partial(torchvision, "eval")),
+    "tv_v2_recipe": ("torchvision v2, TrivialAugment", partial(torchvision, "recipe")),
+    "timm_train": ("timm, training", partial(timm, True)),
+    "timm_eval": ("timm, evaluation", partial(timm, False)),
+    "hf_set_transform": ("Hugging Face datasets", hugging_face),
+    "webdataset_pil": ("webdataset", web),
+    "cifar_50k": ("CIFAR-10's shape", cifar),
+    "albumentations_cv2": ("albumentations and OpenCV", albumented),
 }
 
 
@@ -151,7 +151,7 @@ def epochs(name: str, enabled: dict[str, Any] | None) -> Figures:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as scratch:
-        dataset, options = PIPELINES[name](_root(), Path(scratch))
+        dataset, options = PIPELINES[name][1](_root(), Path(scratch))
         if enabled is not None:
             shmstage.torch.enable(**enabled)
         options = {"batch_size": BATCH, "num_workers": WORKERS, "persistent_workers": True} | options
@@ -221,8 +221,8 @@ SIDES = {
 RESIZERS = ("shmstage", "Pillow", "OpenCV", "torch")
 CASES = (
     {
-        f"images-{name}": Case(name, {side: partial(epochs, name, enabled) for side, enabled in SIDES.items()})
-        for name in PIPELINES
+        f"images-{name}": Case(title, {side: partial(epochs, name, enabled) for side, enabled in SIDES.items()})
+        for name, (title, _) in PIPELINES.items()
     }
     | {
         f"resize-{filter}": Case(
