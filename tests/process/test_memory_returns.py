@@ -85,7 +85,8 @@ def test_a_private_container_stays_whole_while_any_handle_is_attached():
 def test_a_kept_batch_keeps_none_of_its_epochs_other_batches():
     def segments_of_batches():
         paths = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
-        return {path: os.stat(path).st_blocks * 512 for path in paths if "memfd:shmstage" in os.path.realpath(path)}
+        found = [os.stat(path) for path in paths if "memfd:shmstage" in os.path.realpath(path)]
+        return {each.st_ino: each.st_blocks * 512 for each in found}  # a collection may free a descriptor for reuse
 
     def keep_first_batches():
         earlier = segments_of_batches()
@@ -95,7 +96,7 @@ def test_a_kept_batch_keeps_none_of_its_epochs_other_batches():
             kept.append(next(batches))
             assert sum(batch.all() for batch in batches) == 11
         assert all(batch.all() for batch in kept)
-        return [size for path, size in segments_of_batches().items() if path not in earlier and size > MEGABYTE]
+        return [size for inode, size in segments_of_batches().items() if inode not in earlier and size > MEGABYTE]
 
     sizes = Child(keep_first_batches).result()
     assert len(sizes) == 3 and max(sizes) < 6 * MEGABYTE
