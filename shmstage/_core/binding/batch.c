@@ -171,7 +171,9 @@ static PyObject *read_rows(Handle *self, PyObject *const *args, PyObject *const 
     if (!batch.outputs)
         return call_end(self, w, ST_RAISED, PyErr_NoMemory());
     Read read = {
-        .want = {TICKET_READER, WANT_BATCH | (args[2] == Py_True ? WANT_UP_TO : 0), PyLong_AsUnsignedLongLong(args[0])},
+        .want = {.kind = TICKET_READER,
+                 .flags = WANT_BATCH | (args[2] == Py_True ? WANT_UP_TO : 0),
+                 .elements = PyLong_AsUnsignedLongLong(args[0])},
         .accept = measure,
         .reader = &batch,
         .is_lease = terms};

@@ -211,7 +211,7 @@ static PyObject *publish(Hold *reservation, PyObject *patience) {
         return NULL;
     u64 owner = self->s.me, mask[MASK_WORDS];
     mask_read(self, Py_None, mask);
-    Insert in = {.arrival = {reservation->record->key, mask, reservation->record->cost},
+    Insert in = {.arrival = {.key = reservation->record->key, .mask = mask, .cost = reservation->record->cost},
                  .reservation = reservation->ticket,
                  .keeps = ((Reservation *)reservation)->pages ? TICKET_PEEK : TICKET_VIEW};
     Wait own, *w = call_begin(self, &own, patience);
