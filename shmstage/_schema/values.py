@@ -159,7 +159,7 @@ def _to_inexact(value: Any, types: set[type], dtype: DType) -> NDArray[Any]:
 
 
 def _to_exact(value: Any, types: set[type], dtype: DType) -> NDArray[Any]:
-    if dtype.kind in "iu" and types <= {int, bool}:
+    if dtype.kind in "ium" and types <= {int, bool}:
         return np.array(value, dtype)
     if any(issubclass(kind, complex | np.complexfloating) for kind in types):
         raise TypeError("it is complex")

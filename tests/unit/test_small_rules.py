@@ -158,3 +158,10 @@ def test_a_fork_without_the_gil_after_a_subinterpreter_touches_no_handle():
         assert os.waitpid(pid, 0)[1] == 0
         """
     )
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_integer_counts_the_units_of_a_timedelta():
+    area = shmstage.StagingArea("m8[ms]")
+    area.put([3, -1])
+    assert np.array_equal(area.get(), np.array([3, -1], "m8[ms]"))
