@@ -38,6 +38,8 @@ def unpack(arrays: Sequence[Any]) -> Any:
 def tensor_of(array: NDArray[Any], dtype: str, requires_grad: bool) -> Any:
     import torch
 
+    if not array.size:  # NumPy would give it strides of 0, with which torch refuses some views
+        return torch.empty(array.shape, dtype=getattr(torch, dtype), device="cpu", requires_grad=requires_grad)
     # torch has no read-only tensors. Only a stored SharedList can give a read-only array.
     tensor, wanted = torch.from_numpy(array if array.flags.writeable else array.copy()), getattr(torch, dtype)
     tensor = tensor if tensor.dtype is wanted else tensor.view(wanted)

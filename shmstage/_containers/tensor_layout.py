@@ -35,7 +35,7 @@ class Sent(NamedTuple):
 
 
 def _usual_strides(shape: tuple[int, ...]) -> Strides:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(math.prod(size or 1 for size in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def unusual_strides(tensor: Any, bits: NDArray[Any]) -> Strides | None:
@@ -43,7 +43,7 @@ def unusual_strides(tensor: Any, bits: NDArray[Any]) -> Strides | None:
 
     Those of axes of size 1 count, since torch tells channels_last by them.
     """
-    if bits.flags.c_contiguous and (1 not in bits.shape or not bits.size):
+    if bits.flags.c_contiguous and bits.size and 1 not in bits.shape:
         return None
     strides: Strides = tensor.stride()
     return None if strides == _usual_strides(bits.shape) else strides

@@ -180,6 +180,14 @@ def test_a_batch_keeps_its_strides(layout):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("batch_size", [2, None])
+def test_empty_tensors_have_torchs_strides(batch_size, workers):
+    samples = [[zeros(shape) for zeros in (np.zeros, torch.zeros) for shape in (0, (0, 4), (2, 0, 3))]] * 2
+    ours, theirs = (next(iter(kind(samples, batch_size, num_workers=workers))) for kind in BOTH)
+    assert [(each.shape, each.stride()) for each in ours] == [(each.shape, each.stride()) for each in theirs]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
 def test_rows_with_channels_last_stack_to_torchs_strides(convert, workers):
     samples = [convert(row.transpose(2, 0, 1)) for row in np.random.rand(2, 4, 5, 3)]

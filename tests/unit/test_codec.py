@@ -56,9 +56,13 @@ def test_tensors_keep_their_strides(send):
         torch.rand(3, 1).expand(3, 1000),
         torch.rand(100).unfold(0, 10, 1),
         torch.rand(3, 0).T,
+        torch.rand(0, 4),
+        torch.rand(2, 0, 5).bfloat16().permute(2, 0, 1),
+        torch.rand(5, 4)[:0, ::2],
+        torch.from_numpy(np.zeros((0, 4))),
     ]
     for found, tensor in zip(send(sent), sent, strict=True):
-        assert torch.equal(found, tensor) and (found.stride() == tensor.stride() or not tensor.numel())
+        assert torch.equal(found, tensor) and found.stride() == tensor.stride()
 
 
 def test_views_that_torch_resolves_late_keep_their_values(send):
