@@ -13,7 +13,7 @@ import joblib
 from joblib._parallel_backends import AutoBatchingMixin, FallbackToBackend, LokyBackend, SequentialBackend
 from joblib.externals.loky.backend import get_context
 
-from shmstage._pool import arguments, messages, pool, worker
+from shmstage._pool import arguments, joblib_arrays, messages, pool, worker
 from shmstage._pool.future import Future
 
 __all__ = ["register"]
@@ -23,8 +23,8 @@ class _Workers:
     """A pool, which ends once no call uses it and another has taken its place as the one to reuse."""
 
     def __init__(self, settings: tuple[Any, ...]) -> None:
-        _, count, variables, job, limit = self.settings = settings
-        self.pool = pool.Pool(_Context(variables), count, job, limit)
+        _, count, variables, job, limit, pickler = self.settings = settings
+        self.pool = pool.Pool(_Context(variables), count, job, limit, pickler=pickler)
         weakref.finalize(self, self.pool.close).atexit = False
 
     def fits(self, settings: tuple[Any, ...]) -> bool:
@@ -83,7 +83,8 @@ class _Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[m
             by_value=True,
         )
         variables, limit = self._prepare_worker_env(n_jobs=count), arguments.time_limit(options.get("task_timeout"))
-        self._settings[parallel] = os.getpid(), arguments.worker_count("n_jobs", count), variables, job, limit
+        pickler = joblib_arrays.pickler(options.get("max_nbytes") if options.get("mmap_mode") == "r" else None)
+        self._settings[parallel] = os.getpid(), arguments.worker_count("n_jobs", count), variables, job, limit, pickler
         self.parallel = parallel
         return count
 

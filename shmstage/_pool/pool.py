@@ -73,10 +73,17 @@ class Pool:
     """
 
     def __init__(
-        self, context: Any, count: int, job: worker.Job, timeout: float | None, *, daemon: bool = False
+        self,
+        context: Any,
+        count: int,
+        job: worker.Job,
+        timeout: float | None,
+        *,
+        daemon: bool = False,
+        pickler: type[codec.Pickler] = messages.TaskPickler,
     ) -> None:
         self.count, self._context, self._job, self._timeout, self._daemon = count, context, job, timeout, daemon
-        self._pickler = messages.by_value(messages.TaskPickler) if job.by_value else messages.TaskPickler
+        self._pickler = pickler
         self.owner, self.state = os.getpid(), State.NEW
         self.supervisor: Supervisor | None = None
         self.shared: messages.SharedArguments | None = None

@@ -84,7 +84,12 @@ class _Worker:
             if lease.attempt > self._job.max_attempts:
                 self.reply(key, messages.LOST, lease.attempt - 1)
             else:
-                self._serve(key, arrays, pid)
+                try:
+                    self._serve(key, arrays, pid)
+                except BaseException:  # which ends this worker, or a child that the task has forked
+                    if os.getpid() == pid:
+                        lease.abort()
+                    raise
                 left -= 1
             lease.ack()
             del lease, arrays

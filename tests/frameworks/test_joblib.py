@@ -1,5 +1,6 @@
 """The joblib backend. Each test with `backend` runs on loky too, so that it is known to describe that."""
 
+import tempfile
 import time
 
 import joblib
@@ -56,14 +57,52 @@ def spoil(array):
     return total
 
 
-def test_a_large_array_is_sent_once_unless_it_changes_and_each_task_has_its_own():
+ARRAYS = """
+import joblib, tempfile
+shmstage.joblib.register()
+def run(task, arguments, **options):
+    return joblib.Parallel(2, backend=sys.argv[1], **options)(map(joblib.delayed(task), arguments))
+def fill(rows):
+    rows[:] = len(rows)
+    return hasattr(rows, "flush") and rows.flush()
+large = np.ones((600, 600))
+is_writable, arrays = lambda array: array.flags.writeable, [large, large.T, large[:, ::2], large[:9]]
+assert run(is_writable, arrays, batch_size=4) == [False, False, False, True]
+assert all(run(is_writable, arrays, max_nbytes=None) + run(is_writable, arrays, mmap_mode="c"))
+with tempfile.NamedTemporaryFile() as file:
+    out = np.memmap(file.name, "i4", "w+", 8, (6, 2))
+    run(fill, [out[:1], np.asarray(out[1:3]), out[3:, 1]])
+    assert out.tolist() == [[1, 1], [2, 2], [2, 2], [0, 3], [0, 3], [0, 3]]
+    assert run(is_writable, [np.memmap(file.name, mode="r")]) == [False]
+"""
+
+
+@pytest.mark.parametrize("backend", ["shmstage", "loky"])
+def test_a_large_array_is_read_only_and_writes_to_a_memmap_reach_its_file(backend):
+    run_script(ARRAYS, backend)
+
+
+def test_any_view_of_a_memmap_arrives_with_its_values(tmp_path):
+    whole = np.memmap(tmp_path / "file", "i2", "w+", shape=(3, 4))
+    whole[:] = np.arange(12).reshape(3, 4)
+    (changed := np.memmap(tmp_path / "file", "i2", "c"))[0] = 99
+    views = [whole.T, whole[::-1, ::-2], whole[1:].view("u1"), whole[:0], changed]
+    assert Parallel(2, backend="shmstage")(map(delayed(np.ndarray.tolist), views)) == [view.tolist() for view in views]
+
+
+def test_a_writable_memmap_whose_file_has_no_name_is_refused():
+    with tempfile.TemporaryFile() as file, pytest.raises(ValueError, match="no name"):
+        Parallel(2, backend="shmstage")([delayed(spoil)(np.memmap(file, mode="w+", shape=9))])
+
+
+def test_a_large_array_is_sent_once_unless_it_changes_and_no_write_reaches_another_batch():
     def calls():
         for number in range(12):
             array[:] = 1 + number // 6
             yield delayed(spoil)(array)
 
     array = np.ones(1 << 18)
-    totals = Parallel(2, backend="shmstage", batch_size=1, pre_dispatch=1)(calls())
+    totals = Parallel(2, backend="shmstage", batch_size=1, pre_dispatch=1, mmap_mode="c")(calls())
     shared = shmstage.joblib._reused.pool.shared.arrays
     assert set(totals) == {1 << 18, 1 << 19} and shared.stats().total_in == 2 and not shared.size()
 

@@ -13,7 +13,7 @@ import pytest
 
 import shmstage
 from shmstage._pool import feeder, results
-from tests.helpers import START_METHODS, Child, is_gone, wait_until
+from tests.helpers import START_METHODS, Child, is_gone, run_script, wait_until
 from tests.pool import tasks
 from tests.pool.test_executor import gate  # noqa: F401
 
@@ -159,3 +159,10 @@ def test_neither_stop_iteration_nor_exit_passes_for_the_end_of_a_map():
 def test_the_time_limit_covers_the_pickling_of_a_result():
     with shmstage.Pool(1, task_timeout=0.1) as pool:
         assert raises(shmstage.DeadlineExceededError, pool.apply, tasks.SlowToPickle, [600])
+
+
+def test_a_task_that_exits_fails_with_no_warning_from_its_worker():
+    run_script("""
+        with shmstage.Pool(1) as pool, pytest.raises(shmstage.PeerLostError, match="exited with code 2"):
+            pool.apply(sys.exit, (2,))
+    """)
