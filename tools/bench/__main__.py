@@ -10,7 +10,6 @@ import click
 import cliffs
 import costs
 import devices
-import gpu
 import history
 import images
 import inputs
@@ -39,7 +38,6 @@ CASES = (
     | history.CASES
     | devices.CASES
     | loaders.CASES
-    | gpu.CASES
     | images.CASES
     | training.CASES
     | services.CASES
