@@ -51,6 +51,7 @@ def test_it_serves_an_iterable_dataset():
     assert counts(pickle.loads(pickle.dumps(cache))) == (8, 8)
 
 
+@pytest.mark.usefixtures("forking")
 def test_in_torchs_loader_it_is_the_same_kind_of_dataset():
     data = pytest.importorskip("torch").utils.data
 

@@ -78,6 +78,7 @@ def test_a_folder_alone_serves_a_later_run_and_disable_ends_it(caching, tmp_path
 
 
 PROGRAM = """
+import multiprocessing; multiprocessing.set_start_method("fork")
 import os, random, torch
 from tests.cache.photographs import decoded
 

@@ -167,6 +167,7 @@ def test_pin_memory_without_an_accelerator_warns():
         assert [batch.item() for batch in shmstage.torch.DataLoader([4], pin_memory=True)] == [4]
 
 
+@pytest.mark.usefixtures("forking")
 def test_large_batches_need_no_room_in_dev_shm():
     code = """
         import torch

@@ -38,7 +38,7 @@ def through_a_loader(value):
     params=[through_a_queue, through_a_cache, lambda value: shmstage.SharedList([value])[0], through_a_loader],
     ids=["Queue", "cache", "SharedList", "loader"],
 )
-def send(request):
+def send(request, forking):
     return request.param
 
 
