@@ -1,6 +1,7 @@
 """What each rank runs under torchrun."""
 
 import itertools
+import multiprocessing
 import os
 
 import torch.distributed as dist
@@ -8,6 +9,7 @@ from torch.utils.data import DistributedSampler
 
 from shmstage.torch import DataLoader
 
+multiprocessing.set_start_method("fork")  # this script has no main guard
 dist.init_process_group("gloo")
 dataset = list(range(23))
 
