@@ -1,4 +1,4 @@
-"""Other libraries' jobs on a pool of two workers, from the pool's start to its end."""
+"""Other libraries' jobs on a pool of two workers, with the pool's start."""
 
 import concurrent.futures
 import multiprocessing
@@ -8,21 +8,18 @@ from functools import partial
 from typing import Any
 
 from harness import Case, Figures
-from services import WORKERS
+from services import WORKERS, end_lokys_workers
 
 import shmstage
 
 
 def grid_search(is_ours: bool) -> Callable[[], object]:
     import joblib
-    from joblib.externals.loky import get_reusable_executor
     from sklearn import datasets, model_selection, svm
 
     def run() -> None:
         with joblib.parallel_config(backend="shmstage" if is_ours else "loky"):
             search.fit(*digits)
-        if not is_ours:
-            get_reusable_executor(reuse=True).shutdown(kill_workers=True)
 
     shmstage.joblib.register()
     digits, grid = datasets.load_digits(return_X_y=True), {"C": [0.1, 1, 10, 100], "gamma": [1e-2, 1e-3, 1e-4]}
@@ -54,7 +51,9 @@ def scipy(is_ours: bool) -> Callable[[], object]:
 def timed(prepare: Callable[[bool], Any], is_ours: bool) -> Figures:
     run, start = prepare(is_ours), time.monotonic()
     run()
-    return {"s": time.monotonic() - start}
+    seconds = time.monotonic() - start
+    end_lokys_workers()
+    return {"s": seconds}
 
 
 CASES = {

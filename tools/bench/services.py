@@ -172,17 +172,23 @@ def pool_map(is_ours: bool, function: Callable[[Any], Any], count: int, chunksiz
         return _rate(lambda: collections.deque(pool.imap(function, range(count), chunksize), 0), count)
 
 
+def end_lokys_workers() -> None:
+    """Ends the workers that joblib would keep for five minutes."""
+    from joblib.externals.loky import get_reusable_executor
+
+    get_reusable_executor(reuse=True).shutdown()
+
+
 def parallel(backend: str, function: Callable[..., Any], count: int, nbytes: int) -> Figures:
     """With joblib's defaults, which batch quick tasks. With `nbytes`, every task takes one array of that size."""
     import joblib
-    from joblib.externals.loky import get_reusable_executor
 
     os.environ["PYTHONPATH"] = os.pathsep.join([os.path.dirname(__file__), *sys.path])  # its workers are not forked
     shmstage.joblib.register()
     shared, call = [np.ones(nbytes // 8)] if nbytes else [], joblib.delayed(function)
     with joblib.Parallel(WORKERS, backend=backend, return_as="generator") as run:
         figures = _rate(lambda: collections.deque(run(call(*shared, number) for number in range(count)), 0), count)
-    get_reusable_executor(reuse=True).shutdown()  # or loky's workers would stay for five minutes
+    end_lokys_workers()
     return figures
 
 
