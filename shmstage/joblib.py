@@ -103,7 +103,9 @@ class _Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[m
         workers.start(all_workers=True)
         # joblib draws several batches from the program's iterable at once. One reading of an array serves them all.
         owner, hashed = self._hashed.pop(parallel, (None, {}))
-        workers.submit(future, (func, (), {}), hashed := hashed if owner is workers else {})
+        if owner is not workers:
+            hashed = {}
+        workers.submit(future, (func, (), {}), hashed)
         if not parallel._ready_batches.empty():
             self._hashed[parallel] = workers, hashed
         self._futures[future] = parallel

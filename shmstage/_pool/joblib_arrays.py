@@ -1,4 +1,4 @@
-"""How the joblib backend sends arrays. As with loky, a memmap stays its file's, and a large array is read-only."""
+"""How the joblib backend sends arrays. As with loky, a memmap is mapped anew, and a large array is read-only."""
 
 import functools
 import mmap
@@ -12,7 +12,7 @@ from shmstage._pool import messages
 
 
 def _memmap_under(array: Any) -> Any:
-    """The memmap that shows its file to this array, or None. One with mode "c" may differ from its file."""
+    """The memmap of which this array is a view, or None. Mode "c" does not count, as it may differ from its file."""
     while isinstance(base := array.base, np.ndarray):
         array = base
     return array if isinstance(base, mmap.mmap) and isinstance(array, np.memmap) and array.mode != "c" else None
@@ -23,7 +23,7 @@ def _mapped_again(kind: Any, file: tuple[Any, ...], shape: Any, dtype: Any, star
     whole = np.memmap(name, np.uint8, mode, offset, nbytes)
     array = np.ndarray.__new__(kind, shape, dtype, whole, start, strides)
     if kind is np.memmap:
-        vars(array).update(vars(whole))  # by which it flushes
+        vars(array).update(vars(whole))  # flush() needs these attributes
     return array
 
 
@@ -42,7 +42,10 @@ def _read_only(array: Any) -> Any:
 
 @functools.cache
 def pickler(most_writable_bytes: int | None) -> type[codec.Pickler]:
-    """The tasks of one of joblib's batches share their arguments, so one's write would reach the next."""
+    """A pickler of tasks, whose arrays above this size arrive read-only. With None, all stay writable.
+
+    The tasks of one of joblib's batches share their arguments, so one's write would reach the next.
+    """
 
     class Pickler(messages.TaskPickler):
         def reducer_override(self, value: Any) -> Any:

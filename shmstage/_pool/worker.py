@@ -137,7 +137,9 @@ class _Worker:
 
     def _let_the_pool_catch_up(self, nbytes: int) -> None:
         """Waits briefly while large replies are unread, since more would take fresh pages, which are slow."""
-        for _ in range(PAUSES * (nbytes > LARGE_BYTES)):
+        if nbytes <= LARGE_BYTES:
+            return
+        for _ in range(PAUSES):
             if (self._channels.replies._core.shown(False)[0] - 1) * nbytes < BACKLOG_BYTES:
                 return
             time.sleep(PAUSE_SECONDS)
