@@ -42,10 +42,14 @@ static void share_views(Handle *self) {
         lock_release(s);
 }
 
+#if PY_VERSION_HEX < 0x030D0000 /* Python 3.13 made it public, under this name */
+#define PyThreadState_GetUnchecked _PyThreadState_UncheckedGet
+#endif
+
 /* PyGILState_Check would do, but it always says yes once a subinterpreter has been made. */
 static bool has_gil(void) {
     const PyThreadState *own = Py_IsInitialized() ? PyGILState_GetThisThreadState() : NULL;
-    return own && own == _PyThreadState_UncheckedGet();
+    return own && own == PyThreadState_GetUnchecked();
 }
 
 static void before_fork(void) {
