@@ -158,21 +158,35 @@ def _to_inexact(value: Any, types: set[type], dtype: DType) -> NDArray[Any]:
     return array
 
 
+def _cast_exactly(given: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    array = given.astype(dtype)
+    if not np.array_equal(array.astype(given.dtype), given, equal_nan=dtype.kind in "mM"):
+        raise ValueError("a value would change")
+    return array
+
+
+def _to_times(value: Any, dtype: DType) -> NDArray[Any]:
+    """Converts to dates or durations."""
+    given = np.array(value, f"{dtype.kind}8")
+    # NumPy has taken all items to the finest unit among them. It says nothing if one has overflowed, or had no unit.
+    if np.datetime_data(given.dtype)[0] in _FINE_UNITS:
+        in_seconds = np.array(value, f"{dtype.kind}8[s]")
+        if not np.array_equal(given.astype(in_seconds.dtype), in_seconds, equal_nan=True):
+            raise OverflowError(f"an item is out of the range of {given.dtype}")
+    array = _cast_exactly(given, dtype)
+    if not np.array_equal(array, np.array(value, dtype), equal_nan=True):
+        raise ValueError("a number stands among items of another unit, so give each its unit")
+    return array
+
+
 def _to_exact(value: Any, types: set[type], dtype: DType) -> NDArray[Any]:
     if dtype.kind in "ium" and types <= {int, bool}:
         return np.array(value, dtype)
     if any(issubclass(kind, complex | np.complexfloating) for kind in types):
         raise TypeError("it is complex")
-    given = np.array(value, dtype.kind + "8" if dtype.kind in "mM" else object)
-    if dtype.kind in "mM" and np.datetime_data(given.dtype)[0] in _FINE_UNITS:
-        # NumPy has taken all items to the finest unit among them, and says nothing if one has overflowed.
-        in_seconds = np.array(value, f"{dtype.kind}8[s]")
-        if not np.array_equal(given.astype(in_seconds.dtype), in_seconds, equal_nan=True):
-            raise OverflowError(f"an item is out of the range of {given.dtype}")
-    array = given.astype(dtype)
-    if not np.array_equal(array.astype(given.dtype), given, equal_nan=dtype.kind in "mM"):
-        raise ValueError("a value would change")
-    return array
+    if others := types & {np.datetime64, np.timedelta64} - {dtype.type}:
+        raise TypeError(f"it has a {others.pop().__name__}")
+    return _to_times(value, dtype) if dtype.kind in "mM" else _cast_exactly(np.array(value, object), dtype)
 
 
 def _is_records(value: Any, depth: int = 0) -> bool:

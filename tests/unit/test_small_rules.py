@@ -42,7 +42,7 @@ def test_a_date_that_the_finest_unit_of_its_list_cannot_hold_is_refused(dtype, i
 
 def test_dates_of_mixed_units_that_fit_are_taken_exactly():
     area, items = shmstage.StagingArea("M8[ns]"), ["1960-01-02", "1969-12-31T23:59:59.000000001", "NaT"]
-    area.put(list(map(np.datetime64, items)))
+    area.put([*map(np.datetime64, items[:2]), np.datetime64("NaT", "s")])
     assert np.array_equal(area.get(), np.array(items, "M8[ns]"), equal_nan=True)
 
 
@@ -141,10 +141,10 @@ def test_cancelling_a_reader_that_never_waits_loses_no_element():
 
 
 def test_a_fork_without_the_gil_after_a_subinterpreter_touches_no_handle():
-    pytest.importorskip("_xxsubinterpreters")
     run_script(
         """
-        import _xxsubinterpreters as interpreters, ctypes
+        import ctypes
+        interpreters = __import__("_interpreters" if sys.version_info >= (3, 13) else "_xxsubinterpreters")
         area = shmstage.StagingArea("uint8")
         interpreters.destroy(interpreters.create())
         area.put(np.zeros(100_000, "u1"))
@@ -165,3 +165,26 @@ def test_an_integer_counts_the_units_of_a_timedelta():
     area = shmstage.StagingArea("m8[ms]")
     area.put([3, -1])
     assert np.array_equal(area.get(), np.array([3, -1], "m8[ms]"))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "item"),
+    [("m8[s]", np.datetime64("2020")), ("M8[s]", np.timedelta64(1, "D")), ("uint8", np.timedelta64(1, "D"))],
+)
+def test_dates_durations_and_numbers_in_a_list_do_not_pass_for_each_other(dtype, item):
+    with pytest.raises(InvalidArgumentError, match=f"has a {type(item).__name__}"):
+        shmstage.StagingArea(dtype).put([item])
+
+
+@pytest.mark.filterwarnings("ignore:The 'generic' unit")
+@pytest.mark.parametrize(
+    ("dtype", "items"),
+    [
+        ("m8[s]", [np.timedelta64(1, "D"), 3]),
+        ("m8[s]", [np.timedelta64(1, "D"), "3"]),
+        ("M8[ns]", [3, "2020-01-01"]),
+    ],
+)
+def test_a_number_never_takes_the_unit_of_another_item(dtype, items):
+    with pytest.raises(InvalidArgumentError, match="its unit"):
+        shmstage.StagingArea(dtype).put(items)
