@@ -17,9 +17,8 @@ from shmstage import _core
 OPEN_WRITERS, FRESH_STARTS = 15, 14  # counters. The second rises whenever the first is set back to 0.
 writers: dict[_core.Handle, "weakref.ref[Any]"] = {}  # the cores that have raised it, each with its Handle
 at_exit: list[Callable[[], None]] = []  # are called once this process has given up its names
-_child_frame: list[
-    FrameType
-] = []  # in a child of multiprocessing: what runs its target, and comes to hold its exit code
+# In a child of multiprocessing: the frame that runs its target, and comes to hold its exit code.
+_child_frame: list[FrameType] = []
 
 
 def _find_child_frame() -> None:

@@ -16,6 +16,7 @@ from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import Any
 
 from shmstage._base import torch_internals
+from shmstage._base.errors import add_note
 from shmstage._base.memory_file import create_memory_file
 from shmstage._schema.tensors import tensor_bits
 
@@ -109,9 +110,8 @@ class PickledJob:
     def __init__(self, contents: Any) -> None:
         self._fds, self.tensors = [create_memory_file("shmstage-job")], TensorFile()
         weakref.finalize(self, _close_all, self._fds).atexit = False
-        self._kept: list[
-            Any
-        ] = []  # a semaphore or a private container goes with its object, which the program may drop
+        # A semaphore or a private container goes with its object, which the program may drop.
+        self._kept: list[Any] = []
         starting = context.get_spawning_popen()
         with open(self._fds[0], "wb", closefd=False) as file:
             pickler = _Pickler(file)
@@ -119,6 +119,14 @@ class PickledJob:
             try:
                 context.set_spawning_popen(self)  # type: ignore[arg-type]
                 pickler.dump(contents)
+            except Exception as error:
+                add_note(
+                    error,
+                    "All that a worker starts with is pickled under spawn and forkserver, which is the default from "
+                    "Python 3.14. Define its functions and classes at the top level of a module, and open files in "
+                    'the worker. Or fork it: multiprocessing.set_start_method("fork").',
+                )
+                raise
             finally:
                 context.set_spawning_popen(starting)
 

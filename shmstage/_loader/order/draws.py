@@ -167,9 +167,8 @@ class FromGenerators(Draws):
         if self._batches is None:
             self._call_iter()
         assert self._batches is not None
-        epoch = (
-            self.samplers.epoch() if self._before_iter is None else self._epoch_at_iter
-        )  # it may have been set since
+        # The program may have set the samplers' epoch since it called iter().
+        epoch = self.samplers.epoch() if self._before_iter is None else self._epoch_at_iter
         first = list(itertools.islice(self._batches, 1))
         if self._before_iter:
             order, before = order._replace(first_draw=before), self._before_iter
