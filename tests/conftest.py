@@ -9,6 +9,7 @@ import signal
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -26,6 +27,7 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+multiprocessing.set_forkserver_preload(["torch"])  # if it is installed: each worker would take seconds to import it
 os.environ["PYTHONPATH"] = str(helpers.ROOT)
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its threads slow every start and fork
 os.environ.pop("SHMSTAGE_CONTAINER", None)
@@ -54,11 +56,12 @@ def _is_a_live_child(pid):
 
 
 def _strays():
-    helpers_of_python = (
-        multiprocessing.forkserver._forkserver._forkserver_pid,
-        multiprocessing.resource_tracker._resource_tracker._pid,
-    )
-    return {pid for pid in psutil.pids() if pid not in helpers_of_python and _is_a_live_child(pid)}
+    """Our children and the fork server's, less Python's own helpers."""
+    server = multiprocessing.forkserver._forkserver._forkserver_pid
+    ours = set(filter(_is_a_live_child, psutil.pids()))
+    if server in ours:
+        ours.update(map(int, Path(f"/proc/{server}/task/{server}/children").read_text().split()))
+    return ours - {server, multiprocessing.resource_tracker._resource_tracker._pid}
 
 
 def _kill_family(pid):

@@ -146,11 +146,13 @@ class Images:
             os.kill(os.getpid(), signal.SIGKILL)
         return torch.full((3, 224, 224), float(index))
 
-if sys.argv[1:]:
-    collate = lambda samples: torch.utils.data.default_collate(samples)
+def collate(samples):
+    return torch.utils.data.default_collate(samples)
+
+if __name__ == "__main__" and sys.argv[1:]:
     batches = list(torch.utils.data.DataLoader(Images(), 64, num_workers=2, collate_fn=collate))
     print(torch.cat(batches)[:, 0, 0, 0].tolist() == list(range(256)))
-else:
+elif __name__ == "__main__":
     sys.exit(subprocess.call([sys.executable, __file__, "as a rank"]))
 """
 

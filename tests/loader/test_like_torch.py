@@ -81,6 +81,10 @@ def test_the_numpy_loader_gives_the_same_as_arrays(recipe):
     assert_same(list(shmstage.Loader(samples, 3)), as_arrays(list(data.DataLoader(samples, 3))))
 
 
+def keep_and_stack(samples):
+    return {"all": samples, "stacked": data.default_collate(samples)}
+
+
 samplings = [
     lambda d: {"batch_size": 3},
     lambda d: {"batch_size": 4, "shuffle": True, "drop_last": True},
@@ -88,10 +92,7 @@ samplings = [
     lambda d: {"batch_size": 2, "sampler": data.WeightedRandomSampler([1.0] * len(d), 7)},
     lambda d: {"batch_size": None, "sampler": [0, 0, len(d) - 1]},
     lambda d: {"batch_sampler": data.BatchSampler(data.RandomSampler(d), 3, False)},
-    lambda d: {
-        "batch_size": 3,
-        "collate_fn": lambda samples: {"all": samples, "stacked": data.default_collate(samples)},
-    },
+    lambda d: {"batch_size": 3, "collate_fn": keep_and_stack},
 ]
 workers = st.one_of(
     st.just({}),
@@ -129,11 +130,12 @@ class Bulk(data.Dataset):
         return [(index, len(indices), self.mark, torch.rand(1)) for index in indices]
 
 
-def test_getitems_and_worker_init_fn_act_alike():
-    def start(number):
-        data.get_worker_info().dataset.mark = number + 10
+def set_mark(number):
+    data.get_worker_info().dataset.mark = number + 10
 
-    assert_like_torch(Bulk(), batch_size=2, num_workers=1, worker_init_fn=start)
+
+def test_getitems_and_worker_init_fn_act_alike():
+    assert_like_torch(Bulk(), batch_size=2, num_workers=1, worker_init_fn=set_mark)
 
 
 @pytest.mark.parametrize(

@@ -169,7 +169,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_batch_keeps_its_strides(layout):
+def test_a_batch_keeps_its_strides(layout, forking):
     def collate(samples):
         return LAYOUTS[layout](torch.stack(samples))
 
@@ -195,7 +195,7 @@ def test_rows_with_channels_last_stack_to_torchs_strides(convert, workers):
     assert torch.equal(ours, theirs) and ours.stride() == theirs.stride()
 
 
-def test_slices_and_fortran_arrays_keep_the_order_of_their_axes():
+def test_slices_and_fortran_arrays_keep_the_order_of_their_axes(forking):
     cropped = torch.rand(2, 3, 8, 9).contiguous(memory_format=torch.channels_last)[:, :, 1:, ::2]
     fortran = np.asfortranarray(np.random.rand(3, 4))
     ((tensor, array),) = DataLoader([0], num_workers=1, collate_fn=lambda _: (cropped, fortran))
@@ -213,7 +213,7 @@ def with_attribute(row):
 
 
 @pytest.mark.parametrize("dress", [lambda row: row.as_subclass(Image), with_attribute, torch.nn.Parameter])
-def test_a_view_carries_only_its_own_bytes(dress):
+def test_a_view_carries_only_its_own_bytes(dress, forking):
     row, queue = dress(torch.rand(500, 1000)[7]), shmstage.Queue()
     queue.put(row)
     assert queue.stats().nbytes < 5000
