@@ -198,9 +198,9 @@ def test_a_large_dataset_that_a_worker_cannot_unpickle_is_an_error_with_the_caus
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_a_job_that_cannot_be_pickled_is_an_error_with_the_remedy(method):
-    with pytest.raises(TypeError, match="(?s)lock.*set_start_method"):
+    with pytest.raises(TypeError, match=r"(?s)lock.*set_start_method"):
         list(Loader([threading.Lock()], num_workers=1, multiprocessing_context=method))
-    with pytest.raises(TypeError, match="(?s)lock.*set_start_method"):
+    with pytest.raises(TypeError, match=r"(?s)lock.*set_start_method"):
         shmstage.Pool(1, id, [threading.Lock()], context=multiprocessing.get_context(method))
 
 
