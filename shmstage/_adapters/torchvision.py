@@ -14,6 +14,12 @@ from shmstage._adapters.hooks import Hook
 from shmstage._adapters.reading import FEWEST_PIXELS, current, key_of_file, served
 
 _OPERATORS = ("decode_image", "decode_jpeg", "decode_png")
+_GREY_MODES = (1, 2)  # of ImageReadMode
+
+
+def _is_grey_webp(data: Any, options: tuple[Any, ...]) -> bool:
+    """Whether grey is asked of a WebP file. torchvision decodes that in colour, with a warning."""
+    return bytes(data[8:12]) == b"WEBP" and bool(options) and options[0] in _GREY_MODES
 
 
 class _Operator:
@@ -39,12 +45,14 @@ class _Operator:
             return self._original(*args, **kwargs)
         data = np.from_dlpack(args[0]).data  # unlike .numpy(), this leaves the tensor resizable
         key = key_of_file(data, "torchvision", sys.modules["torchvision"].version.__version__, self._name, args[1:])
-        pack = functools.partial(self._pack, data)
+        pack = functools.partial(self._pack, data, args[1:])
         return served(store, self._name, key, lambda: self._original(*args), pack, self._unpack)
 
-    def _pack(self, data: Any, image: Any) -> Any:
+    def _pack(self, data: Any, options: tuple[Any, ...], image: Any) -> Any:
         """An image's whole storage, and how it lies there."""
-        if image.dim() != 3 or image.shape[1] * image.shape[2] < FEWEST_PIXELS or files.is_cut_jpeg(data):
+        if image.dim() != 3 or image.shape[1] * image.shape[2] < FEWEST_PIXELS:
+            return None
+        if files.is_cut_jpeg(data) or _is_grey_webp(data, options):  # a hit would not warn
             return None
         storage = image.as_strided([image.untyped_storage().nbytes() // image.element_size()], [1], 0)
         layout = *image.shape, *image.stride(), image.storage_offset(), image.untyped_storage().resizable()

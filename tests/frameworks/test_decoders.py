@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torchvision.io import decode_image, decode_jpeg
 
 from shmstage import CachedDataset
-from tests.cache.images import assert_served_alike, files, given_as
+from tests.cache.images import assert_served_alike, files, given_as, random_image
 from tests.cache.photographs import encoded
 from tests.loader.test_inherited import Calls
 
@@ -89,6 +89,12 @@ def test_a_hit_is_what_torchvision_gives(tmp_path, data, chosen):
 def test_torchvision_is_served():
     file = torch.frombuffer(bytearray(encoded(0)), dtype=torch.uint8)
     assert assert_served_alike(lambda decode: decode(file).tolist(), [decode_image, decode_jpeg]) == 2
+
+
+@pytest.mark.parametrize(("mode", "hits"), [("RGB", 1), ("GRAY", 0), ("GRAY_ALPHA", 0)])
+def test_a_webp_that_torchvision_warns_about_is_decoded_each_time(tmp_path, mode, hits):
+    random_image("RGB", (64, 48), 0).save(file := io.BytesIO(), "WEBP")
+    assert assert_served_alike(with_torchvision(file.getvalue(), tmp_path / "a"), [("path", mode, False)]) == hits
 
 
 def with_soundfile(data, path):
