@@ -110,7 +110,7 @@ DATASETS = {
 
 @pytest.mark.parametrize(("kind", "workers"), [(DataLoader, 0), (DataLoader, 2), (data.DataLoader, 2)])
 @pytest.mark.parametrize("name", DATASETS)
-def test_three_epochs_equal_the_unwrapped_datasets(folder, name, kind, workers):  # noqa: F811
+def test_three_epochs_equal_the_unwrapped_datasets(folder, name, kind, workers, forking):  # noqa: F811
     def epochs(dataset):
         torch.manual_seed(0)
         loader = kind(dataset, 4, shuffle=True, num_workers=workers, collate_fn=list)

@@ -158,6 +158,7 @@ def test_only_what_nothing_else_sees_is_written_straight_into_the_batch(
     options,
     is_written_straight,
     monkeypatch,
+    forking,
 ):
     def epoch(kind):
         steps = [module.RandomResizedCrop(24), module.RandomHorizontalFlip(), module.PILToTensor()]

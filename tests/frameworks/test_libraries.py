@@ -170,7 +170,7 @@ class Transformed:
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_seed_reaches_transforms_that_have_generators_of_their_own(monkeypatch):
+def test_the_seed_reaches_transforms_that_have_generators_of_their_own(monkeypatch, forking):
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
     import albumentations
     from monai import transforms

@@ -1,5 +1,7 @@
 """Lightning in one process: resuming from a checkpoint after every step, and rebuilding a loader."""
 
+import multiprocessing
+
 import lightning
 import pytest
 import torch
@@ -10,6 +12,7 @@ from tests.frameworks.training import Samples, Stream
 from tests.frameworks.with_lightning import Module, SaveEveryStep, fit, new_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+multiprocessing.set_forkserver_preload(["lightning"])  # which each of hundreds of workers would import
 
 LOADERS = {
     "shuffled": lambda: DataLoader(Samples(), 6, shuffle=True, num_workers=2),

@@ -66,7 +66,7 @@ def main():
         return loader_class(Samples(), batch_sampler=length_batches(**options), num_workers=1)
 
     rows = datasets.Dataset.from_dict({"index": range(LENGTH)}).to_iterable_dataset(4)
-    stream = rows.shuffle(seed=1, buffer_size=4).map(lambda row: sample(row["index"]))
+    stream = rows.shuffle(seed=1, buffer_size=4).map(sample, input_columns="index")
     results = {
         "shuffled": loop(shuffled()),
         "uneven": loop(loader_class(Samples(), 5, num_workers=1, persistent_workers=True)),
