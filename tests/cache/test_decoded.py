@@ -1,5 +1,6 @@
 """CachedDataset without `freeze`: the dataset always runs, and each file is decoded once."""
 
+import contextvars
 import copy
 import io
 import os
@@ -102,7 +103,8 @@ def test_a_file_that_is_overwritten_as_it_is_decoded_is_not_kept(tmp_path, monke
 
 def test_the_rest_of_the_program_calls_the_library_itself():
     def read(index):
-        (other := threading.Thread(target=decoded, args=(index + 100,))).start()
+        apart = contextvars.Context()  # under free threading, a thread would inherit the read's
+        (other := threading.Thread(target=apart.run, args=(decoded, index + 100))).start()
         other.join()
         return decoded(index)
 

@@ -22,6 +22,10 @@ def test_a_read_that_runs_out_of_memory_leaves_the_element_in_its_place():
         area.put(large), area.put(b"next"), queue.enqueue_many([b"a", large]), table.put(4, (large, 1))
         limits = resource.getrlimit(resource.RLIMIT_AS)
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (30 << 20), limits[1]))
+        ballast = []
+        with pytest.raises(MemoryError):  # the allocator may have room in reserve, as mimalloc does
+            while True:
+                ballast.append(bytes(len(large)))
         for read in (area.get, lambda: queue.dequeue_many(2), table.get, lambda: table.get(4, [0])):
             with pytest.raises(MemoryError):
                 read()

@@ -1,11 +1,13 @@
 """SharedArray, across real processes."""
 
 import copy
+import gc
 import io
 import multiprocessing
 import operator
 import os
 import pickle
+import sysconfig
 
 import numpy as np
 import pytest
@@ -32,6 +34,8 @@ from tests.helpers import (
 
 
 def mapped(array_id):
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        gc.collect()  # such a Python frees a sleeping thread's objects only when it wakes, or in a collection
     with open("/proc/self/maps") as maps:
         return array_id in maps.read()
 
