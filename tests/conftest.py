@@ -27,7 +27,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-multiprocessing.set_forkserver_preload(["torch"])  # if it is installed: each worker would take seconds to import it
+# Each worker would import these for itself, which takes seconds. One that is not installed is passed over.
+multiprocessing.set_forkserver_preload(["numpy", "pytest", "hypothesis.strategies", "PIL.Image", "torch"])
 os.environ["PYTHONPATH"] = str(helpers.ROOT)
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its threads slow every start and fork
 os.environ.pop("SHMSTAGE_CONTAINER", None)
