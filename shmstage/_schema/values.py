@@ -184,7 +184,7 @@ def _to_exact(value: Any, types: set[type], dtype: DType) -> NDArray[Any]:
         return np.array(value, dtype)
     if any(issubclass(kind, complex | np.complexfloating) for kind in types):
         raise TypeError("it is complex")
-    if others := types & {np.datetime64, np.timedelta64} - {dtype.type}:
+    if others := types & ({np.datetime64, np.timedelta64} - {dtype.type}):
         raise TypeError(f"it has a {others.pop().__name__}")
     return _to_times(value, dtype) if dtype.kind in "mM" else _cast_exactly(np.array(value, object), dtype)
 

@@ -103,7 +103,7 @@ def test_a_file_that_is_overwritten_as_it_is_decoded_is_not_kept(tmp_path, monke
 
 def test_the_rest_of_the_program_calls_the_library_itself():
     def read(index):
-        apart = contextvars.Context()  # under free threading, a thread would inherit the read's
+        apart = contextvars.Context()  # under free threading, a new thread would inherit this read's context
         (other := threading.Thread(target=apart.run, args=(decoded, index + 100))).start()
         other.join()
         return decoded(index)

@@ -12,7 +12,8 @@ from tests.frameworks.training import Samples, Stream
 from tests.frameworks.with_lightning import Module, SaveEveryStep, fit, new_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-multiprocessing.set_forkserver_preload(["lightning"])  # which each of hundreds of workers would import
+# Hundreds of workers would each import Lightning. This replaces the list in conftest.py.
+multiprocessing.set_forkserver_preload(["lightning"])
 
 LOADERS = {
     "shuffled": lambda: DataLoader(Samples(), 6, shuffle=True, num_workers=2),

@@ -42,7 +42,7 @@ static void share_views(Handle *self) {
         lock_release(s);
 }
 
-#if PY_VERSION_HEX < 0x030D0000 /* Python 3.13 made it public, under this name */
+#if PY_VERSION_HEX < 0x030D0000 /* this function has a private name before Python 3.13 */
 #define PyThreadState_GetUnchecked _PyThreadState_UncheckedGet
 #endif
 
